@@ -1,0 +1,1 @@
+"""The built-in configs. Each is a few lines on top of `base`."""

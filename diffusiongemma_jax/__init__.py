@@ -1,0 +1,35 @@
+"""Train and sample DiffusionGemma text diffusion models in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from diffusiongemma_jax.core.errors import NonFiniteError, UsageError
+from diffusiongemma_jax.core.registry import register
+
+if TYPE_CHECKING:
+    from diffusiongemma_jax.core.config import load_config
+    from diffusiongemma_jax.lm import LanguageModel, load
+    from diffusiongemma_jax.sampling.outputs import Output
+    from diffusiongemma_jax.training.loop import train
+
+__version__ = "0.1.0"
+__all__ = ["LanguageModel", "NonFiniteError", "Output", "UsageError", "load", "load_config", "register", "train"]
+
+# Resolved on first use, so that `--help` imports no JAX.
+_LAZY = {
+    "LanguageModel": "lm",
+    "Output": "sampling.outputs",
+    "load": "lm",
+    "load_config": "core.config",
+    "train": "training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,3 @@
+from diffusiongemma_jax.cli.main import main
+
+raise SystemExit(main())

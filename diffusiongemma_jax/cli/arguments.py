@@ -1,0 +1,105 @@
+"""Commands and their flags, on absl."""
+
+import re
+import shlex
+import shutil
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from absl import flags
+
+from diffusiongemma_jax.core.errors import UsageError, unknown
+from diffusiongemma_jax.core.registry import run_user_file
+
+Overrides = list[tuple[str, str]]
+
+_OVERRIDE = re.compile(r"--(no)?config\.([^=]*)(?:=(.*))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    examples: Sequence[str]
+    define: Callable[[flags.FlagValues], None]
+    run: Callable[[flags.FlagValues, Overrides], None]
+    required: Sequence[str]
+
+    def help(self, name: str) -> str:
+        values = self._flags()
+        lines = [
+            f"usage: diffusiongemma {name} {' '.join(f'--{flag}=…' for flag in self.required)} [FLAGS]",
+            "",
+            self.summary,
+            "",
+        ]
+        for flag in values:
+            lines.append(
+                textwrap.fill(
+                    values[flag].help or "", 100, initial_indent=f"  --{flag:19} ", subsequent_indent=" " * 24
+                )
+            )
+        return "\n".join(
+            [*lines, "", "examples:", *(f"  diffusiongemma {name} {example}" for example in self.examples)]
+        )
+
+    def execute(self, arguments: list[str]) -> None:
+        values = self._flags()
+        arguments, overrides = _split_overrides(arguments) if "config" in values else (arguments, [])
+        try:
+            _, *extra = values(["diffusiongemma", *arguments])
+        except flags.UnrecognizedFlagError as error:
+            raise unknown("flag", f"--{error.flagname}", (f"--{flag}" for flag in values)) from error
+        except flags.Error as error:
+            raise UsageError(f"{error}. See --help.") from error
+        if extra:
+            raise UsageError(
+                f"Unexpected argument {extra[0]!r}. Flags look like --name=value; quote a value with spaces."
+            )
+        for flag in self.required:
+            if not values[flag].value:
+                raise UsageError(f"--{flag} is required, as in: {self.examples[0]}")
+        for file in values.plugin:
+            run_user_file(file)
+        self.run(values, overrides)
+
+    def _flags(self) -> flags.FlagValues:
+        values = flags.FlagValues()
+        self.define(values)
+        flags.DEFINE_multi_string(
+            "plugin", [], "A Python file that registers parts of your own. May be repeated.", flag_values=values
+        )
+        flags.DEFINE_boolean(
+            "json", False, "Print only JSON on standard output, one object a line.", flag_values=values
+        )
+        return values
+
+
+def _split_overrides(arguments: list[str]) -> tuple[list[str], Overrides]:
+    """Takes out `--config.KEY=VALUE`, `--config.KEY VALUE`, `--config.KEY` and `--noconfig.KEY`."""
+    rest, overrides, pending = [], [], list(arguments)
+    while pending:
+        argument = pending.pop(0)
+        if (match := _OVERRIDE.fullmatch(argument)) is None:
+            rest.append(argument)
+            continue
+        negated, key, value = match.groups()
+        if value is None:
+            has_value = pending and not negated and not pending[0].startswith("--")
+            value = pending.pop(0) if has_value else str(not negated)
+        overrides.append((key, value))
+    return rest, overrides
+
+
+def command_line(*arguments: str) -> str:
+    """A command that the user can paste, whether or not their environment is activated."""
+    script = Path(sys.executable).with_name("diffusiongemma")
+    if (found := shutil.which("diffusiongemma")) and Path(found) == script:
+        program = ["diffusiongemma"]
+    elif script.exists():
+        program = [str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script)]
+    else:
+        program = [sys.executable, "-m", "diffusiongemma_jax"]
+    return shlex.join([*program, *arguments])

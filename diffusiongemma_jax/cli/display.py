@@ -1,0 +1,54 @@
+"""Results for people to read."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from diffusiongemma_jax.tasks.sudoku import BOXES
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a model's text cannot drive the terminal."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def scores_table(scores: Mapping[str, Any]) -> str:
+    low, high = scores["accuracy_ci95"]
+    rows = {
+        "accuracy": f"{scores['accuracy']:.1%} of {scores['n']} (95% interval {low:.1%} to {high:.1%})",
+        "effective steps": f"{scores['effective_steps']:.2f}",
+        "loop rate": f"{scores['loop_rate']:.1%}",
+        "tokens per forward": f"{scores['tokens_per_forward']:.2f}",
+        "mean tokens": f"{scores['mean_tokens']:.1f}",
+        "tokens per second": f"{scores['tokens_per_second']:,.0f} (not counting {scores['prefill_seconds']:.1f} s of "
+        f"prefill and {scores['compile_seconds']:.1f} s of compilation)",
+    }
+    return "\n".join(f"{name:20}{value}" for name, value in rows.items())
+
+
+def print_sudoku_steps(puzzle: str, grids: Sequence[tuple[str, str]]) -> None:
+    """The puzzle, then each titled grid. A space in a grid is a cell that the sampler has not accepted."""
+    import rich.columns
+    import rich.console
+    import rich.text
+
+    size = math.isqrt(len(puzzle))
+    height, width = BOXES[size]
+
+    def draw(title: str, cells: str) -> rich.text.Text:
+        text = rich.text.Text(title + "\n")
+        for place, (cell, clue) in enumerate(zip(cells.ljust(len(puzzle)), puzzle, strict=False)):
+            row, column = divmod(place, size)
+            digit = "." if cell in " 0" else cell if cell in "123456789" else "?"
+            text.append(digit, "" if clue != "0" else "dim" if digit == "." else "bold green")
+            if column + 1 < size:
+                text.append("  " if (column + 1) % width == 0 else " ")
+            else:
+                text.append("\n\n" if (row + 1) % height == 0 and row + 1 < size else "\n")
+        return text
+
+    panels = [draw("puzzle", puzzle), *(draw(title, cells) for title, cells in grids)]
+    rich.console.Console().print(rich.columns.Columns(panels, padding=(0, 4)))

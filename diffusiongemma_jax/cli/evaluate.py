@@ -1,0 +1,73 @@
+"""`diffusiongemma eval`."""
+
+import json
+
+from absl import flags
+
+from diffusiongemma_jax.cli import generation_flags
+from diffusiongemma_jax.cli.arguments import Command, Overrides
+from diffusiongemma_jax.cli.display import scores_table
+from diffusiongemma_jax.core import registry
+from diffusiongemma_jax.core.config import read_value
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.schema import check
+from diffusiongemma_jax.core.settings import DataSettings
+from diffusiongemma_jax.data.records import Columns, read_problems
+from diffusiongemma_jax.tasks import GeneratedTask, Problem, Task
+from diffusiongemma_jax.tasks.task import heldout_problems
+
+_GENERATED_PROBLEMS = 512
+
+
+def _define(values: flags.FlagValues) -> None:
+    generation_flags.define_checkpoint(values)
+    for name, text in {
+        "task": f"{', '.join(registry.names('task'))}, or your own. The default is the run's task.",
+        "task_args": "The task's arguments as JSON, such as {\"max_blanks\": 22}. For the run's task, on top of the run's.",
+        "data": "A file of problems. Without it, the task generates problems that no run trains on.",
+        "response_column": "The file's response column, if it has an unusual name.",
+    }.items():
+        flags.DEFINE_string(name, "", text, flag_values=values)
+    text = f"The most problems to score (default: all of --data, or {_GENERATED_PROBLEMS} generated ones)."
+    flags.DEFINE_integer("limit", None, text, flag_values=values)
+    generation_flags.define(values)
+
+
+def _task(values: flags.FlagValues, trained_on: DataSettings) -> Task:
+    if not (name := values.task or trained_on.task):
+        raise UsageError(f"This checkpoint has no task of its own. Give --task: {', '.join(registry.names('task'))}.")
+    given = check("--task_args", read_value(values.task_args or "{}"), dict[str, object])
+    return registry.build("task", name, (trained_on.task_args if name == trained_on.task else {}) | given, "task_args")
+
+
+def _problems(values: flags.FlagValues, task: Task) -> list[Problem]:
+    limit = check("--limit", values.limit, int | None, at_least=1)
+    if values.data:
+        return read_problems(values.data, task, Columns(values.prompt_column, values.response_column))[:limit]
+    if values.prompt_column or values.response_column:
+        raise UsageError("--prompt_column and --response_column apply only to --data=FILE.")
+    if not isinstance(task, GeneratedTask):
+        raise UsageError("This task generates no problems. Give them with --data=FILE.")
+    return heldout_problems(task, "test", limit or _GENERATED_PROBLEMS)
+
+
+def _run(values: flags.FlagValues, overrides: Overrides) -> None:
+    from diffusiongemma_jax.evaluation.scores import evaluate
+
+    source, options = generation_flags.open_checkpoint(values)
+    task = _task(values, source.data)
+    problems = _problems(values, task)
+    scores = evaluate(generation_flags.load(source, values), task, problems, **options)
+    print(json.dumps(scores) if values.json else scores_table(scores))
+
+
+COMMAND = Command(
+    summary="Score quality and speed.",
+    examples=[
+        "--checkpoint=runs/sudoku6 --task=sudoku --max_steps=4",
+        "--checkpoint=runs/mine --task=exact_match --data=test.jsonl --json",
+    ],
+    define=_define,
+    run=_run,
+    required=["checkpoint"],
+)

@@ -1,0 +1,75 @@
+"""The flags that `sample` and `eval` share."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+
+from diffusiongemma_jax.core.config import read_value
+from diffusiongemma_jax.core.schema import check
+from diffusiongemma_jax.core.settings import MeshSettings
+
+if TYPE_CHECKING:
+    from diffusiongemma_jax.lm import LanguageModel
+    from diffusiongemma_jax.store.sources import Source
+
+_SAMPLER = {
+    "mode": "diffusion or ar. This and the sampler flags below default to the checkpoint's settings.",
+    "max_new_tokens": "The most tokens in a reply.",
+    "max_steps": "Diffusion: the most denoising steps for a canvas.",
+    "entropy_bound": "Diffusion: the summed entropy that one step may accept. Higher is faster.",
+    "stop_entropy": "Diffusion: the mean entropy at which a stable canvas is finished.",
+    "temperature_start": "Diffusion: the first step's temperature.",
+    "temperature_end": "Diffusion: the temperature that the steps fall towards.",
+    "accept": "Diffusion: the acceptance rule; entropy_bound, or your own.",
+    "accept_args": "Diffusion: that rule's arguments, as JSON.",
+    "stop": "Diffusion: the stop rule; confident_and_stable, confident, stable, never, or your own.",
+    "stop_args": "Diffusion: that rule's arguments, as JSON.",
+    "temperature": "AR: the temperature; 0 is greedy.",
+    "top_k": "AR: keep only this many of the likeliest tokens; 0 keeps all.",
+    "top_p": "AR: keep only the likeliest tokens that together reach this probability.",
+}
+_MESH_AXES = [field.name for field in dataclasses.fields(MeshSettings)]
+
+
+def define_checkpoint(values: flags.FlagValues) -> None:
+    text = "A run directory (DIR, DIR@STEP or DIR@best), a Hugging Face folder, or a hub id."
+    flags.DEFINE_string("checkpoint", None, text, flag_values=values)
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("prompt_column", "", "The file's prompt column, if it has an unusual name.", flag_values=values)
+    for name, text in _SAMPLER.items():
+        flags.DEFINE_string(name, None, text, flag_values=values)
+    flags.DEFINE_integer("seed", 0, "The seed of the random draws (default 0).", flag_values=values)
+    flags.DEFINE_integer(
+        "batch_size", 8, "Prompts generated together (default 8). Replies do not depend on it.", flag_values=values
+    )
+    flags.DEFINE_string(
+        "dtype", "auto", "float32, bfloat16, or auto (the default) for the faster here.", flag_values=values
+    )
+    flags.DEFINE_boolean(
+        "averaged", True, "Use a run's averaged weights if it has them; --noaveraged does not.", flag_values=values
+    )
+    for axis in _MESH_AXES:
+        flags.DEFINE_integer(f"mesh.{axis}", 1, f"Devices along the {axis} axis (default 1).", flag_values=values)
+
+
+def open_checkpoint(values: flags.FlagValues) -> tuple["Source", dict[str, Any]]:
+    """The checkpoint and the keywords for `generate`, checked before any weight is read."""
+    from diffusiongemma_jax.lm import sampler_settings
+    from diffusiongemma_jax.sampling.options import build_sampler
+    from diffusiongemma_jax.store.sources import open_source
+
+    source = open_source(values.checkpoint, values.averaged)
+    options = {name: read_value(values[name].value) for name in _SAMPLER if values[name].value is not None}
+    build_sampler(sampler_settings(source.sampler, options), source.stop_tokens)
+    options["seed"] = check("--seed", values.seed, int, at_least=0)
+    options["batch_size"] = check("--batch_size", values.batch_size, int, at_least=1)
+    return source, options
+
+
+def load(source: "Source", values: flags.FlagValues) -> "LanguageModel":
+    from diffusiongemma_jax.lm import from_source
+
+    return from_source(source, values.dtype, {axis: values[f"mesh.{axis}"].value for axis in _MESH_AXES})

@@ -1,0 +1,64 @@
+"""`diffusiongemma COMMAND`: parses flags, and turns errors into short messages and exit codes."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from diffusiongemma_jax import __version__
+from diffusiongemma_jax.cli import evaluate, sample, train
+from diffusiongemma_jax.cli.arguments import Command
+from diffusiongemma_jax.core.errors import NonFiniteError, UsageError, unknown
+
+COMMANDS: dict[str, Command] = {"train": train.COMMAND, "sample": sample.COMMAND, "eval": evaluate.COMMAND}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _log_to_stderr()
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # As with `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except NonFiniteError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    if not arguments:
+        raise UsageError(f"Name a command: {', '.join(COMMANDS)}. `diffusiongemma --help` describes them.")
+    name, *rest = arguments
+    if name in ("-h", "--help", "help"):
+        listed = "\n".join(f"  {name:8}{command.summary}" for name, command in COMMANDS.items())
+        print(f"usage: diffusiongemma COMMAND [FLAGS]\n\n{listed}\n\n`diffusiongemma COMMAND --help` gives its flags.")
+        print(f"\nexample:\n  diffusiongemma train {train.COMMAND.examples[0]}")
+    elif name == "--version":
+        print(__version__)
+    elif name not in COMMANDS:
+        raise unknown("command", name, COMMANDS)
+    elif {"-h", "--help"} & set(rest):
+        print(COMMANDS[name].help(name))
+    else:
+        COMMANDS[name].execute(rest)
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because the progress bar replaces sys.stderr to print above itself.
+        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("diffusiongemma_jax")
+    logger.handlers, logger.propagate = [_StderrHandler()], False
+    logger.setLevel(logging.INFO)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and Grain narrate their work there.

@@ -1,0 +1,59 @@
+"""The end of `train`: the model at work on something that it has not seen, its score, and what to try next."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+from diffusiongemma_jax.cli.arguments import command_line
+from diffusiongemma_jax.cli.display import print_sudoku_steps, printable
+from diffusiongemma_jax.lm import LanguageModel, make_generator
+from diffusiongemma_jax.store.sources import open_source
+from diffusiongemma_jax.tasks import Problem, Sudoku
+from diffusiongemma_jax.training.experiment import Experiment
+
+_MOST_GRIDS = 7
+
+
+def show_result(experiment: Experiment, workdir: Path, metrics: Mapping[str, float]) -> None:
+    dataset, record = experiment.dataset, experiment.record
+    checkpoint = f"--checkpoint={workdir}"
+    if isinstance(dataset.task, Sudoku) and dataset.problems:
+        # Training's own model and batch size, whose sampler is compiled already.
+        weights = open_source(workdir).read_params(experiment.trainer.abstract_state.weights)
+        lm = LanguageModel(experiment.trainer.model, weights, record.tokenizer, record.stop_tokens, experiment.sampler)
+        rows = record.settings.train.batch_size // record.settings.train.microbatches
+        _show_sudoku(lm, dataset.task, max(dataset.problems, key=lambda problem: problem.prompt.count("0")), rows)
+    if "heldout/accuracy" in metrics:
+        print(
+            f"Held out: {metrics['heldout/accuracy']:.1%} of {len(dataset.problems)} right, in "
+            f"{metrics['heldout/effective_steps']:.1f} steps on average (loop rate {metrics['heldout/loop_rate']:.1%})."
+        )
+    elif "heldout/loss" in metrics:
+        print(f"Held-out loss: {metrics['heldout/loss']:.3f} denoising, {metrics['heldout/encoder_loss']:.3f} AR.")
+    if dataset.task is not None and not record.settings.data.path:
+        following = command_line("eval", checkpoint, f"--task={record.settings.data.task}")
+    else:
+        following = command_line(
+            "sample", checkpoint, f"--prompt={dataset.problems[0].prompt if dataset.problems else 'The '}"
+        )
+    print(f"\nThe run is in {workdir}. Next, try:\n  {printable(following)}")
+
+
+def _show_sudoku(lm: LanguageModel, task: Sudoku, problem: Problem, rows: int) -> None:
+    assert lm.tokenizer is not None
+    if lm.config.canvas_length <= len(problem.prompt):
+        return  # The grid spans several canvases, so one canvas would show only a part.
+    settings = dataclasses.replace(lm.sampler_defaults, mode="diffusion")
+    generator = make_generator(dataclasses.replace(lm, sampler_defaults=settings), 0, {})
+    frames = list(generator.first_canvas_frames(lm.tokenizer.prompt(problem.prompt), rows))
+    grids = [
+        (
+            f"step {number}",
+            "".join(generator.decode([token])[:1] if accepted else " " for token, accepted in zip(*frame, strict=True)),
+        )
+        for number, frame in enumerate(frames, 1)
+    ]
+    answer = generator.decode([token for token in frames[-1].argmax if token not in lm.stop_tokens])
+    print("\nA held-out puzzle being denoised. A dot is a cell that is still noise.\n")
+    print_sudoku_steps(problem.prompt, [*grids[:-1][: _MOST_GRIDS - 1], grids[-1]])
+    print(f"{'Solved' if task.is_correct(problem, answer) else 'Not solved'} in {len(frames)} steps.")

@@ -1,0 +1,50 @@
+"""`diffusiongemma train`."""
+
+import json
+from pathlib import Path
+
+from absl import flags
+
+from diffusiongemma_jax.cli.arguments import Command, Overrides
+from diffusiongemma_jax.core.config import config_names, load_config, override, to_settings
+from diffusiongemma_jax.core.errors import UsageError
+
+
+def _define(values: flags.FlagValues) -> None:
+    text = f"{', '.join(config_names())}, or FILE.py. Change any of its keys with --config.KEY=VALUE."
+    flags.DEFINE_string("config", None, text, flag_values=values)
+    text = "The run directory (default runs/NAME, after the config). The same command resumes it."
+    flags.DEFINE_string("workdir", None, text, flag_values=values)
+
+
+def _run(values: flags.FlagValues, overrides: Overrides) -> None:
+    config = load_config(values.config)
+    for key, text in overrides:
+        override(config, key, text)
+    settings = to_settings(config)
+    if values.workdir is not None and (not values.workdir or "://" in values.workdir):
+        raise UsageError(f"--workdir must be a path on a mounted file system, not {values.workdir!r}.")
+    workdir = Path(values.workdir or Path("runs") / Path(values.config.partition(".py:")[0]).stem).expanduser()
+
+    from diffusiongemma_jax.cli.showcase import show_result
+    from diffusiongemma_jax.training.experiment import build_experiment
+    from diffusiongemma_jax.training.loop import run_experiment
+
+    experiment = build_experiment(settings)
+    metrics = run_experiment(experiment, workdir)
+    if values.json:
+        print(json.dumps({"workdir": str(workdir), **metrics}))
+    else:
+        show_result(experiment, workdir, metrics)
+
+
+COMMAND = Command(
+    summary="Train a model, or resume training one.",
+    examples=[
+        "--config=sudoku6 --workdir=runs/sudoku6",
+        "--config=sft --workdir=runs/mine --config.data.path=chats.jsonl --config.train.steps=2000",
+    ],
+    define=_define,
+    run=_run,
+    required=["config"],
+)

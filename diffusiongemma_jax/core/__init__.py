@@ -1,0 +1,1 @@
+"""Errors, settings and the registry of parts. Nothing here imports JAX."""

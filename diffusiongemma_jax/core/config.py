@@ -1,0 +1,100 @@
+"""Loads ml-collections configs and applies overrides. The ConfigDict goes no further than `to_settings`."""
+
+import ast
+import dataclasses
+import importlib
+import json
+import pkgutil
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from diffusiongemma_jax.core.errors import UsageError, unknown
+from diffusiongemma_jax.core.registry import call_user_code, run_user_file
+from diffusiongemma_jax.core.schema import check, flatten, parse
+from diffusiongemma_jax.core.settings import Settings
+
+_PACKAGE = "diffusiongemma_jax.configs"
+
+
+def config_names() -> list[str]:
+    modules = pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__)
+    return sorted(module.name for module in modules if module.name != "base")
+
+
+def load_config(name: str) -> ConfigDict:
+    """A built-in config by name, or what `get_config()` returns in `FILE.py`. `FILE.py:TEXT` passes it `TEXT`."""
+    file, has_argument, argument = name.partition(".py:")
+    if not has_argument and not name.endswith(".py"):
+        if name not in config_names():
+            raise unknown("config", name, config_names(), "A config of your own is a path that ends in .py.")
+        return importlib.import_module(f"{_PACKAGE}.{name}").get_config()
+    file, arguments = (file + ".py", [argument]) if has_argument else (name, [])
+    module = run_user_file(file)
+    config = call_user_code(lambda: module.get_config(*arguments), file) if hasattr(module, "get_config") else None
+    if not isinstance(config, ConfigDict):
+        raise UsageError(f"{file} must define get_config(), returning an ml_collections.ConfigDict.")
+    return config
+
+
+def override(config: ConfigDict, key: str, text: str) -> None:
+    """Applies `--config.KEY=TEXT`, reading the text as the key's type."""
+    hint = _type_of(key)
+    value = check(key, text if hint is str else read_value(text), hint)
+    *parents, leaf = key.split(".")
+    with config.unlocked(), config.ignore_type():
+        node = config
+        for parent in parents:
+            if parent not in node:
+                node[parent] = ConfigDict()
+            node = node[parent]
+            if not isinstance(node, ConfigDict):
+                raise UsageError(f"Unknown key {key!r}: {parent} has no keys of its own.")
+        with node.ignore_type():
+            node[leaf] = value
+
+
+def read_value(text: str) -> Any:
+    """A number, list, dictionary or truth value written as JSON or as Python; otherwise the text itself."""
+    for read in (json.loads, ast.literal_eval, int):
+        try:
+            return read(text)  # type: ignore[operator]
+        except (ValueError, SyntaxError, TypeError):
+            continue
+    return text
+
+
+def _type_of(key: str) -> Any:
+    hint: Any = Settings
+    for name in key.split("."):
+        if typing.get_origin(hint) is dict:
+            return Any
+        hints = typing.get_type_hints(hint) if dataclasses.is_dataclass(hint) else {}
+        if name not in hints:
+            raise _unknown_key(key)
+        hint = hints[name]
+    if dataclasses.is_dataclass(hint):
+        raise UsageError(f"{key} is a group of keys. Set one of them, as in --config.{key}.NAME=VALUE.")
+    return hint
+
+
+def _unknown_key(key: str) -> UsageError:
+    keys = list(flatten(dataclasses.asdict(Settings())))
+    group, _, leaf = key.rpartition(".")
+    misplaced = [known for known in keys if known.rpartition(".")[2] == leaf]
+    if len(misplaced) == 1:
+        return UsageError(f"Unknown config key {key!r}. Did you mean {misplaced[0]!r}?")
+    siblings = [known for known in keys if known.startswith(group + ".")]
+    groups = [field.name for field in dataclasses.fields(Settings)]
+    return unknown("config key", key, siblings or groups)
+
+
+def to_settings(config: ConfigDict | Mapping[str, Any]) -> Settings:
+    values = config.to_dict() if isinstance(config, ConfigDict) else config
+    try:
+        json.dumps(values)
+    except TypeError as error:
+        raise UsageError(f"A config holds only numbers, text, lists and dictionaries: {error}.") from error
+    return parse(Settings, values)

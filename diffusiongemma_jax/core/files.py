@@ -1,0 +1,46 @@
+"""Small file operations that every store needs to get right."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from diffusiongemma_jax.core.errors import UsageError, brief
+
+_SAMPLE_BYTES = 1 << 16
+_SAMPLES = 1024
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path}: {brief(error)}. Restore it or fetch it again.") from error
+    if not isinstance(value, dict):
+        raise UsageError(f"{path} should hold a JSON object. Restore it or fetch it again.")
+    return value
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Leaves either the old contents or the new, whenever the process dies."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def fingerprint_weights(paths: Iterable[Path]) -> str:
+    """Hashes files whole up to 64 MiB, and larger ones at 1,024 evenly spaced places: checkpoints are 50 GB."""
+    digest = hashlib.sha256()
+    for path in sorted(paths):
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8, "little"))
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

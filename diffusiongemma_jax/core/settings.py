@@ -1,0 +1,111 @@
+"""Every config key, with its default and its limits. docs/configuration.md describes them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.schema import bounded
+
+DType = Literal["auto", "float32", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class MeshSettings:
+    data: int = bounded(-1, at_least=-1)  # -1 takes the devices that the other axes leave
+    fsdp: int = bounded(1, at_least=1)
+    tensor: int = bounded(1, at_least=1)
+    expert: int = bounded(1, at_least=1)
+
+    def __post_init__(self) -> None:
+        if self.data == 0:
+            raise UsageError("mesh.data must be at least 1, or -1 for all the remaining devices.")
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    path: str = ""
+    task: str = ""
+    task_args: dict[str, Any] = field(default_factory=dict)
+    exclude: str = ""
+    prompt_column: str = ""
+    response_column: str = ""
+    max_prompt_tokens: int = bounded(256, at_least=1)
+    max_canvases: int = bounded(4, at_least=1)
+    heldout_fraction: float = bounded(0.05, at_least=0, below=1)
+
+
+@dataclass(frozen=True)
+class NoiseSettings:
+    schedule: str = "linear"
+    schedule_args: dict[str, Any] = field(default_factory=dict)
+    times: str = "uniform"
+    times_args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SftSettings:
+    encoder_weight: float = bounded(1.0, at_least=0)
+    self_conditioning_rate: float = bounded(0.5, at_least=0, at_most=1)
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    name: str = "adamw"
+    args: dict[str, Any] = field(default_factory=dict)
+    learning_rate: float | None = bounded(None, at_least=0)  # None depends on whether there is an `init`
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_fraction: float = bounded(0.05, at_least=0, below=1)
+    final_fraction: float = bounded(0.1, at_least=0, at_most=1)
+    weight_decay: float = bounded(0.0, at_least=0)
+    clip_norm: float = bounded(1.0, at_least=0)
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    steps: int = bounded(1000, at_least=1)
+    batch_size: int = bounded(32, at_least=1)
+    microbatches: int = bounded(1, at_least=1)
+    dtype: DType = "auto"
+    remat: bool = False
+    average_decay: float = bounded(0.0, at_least=0, below=1)
+    log_every: int = bounded(10, at_least=1)
+    eval_every: int = bounded(250, at_least=0)
+    eval_examples: int = bounded(128, at_least=0)
+    checkpoint_every: int = bounded(250, at_least=0)
+    keep_last: int = bounded(2, at_least=1)
+    keep_every: int = bounded(0, at_least=0)
+    keep_best: bool = True
+
+
+@dataclass(frozen=True)
+class SamplerSettings:
+    """How a checkpoint generates unless told otherwise. The defaults are the released model's."""
+
+    mode: Literal["diffusion", "ar"] = "diffusion"
+    max_new_tokens: int = bounded(256, at_least=1)
+    max_steps: int = bounded(48, at_least=1)
+    accept: str = "entropy_bound"
+    accept_args: dict[str, Any] = field(default_factory=dict)
+    entropy_bound: float = bounded(0.1, at_least=0)
+    stop: str = "confident_and_stable"
+    stop_args: dict[str, Any] = field(default_factory=dict)
+    stop_entropy: float = bounded(0.005, at_least=0)
+    temperature_start: float = bounded(0.8, at_least=1e-4)
+    temperature_end: float = bounded(0.4, at_least=0)
+    temperature: float = bounded(0.0, at_least=0)
+    top_k: int = bounded(0, at_least=0)
+    top_p: float = bounded(1.0, above=0, at_most=1)
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = bounded(0, at_least=0)
+    init: str = ""
+    model: dict[str, Any] = field(default_factory=dict)  # keys of ModelConfig; the rest come from `init` or default
+    data: DataSettings = field(default_factory=DataSettings)
+    noise: NoiseSettings = field(default_factory=NoiseSettings)
+    sft: SftSettings = field(default_factory=SftSettings)
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    sampler: dict[str, Any] = field(default_factory=dict)  # keys of SamplerSettings, likewise
+    mesh: MeshSettings = field(default_factory=MeshSettings)

@@ -1,0 +1,1 @@
+"""Reading users' files, and turning examples into batches."""

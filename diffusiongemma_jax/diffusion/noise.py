@@ -1,0 +1,48 @@
+"""Drawing a time for each canvas, and corrupting its tokens."""
+
+from typing import Protocol
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from diffusiongemma_jax.core.registry import register
+from diffusiongemma_jax.core.schema import bounded
+
+
+class TimeSampler(Protocol):
+    def __call__(self, key: PRNGKeyArray, index: Int[Array, ""], batch_size: Int[Array, ""]) -> Float[Array, ""]:
+        """The time of one canvas of the example at `index` in the whole batch."""
+
+
+@register("times", "uniform")
+@flax.struct.dataclass
+class UniformTimes:
+    """t ~ U[low, high]."""
+
+    low: float = bounded(0.0, at_least=0, at_most=1)
+    high: float = bounded(1.0, at_least=0, at_most=1)
+
+    def __call__(self, key: PRNGKeyArray, index: Array, batch_size: Array) -> Array:
+        return self.low + (self.high - self.low) * jax.random.uniform(key)
+
+
+@register("times", "stratified")
+@flax.struct.dataclass
+class StratifiedTimes(UniformTimes):
+    """Each example draws from its own equal slice of [low, high], which lowers the variance of the loss."""
+
+    def __call__(self, key: PRNGKeyArray, index: Array, batch_size: Array) -> Array:
+        return self.low + (self.high - self.low) * (index + jax.random.uniform(key)) / batch_size
+
+
+def uniform_noise(key: PRNGKeyArray, shape: tuple[int, ...], vocab_size: int) -> Int[Array, "..."]:
+    return jax.random.randint(key, shape, 0, vocab_size, jnp.int32)
+
+
+def corrupt(key: PRNGKeyArray, tokens: Int[Array, "..."], alpha: Array | float, vocab_size: int) -> Int[Array, "..."]:
+    """Keeps each token with probability `alpha`, and otherwise draws one uniformly. There is no mask token."""
+    keep_key, noise_key = jax.random.split(key)
+    kept = jax.random.uniform(keep_key, tokens.shape) < alpha
+    return jnp.where(kept, tokens, uniform_noise(noise_key, tokens.shape, vocab_size))

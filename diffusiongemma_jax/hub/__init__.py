@@ -1,0 +1,1 @@
+"""Hugging Face folders: configs, tensors and tokenizers."""

@@ -1,0 +1,193 @@
+"""All that a denoising step needs from softmax(logits / τ), in one pass over tiles of the vocabulary.
+
+A token is drawn in two levels, each by the Gumbel-max trick: a block by its mass, then a token inside it. That is
+exact, and takes noise for about 2√V numbers a position instead of V.
+"""
+
+import functools
+from typing import NamedTuple
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from diffusiongemma_jax.kernels.dot import dot
+from diffusiongemma_jax.kernels.vocabulary import BLOCK, logits_of, table_spec, tile_size
+from diffusiongemma_jax.parallel.mesh import Backend
+
+IMPOSSIBLE = -1e30  # A finite logit, so that its probability times itself is 0 and not NaN.
+
+
+@flax.struct.dataclass
+class Belief:
+    """The model's tempered distribution p at each position, without p itself."""
+
+    entropy: Float[Array, "..."]
+    argmax: Int[Array, "..."]
+    top_log_probs: Float[Array, "... 2"]
+    sample: Int[Array, "..."]
+    sample_log_prob: Float[Array, "..."]
+    embedding: Float[Array, "... width"]  # p · E · √width: the next step's self-conditioning
+
+
+class _Leader(NamedTuple):
+    """The block with the highest score so far."""
+
+    score: Array
+    block: Array
+    logits: Array
+
+
+class _Summary(NamedTuple):
+    """Part of the vocabulary. Sums are weighted by exp(logit − likeliest.score)."""
+
+    likeliest: _Leader
+    drawn: _Leader
+    runner_up: Array  # the highest logit outside the likeliest block
+    mass: Array
+    logit_sum: Array  # of logit − likeliest.score, which keeps small entropies accurate
+    embedding_sum: Array
+
+
+def stream_belief(
+    hidden: Float[Array, "batch length width"],
+    table: Float[Array, "vocab width"],
+    temperature: Float[Array, "batch"],
+    keys: PRNGKeyArray,
+    softcap: float,
+    backend: Backend,
+) -> Belief:
+    """The belief at every position. Each row has its own temperature and key."""
+    block_noise, token_noise = jax.vmap(lambda key: _noise(key, hidden.shape[1:2], len(table)))(keys)
+    rows, vocab = backend.spec(("batch",), hidden.shape), table_spec(table, backend)
+    (vocab_axis,) = vocab
+
+    def on_shard(hidden: Array, table: Array, temperature: Array, block_noise: Array) -> _Summary:
+        summary = _stream(hidden, table, temperature, block_noise, softcap, backend.platform)
+        if not vocab_axis:
+            return summary
+        shards = jax.lax.all_gather(summary, vocab_axis)
+        parts = [
+            _shift(jax.tree.map(lambda x, i=i: x[i], shards), i * len(table) // BLOCK) for i in range(len(shards.mass))
+        ]
+        return functools.reduce(_merge, parts)
+
+    in_specs = (rows, vocab, rows, PartitionSpec(*rows, None, *vocab))
+    summary = backend.on_each_shard(on_shard, in_specs, rows)(
+        hidden, table.astype(hidden.dtype), temperature, block_noise
+    )
+    return _conclude(summary, token_noise)
+
+
+def draw(logits: Float[Array, "vocab"], key: PRNGKeyArray) -> Int[Array, ""]:
+    """The same two-level draw, for logits that are already at hand."""
+    block_noise, token_noise = _noise(key, (), len(logits))
+    blocks = _in_blocks(logits, token_noise.shape[-1])
+    block = jnp.argmax(jax.nn.logsumexp(blocks, axis=-1) + block_noise)
+    return block * BLOCK + jnp.argmax(blocks[block] + token_noise)
+
+
+def _noise(key: PRNGKeyArray, shape: tuple[int, ...], vocab: int) -> tuple[Array, Array]:
+    # The default mode has too few bits ever to draw a choice that is rarer than about 1e-7.
+    gumbel = functools.partial(jax.random.gumbel, dtype=jnp.float32, mode="high")
+    block_key, token_key = jax.random.split(key)
+    return gumbel(block_key, (*shape, -(-vocab // BLOCK))), gumbel(token_key, (*shape, min(BLOCK, vocab)))
+
+
+def _in_blocks(logits: Array, block: int) -> Array:
+    padding = [(0, 0)] * (logits.ndim - 1) + [(0, -logits.shape[-1] % block)]
+    return jnp.pad(logits, padding, constant_values=IMPOSSIBLE).reshape(*logits.shape[:-1], -1, block)
+
+
+def _stream(
+    hidden: Array, table: Array, temperature: Array, block_noise: Array, softcap: float, platform: str
+) -> _Summary:
+    vocab = len(table)
+    tile = min(vocab, tile_size(hidden[..., 0].size, platform))
+
+    def summarise(start: Array | int, size: int) -> _Summary:
+        tokens = jax.lax.dynamic_slice_in_dim(table, start, size)
+        noise = jax.lax.dynamic_slice_in_dim(block_noise, start // BLOCK, -(-size // BLOCK), axis=-1)
+        logits = logits_of(hidden, tokens, softcap) * (1 / temperature)[:, None, None]
+        return _shift(_summarise(logits, tokens, noise, min(BLOCK, vocab)), start // BLOCK)
+
+    summary = summarise(0, tile)
+    if vocab >= 2 * tile:
+        starts = jnp.arange(1, vocab // tile) * tile
+        summary, _ = jax.lax.scan(lambda so_far, start: (_merge(so_far, summarise(start, tile)), None), summary, starts)
+    if rest := vocab % tile:
+        summary = _merge(summary, summarise(vocab - rest, rest))
+    return summary
+
+
+def _summarise(logits: Array, tokens: Array, block_noise: Array, block: int) -> _Summary:
+    blocks = _in_blocks(logits, block)
+    peaks = blocks.max(-1)
+    likeliest = _lead(peaks, blocks)
+    centred = blocks - likeliest.score[..., None, None]
+    weights = jnp.exp(centred)
+    masses = weights.sum(-1)
+    flat_weights = weights.reshape(*logits.shape[:-1], -1)[..., : len(tokens)]
+    return _Summary(
+        likeliest=likeliest,
+        drawn=_lead(jnp.log(masses) + likeliest.score[..., None] + block_noise, blocks),
+        runner_up=_highest_but(peaks, likeliest.block),
+        mass=masses.sum(-1),
+        logit_sum=(weights * centred).sum(-1).sum(-1),
+        embedding_sum=dot("btv,vd->btd", flat_weights.astype(tokens.dtype), tokens, jnp.float32),
+    )
+
+
+def _lead(scores: Array, blocks: Array) -> _Leader:
+    best = scores.argmax(-1)
+    return _Leader(scores.max(-1), best, jnp.take_along_axis(blocks, best[..., None, None], -2, mode="clip")[..., 0, :])
+
+
+def _highest_but(values: Array, index: Array) -> Array:
+    return jnp.where(jnp.arange(values.shape[-1]) == index[..., None], IMPOSSIBLE, values).max(-1)
+
+
+def _shift(summary: _Summary, blocks: Array | int) -> _Summary:
+    likeliest, drawn = (leader._replace(block=leader.block + blocks) for leader in (summary.likeliest, summary.drawn))
+    return summary._replace(likeliest=likeliest, drawn=drawn)
+
+
+def _better(first: _Leader, second: _Leader) -> _Leader:
+    wins = second.score > first.score  # Strictly, so that a tie goes to the lower token, as in argmax.
+    return _Leader(
+        jnp.maximum(first.score, second.score),
+        jnp.where(wins, second.block, first.block),
+        jnp.where(wins[..., None], second.logits, first.logits),
+    )
+
+
+def _merge(first: _Summary, second: _Summary) -> _Summary:
+    likeliest = _better(first.likeliest, second.likeliest)
+
+    def rescaled(part: _Summary) -> tuple[Array, Array, Array]:
+        drop = part.likeliest.score - likeliest.score
+        scale = jnp.exp(drop)
+        return scale * part.mass, scale * (part.logit_sum + drop * part.mass), scale[..., None] * part.embedding_sum
+
+    loser = jnp.minimum(first.likeliest.score, second.likeliest.score)
+    runner_up = jnp.maximum(loser, jnp.maximum(first.runner_up, second.runner_up))
+    sums = map(jnp.add, rescaled(first), rescaled(second))
+    return _Summary(likeliest, _better(first.drawn, second.drawn), runner_up, *sums)
+
+
+def _conclude(summary: _Summary, token_noise: Array) -> Belief:
+    likeliest, drawn = summary.likeliest, summary.drawn
+    log_mass = jnp.log(summary.mass)
+    top, sampled = likeliest.logits.argmax(-1), (drawn.logits + token_noise).argmax(-1)
+    second = jnp.maximum(summary.runner_up, _highest_but(likeliest.logits, top))
+    sample_logit = jnp.take_along_axis(drawn.logits, sampled[..., None], -1)[..., 0]
+    return Belief(
+        entropy=log_mass - summary.logit_sum / summary.mass,
+        argmax=likeliest.block * BLOCK + top,
+        top_log_probs=jnp.stack([-log_mass, second - likeliest.score - log_mass], -1),
+        sample=drawn.block * BLOCK + sampled,
+        sample_log_prob=sample_logit - likeliest.score - log_mass,
+        embedding=summary.embedding_sum * (summary.embedding_sum.shape[-1] ** 0.5 / summary.mass[..., None]),
+    )

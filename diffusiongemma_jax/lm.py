@@ -1,0 +1,199 @@
+"""`load` and `generate`: a thin convenience over the pure functions in `model` and `sampling`."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.schema import check, parse
+from diffusiongemma_jax.core.settings import MeshSettings, SamplerSettings
+from diffusiongemma_jax.hub.tokenizers import Messages, Tokenizer
+from diffusiongemma_jax.kernels.dot import dot
+from diffusiongemma_jax.model import Backend, Block, ModelConfig, Transformer, abstract_params
+from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.parallel.runtime import cache_compilations, resolve_dtype
+from diffusiongemma_jax.sampling import Belief
+from diffusiongemma_jax.sampling.generation import Generator, bucket
+from diffusiongemma_jax.sampling.options import apply_options, build_sampler, refuse_idle_options
+from diffusiongemma_jax.sampling.outputs import Output, Timing
+from diffusiongemma_jax.store.sources import Source, open_source
+
+Tokens = Sequence[int] | np.ndarray | Array
+Prompt = str | Messages | Tokens
+
+
+def load(
+    src: str | os.PathLike[str], dtype: str = "auto", *, mesh: Mapping[str, int] | None = None, averaged: bool = True
+) -> "LanguageModel":
+    """Opens a run directory (`DIR`, `DIR@STEP`, `DIR@best`), a Hugging Face folder or a hub id.
+
+    `dtype` is `float32`, `bfloat16`, or `auto` for the faster here. `mesh` gives the sizes of the `data`, `fsdp`,
+    `tensor` and `expert` axes, each 1 by default. A run that kept averaged weights gives those, unless told not to.
+    """
+    return from_source(open_source(src, averaged), dtype, mesh)
+
+
+def from_source(source: Source, dtype: str, mesh: Mapping[str, int] | None) -> "LanguageModel":
+    cache_compilations()
+    backend = Backend.create(parse(MeshSettings, {"data": 1, **(mesh or {})}, "mesh."))
+    model = Transformer(source.config, backend, resolve_dtype(dtype, backend.platform))
+    params = source.read_params(abstract_params(model, model.dtype))
+    return LanguageModel(model, params, source.tokenizer, source.stop_tokens, source.sampler)
+
+
+@dataclass(frozen=True, eq=False)
+class LanguageModel:
+    model: Transformer
+    params: Params = field(repr=False)
+    tokenizer: Tokenizer | None = None
+    stop_tokens: tuple[int, ...] = ()
+    sampler_defaults: SamplerSettings = field(default_factory=SamplerSettings)
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.model.config
+
+    def generate(
+        self, prompts: Sequence[Prompt], *, seed: int = 0, batch_size: int = 8, **options: Any
+    ) -> list[Output]:
+        """One reply for each prompt: a string, a list of messages, or token ids, which are used as given.
+
+        `options` are the sampler's settings, such as `mode`, `max_steps` and `max_new_tokens`; their defaults come
+        from the checkpoint. A reply's random draws depend only on `seed` and its index in `prompts`.
+        """
+        return self.generate_timed(prompts, seed=seed, batch_size=batch_size, **options)[0]
+
+    def generate_timed(
+        self, prompts: Sequence[Prompt], *, seed: int = 0, batch_size: int = 8, **options: Any
+    ) -> tuple[list[Output], Timing]:
+        """`generate`, with the seconds that went on compilation, on prefill and on decoding."""
+        if isinstance(prompts, str | Mapping):
+            raise UsageError("prompts is a list. For one prompt, pass [prompt].")
+        generator = make_generator(self, seed, options)
+        tokens = [
+            self._prompt_ids(prompt, f"Prompt {n}", generator.max_new_tokens) for n, prompt in enumerate(prompts, 1)
+        ]
+        return generator.generate(tokens, check("batch_size", batch_size, int, at_least=1))
+
+    def encoder_logits(self, tokens: Tokens) -> Float[Array, "length vocab"]:
+        """Row i scores the token after `tokens[i]`."""
+        ids = self._ids(tokens, "tokens")
+        self._check_fits("tokens", len(ids))
+        return _encoder_logits(self.model, self.params, _bucketed(ids))[: len(ids)]
+
+    def decoder_logits(
+        self, context: Tokens, canvas: Tokens, previous_logits: Float[Array, "canvas vocab"] | None = None
+    ) -> Float[Array, "canvas vocab"]:
+        """Row i scores the clean token at `canvas[i]`. `previous_logits` self-conditions the pass, at τ = 1."""
+        conditioning = None
+        if previous_logits is not None:
+            if np.shape(previous_logits) != (expected := (len(canvas), self.config.vocab_size)):
+                raise UsageError(f"previous_logits must have the shape {expected}, not {np.shape(previous_logits)}.")
+            probabilities = jax.nn.softmax(jnp.asarray(previous_logits, jnp.float32)).astype(self.model.dtype)
+            conditioning = (
+                dot("tv,vd->td", probabilities, self.params["embedding"], jnp.float32) * self.config.width**0.5
+            )
+        return self.model.logits(self.params, self._decode(context, canvas, conditioning)[0])
+
+    def belief(
+        self,
+        context: Tokens,
+        canvas: Tokens,
+        previous: Belief | None = None,
+        temperature: float = 0.8,
+        *,
+        seed: int = 0,
+    ) -> Belief:
+        """One step of the sampler's own streamed path. Pass the result as the next step's `previous`."""
+        temperature = check("temperature", temperature, float, above=0)
+        if previous is not None and previous.embedding.shape != (len(canvas), self.config.width):
+            raise UsageError(f"previous is not this model's belief about a canvas of {len(canvas)} tokens.")
+        hidden = self._decode(context, canvas, None if previous is None else previous.embedding)
+        return _belief(self.model, self.params, hidden, temperature, check("seed", seed, int, at_least=0))
+
+    def _decode(self, context: Tokens, canvas: Tokens, conditioning: Array | None) -> Float[Array, "1 canvas width"]:
+        before, noisy = self._ids(context, "context", may_be_empty=True), self._ids(canvas, "canvas")
+        self._check_fits("context and canvas", len(before) + len(noisy))
+        conditioning = jnp.zeros((len(noisy), self.config.width)) if conditioning is None else conditioning
+        return _decoder_hidden(self.model, self.params, _bucketed(before), len(before), np.array(noisy), conditioning)
+
+    def _prompt_ids(self, prompt: Any, name: str, max_new_tokens: int) -> list[int]:
+        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+        if is_chat or isinstance(prompt, str):
+            if self.tokenizer is None:
+                raise UsageError("This checkpoint has no tokenizer, so prompts must be lists of token ids.")
+            if is_chat and not all(isinstance(item, Mapping) and "role" in item for item in prompt):
+                raise UsageError(f"{name}: every message needs a role and a content.")
+            for text in (message.get("content") for message in prompt) if is_chat else [prompt]:
+                if not isinstance(text, str) or text != text.encode(errors="replace").decode():
+                    raise UsageError(f"{name} is not valid Unicode text. Images and lists of parts are not supported.")
+            prompt = self.tokenizer.prompt(prompt)
+        ids = self._ids(prompt, name)
+        if len(ids) + max_new_tokens > self.config.max_context:
+            raise UsageError(
+                f"{name} is too long: its {len(ids)} tokens and max_new_tokens={max_new_tokens} pass the model's "
+                f"context of {self.config.max_context}. Shorten the prompt, or lower max_new_tokens."
+            )
+        return ids
+
+    def _ids(self, tokens: Any, name: str, may_be_empty: bool = False) -> list[int]:
+        ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        if not isinstance(ids, Sequence) or not all(isinstance(token, int | np.integer) for token in ids):
+            raise UsageError(f"{name} must be a flat list of whole-number token ids.")
+        if not ids and not may_be_empty:
+            raise UsageError(f"{name} is empty. Give at least one token.")
+        for token in ids:
+            if not 0 <= token < self.config.vocab_size:
+                raise UsageError(f"{name}: the id {token} is outside the vocabulary of {self.config.vocab_size}.")
+        return list(ids)
+
+    def _check_fits(self, name: str, length: int) -> None:
+        if length > self.config.max_context:
+            raise UsageError(f"{name} are too long: {length} tokens, for a context of {self.config.max_context}.")
+
+
+def make_generator(lm: LanguageModel, seed: int, options: Mapping[str, Any]) -> Generator:
+    settings = sampler_settings(lm.sampler_defaults, options)
+    decode = lm.tokenizer.decode if lm.tokenizer else lambda tokens: ""
+    sampler = build_sampler(settings, lm.stop_tokens)
+    return Generator(
+        lm.model, lm.params, sampler, settings.max_new_tokens, check("seed", seed, int, at_least=0), decode
+    )
+
+
+def sampler_settings(defaults: SamplerSettings, options: Mapping[str, Any]) -> SamplerSettings:
+    """`defaults` under a caller's `options`, where None leaves a default alone."""
+    given = {name: value for name, value in options.items() if value is not None}
+    settings = apply_options(defaults, given)
+    refuse_idle_options(settings, given)
+    return settings
+
+
+def _bucketed(ids: list[int]) -> np.ndarray:
+    return np.pad(np.array(ids, np.int32), (0, bucket(len(ids)) - len(ids)))
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _encoder_logits(model: Transformer, params: Params, tokens: Array) -> Array:
+    return model.logits(params, model.forward(params, Block.encoder(tokens[None])).hidden[0])
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _decoder_hidden(
+    model: Transformer, params: Params, context: Array, length: Array, canvas: Array, conditioning: Array
+) -> Array:
+    cache = model.forward(params, Block.encoder(context[None])).kv
+    return model.forward(params, Block.decoder(canvas[None], length, conditioning[None]), cache).hidden
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _belief(model: Transformer, params: Params, hidden: Array, temperature: Array, seed: Array) -> Belief:
+    belief = model.belief(params, hidden, temperature[None], jax.random.key(seed)[None])
+    return jax.tree.map(lambda rows: rows[0], belief)

@@ -1,0 +1,21 @@
+"""The network: one transformer that is both the causal encoder and the bidirectional decoder."""
+
+from diffusiongemma_jax.model.block import Block
+from diffusiongemma_jax.model.cache import KeyValues, commit, empty_cache
+from diffusiongemma_jax.model.config import ModelConfig
+from diffusiongemma_jax.model.transformer import Forward, Transformer
+from diffusiongemma_jax.model.weights import abstract_params, init_params
+from diffusiongemma_jax.parallel.mesh import Backend
+
+__all__ = [
+    "Backend",
+    "Block",
+    "Forward",
+    "KeyValues",
+    "ModelConfig",
+    "Transformer",
+    "abstract_params",
+    "commit",
+    "empty_cache",
+    "init_params",
+]

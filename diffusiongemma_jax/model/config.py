@@ -1,0 +1,68 @@
+"""The shape of a network."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.schema import bounded
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    kv_heads: int
+    head_dim: int
+    rope_theta: float
+    rope_fraction: float
+    window: int | None  # None in a full layer
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The defaults are a small dense byte-level model. Keys that start with `full_` describe the full layers."""
+
+    vocab_size: int = bounded(260, at_least=2)
+    width: int = bounded(128, at_least=1)
+    num_layers: int = bounded(4, at_least=1)
+    layer_types: tuple[Literal["sliding", "full"], ...] = ()  # By default every sixth layer and the last are full.
+    num_heads: int = bounded(4, at_least=1)
+    kv_heads: int = bounded(4, at_least=1)
+    head_dim: int = bounded(32, at_least=2)
+    rope_theta: float = bounded(1e4, above=0)
+    rope_fraction: float = bounded(1.0, at_least=0, at_most=1)
+    window: int = bounded(128, at_least=1)
+    full_kv_heads: int = bounded(2, at_least=1)
+    full_head_dim: int = bounded(32, at_least=2)
+    full_rope_theta: float = bounded(1e6, above=0)
+    full_rope_fraction: float = bounded(0.25, at_least=0, at_most=1)
+    mlp_width: int = bounded(384, at_least=1)
+    num_experts: int = bounded(0, at_least=0)  # 0 is a dense model
+    experts_per_token: int = bounded(2, at_least=1)
+    expert_width: int = bounded(64, at_least=1)
+    softcap: float = bounded(30.0, at_least=0)  # 0 leaves logits uncapped
+    norm_eps: float = bounded(1e-6, above=0)
+    canvas_length: int = bounded(32, at_least=1)
+    max_context: int = bounded(2048, at_least=2)
+
+    def __post_init__(self) -> None:
+        layers = range(1, self.num_layers + 1)
+        usual = ("full" if layer % 6 == 0 or layer == self.num_layers else "sliding" for layer in layers)
+        object.__setattr__(self, "layer_types", tuple(self.layer_types or usual))
+        if len(self.layer_types) != self.num_layers:
+            raise UsageError(f"model.layer_types has {len(self.layer_types)} entries for {self.num_layers} layers.")
+        for name in ("kv_heads", "full_kv_heads"):
+            if self.num_heads % getattr(self, name):
+                raise UsageError(
+                    f"model.{name} ({getattr(self, name)}) must divide model.num_heads ({self.num_heads})."
+                )
+        for name in ("head_dim", "full_head_dim"):
+            if getattr(self, name) % 2:
+                raise UsageError(f"model.{name} must be even, because RoPE rotates pairs.")
+        if 0 < self.num_experts < self.experts_per_token:
+            raise UsageError(f"model.experts_per_token must be at most model.num_experts ({self.num_experts}).")
+
+    def attention(self, layer: int) -> AttentionConfig:
+        if self.layer_types[layer] == "sliding":
+            return AttentionConfig(self.kv_heads, self.head_dim, self.rope_theta, self.rope_fraction, self.window)
+        return AttentionConfig(
+            self.full_kv_heads, self.full_head_dim, self.full_rope_theta, self.full_rope_fraction, None
+        )

@@ -1,0 +1,148 @@
+"""The pieces of a Gemma 4 layer. Each computes in the type of its input, whatever type its weights are stored in."""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from diffusiongemma_jax.kernels.attention import Source, attend
+from diffusiongemma_jax.kernels.dot import dot
+from diffusiongemma_jax.kernels.experts import ExpertWeights, gated, routed_experts
+from diffusiongemma_jax.model.block import Block
+from diffusiongemma_jax.model.cache import KeyValues
+from diffusiongemma_jax.model.config import AttentionConfig, ModelConfig
+from diffusiongemma_jax.parallel.mesh import Backend
+
+
+def rms(x: Array, eps: float, weight: Array | None = None) -> Array:
+    wide = x.astype(jnp.float32)
+    normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)
+    return (normed if weight is None else normed * weight).astype(x.dtype)
+
+
+def rotate(
+    x: Float[Array, "batch length heads head_dim"], positions: Int[Array, "batch length"], config: AttentionConfig
+) -> Array:
+    """ "Proportional" RoPE: the usual frequencies for this head size, with all but the fastest fraction set to 0."""
+    pairs = np.arange(config.head_dim // 2)
+    turning = pairs < int(config.rope_fraction * config.head_dim // 2)
+    frequencies = np.where(turning, config.rope_theta ** (-2 * pairs / config.head_dim), 0).astype(np.float32)
+    angles = positions[:, :, None, None] * frequencies
+    # The barrier stops XLA from fusing the sines into their users, which computes them again for every head.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+
+class Weighted(nn.Module):
+    """The one place that gives a weight its shape, logical axes and initial value."""
+
+    config: ModelConfig
+
+    @nn.nowrap
+    def weight(self, name: str, shape: tuple[int, ...], axes: tuple[str | None, ...], std: float | None) -> Array:
+        initialiser: Callable[..., Array] = nn.initializers.ones if std is None else nn.initializers.normal(std)
+        return self.param(name, nn.with_logical_partitioning(initialiser, axes), shape, jnp.float32)
+
+    @nn.nowrap
+    def scale(self, name: str, size: int) -> Array:
+        return self.weight(name, (size,), (None,), None)
+
+    @nn.nowrap
+    def matrix(self, name: str, shape: tuple[int, ...], axes: tuple[str | None, ...]) -> Array:
+        return self.weight(name, shape, axes, shape[-2] ** -0.5)
+
+    @nn.nowrap
+    def linear(self, name: str, x: Array, features: int, axes: tuple[str | None, str | None]) -> Array:
+        return dot("...i,io->...o", x, self.matrix(name, (x.shape[-1], features), axes))
+
+    @nn.nowrap
+    def norm(self, name: str, x: Array) -> Array:
+        return rms(x, self.config.norm_eps, self.scale(name, x.shape[-1]))
+
+
+class Mlp(Weighted):
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        gate, up = (self.linear(name, x, self.config.mlp_width, ("width", "hidden")) for name in ("gate", "up"))
+        return self.linear("down", gated(gate, up), self.config.width, ("hidden", "width"))
+
+
+class Attention(Weighted):
+    layer: int
+
+    @nn.compact
+    def __call__(self, x: Array, block: Block, cache: KeyValues | None) -> tuple[Array, KeyValues]:
+        shape = self.config.attention(self.layer)
+
+        def project(name: str, heads: int) -> Array:
+            return self.linear(name, x, heads * shape.head_dim, ("width", "heads")).reshape(*x.shape[:2], heads, -1)
+
+        queries, keys = project("query", self.config.num_heads), project("key", shape.kv_heads)
+        # A full layer has no value projection: its values are its keys, before their norm.
+        values = rms(keys if shape.window is None else project("value", shape.kv_heads), self.config.norm_eps)
+        queries = rotate(self.norm("query_norm", queries), block.positions, shape)
+        keys = rotate(self.norm("key_norm", keys), block.positions, shape)
+        sources = [Source(keys, values, block.sees_block(shape.window))]
+        if cache is not None:
+            sources.append(Source(cache.keys, cache.values, block.sees_context(cache.positions, shape.window)))
+        mixed = attend(queries, sources).reshape(*x.shape[:2], -1)
+        return self.linear("output", mixed, self.config.width, ("heads", "width")), KeyValues(
+            keys, values, block.positions
+        )
+
+
+class Router(Weighted):
+    @nn.compact
+    def __call__(self, x: Array) -> tuple[Int[Array, "... k"], Float[Array, "... k"]]:
+        """The chosen experts and their shares. In float32, because rounding would change the choice."""
+        config = self.config
+        normed = self.norm("norm", x.astype(jnp.float32)) * config.width**-0.5
+        scores, chosen = jax.lax.top_k(
+            self.linear("scores", normed, config.num_experts, ("width", None)), config.experts_per_token
+        )
+        # A softmax over the top scores is the full softmax, cut to the top and renormalised.
+        return chosen, jax.nn.softmax(scores) * self.scale("expert_scale", config.num_experts)[chosen]
+
+
+class Experts(Weighted):
+    backend: Backend
+
+    @nn.compact
+    def __call__(self, x: Array, chosen: Array, shares: Array) -> Array:
+        experts, width, hidden = self.config.num_experts, self.config.width, self.config.expert_width
+        weights = ExpertWeights(
+            gate=self.matrix("gate", (experts, width, hidden), ("experts", "width", "hidden")),
+            up=self.matrix("up", (experts, width, hidden), ("experts", "width", "hidden")),
+            down=self.matrix("down", (experts, hidden, width), ("experts", "hidden", "width")),
+        )
+        tokens, chosen, shares = (array.reshape(-1, array.shape[-1]) for array in (x, chosen, shares))
+        return routed_experts(tokens, chosen, shares, weights, self.backend).reshape(x.shape)
+
+
+class Layer(Weighted):
+    backend: Backend
+    layer: int
+
+    @nn.compact
+    def __call__(self, x: Array, block: Block, cache: KeyValues | None) -> tuple[Array, KeyValues, Array | None]:
+        """The new residual stream, the block's keys and values, and the experts that each token chose."""
+        attention = Attention(self.config, self.layer, name="attention")
+        attended, kv = attention(self.norm("pre_attention_norm", x), block, cache)
+        x = x + self.norm("post_attention_norm", attended)
+
+        update = Mlp(self.config, name="mlp")(self.norm("pre_mlp_norm", x))
+        chosen = None
+        if self.config.num_experts:
+            chosen, shares = Router(self.config, name="router")(x)
+            routed = Experts(self.config, self.backend, name="experts")(
+                self.norm("pre_experts_norm", x), chosen, shares
+            )
+            update = self.norm("post_mlp_norm", update) + self.norm("post_experts_norm", routed)
+        x = x + self.norm("post_feedforward_norm", update)
+
+        scalar = jnp.where(block.is_decoder, self.scale("decoder_scalar", 1), self.scale("encoder_scalar", 1))
+        return self.backend.constrain((x * scalar[:, None, None]).astype(x.dtype), "batch"), kv, chosen

@@ -1,0 +1,80 @@
+"""The transformer, and the three ways to read its output head."""
+
+from typing import Any, NamedTuple
+
+import chex
+import flax.linen as nn
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from diffusiongemma_jax.kernels.belief import Belief, stream_belief
+from diffusiongemma_jax.kernels.vocabulary import cross_entropy, logits_of
+from diffusiongemma_jax.model.block import Block
+from diffusiongemma_jax.model.cache import Cache
+from diffusiongemma_jax.model.layers import Layer, Mlp, Weighted, rms
+from diffusiongemma_jax.parallel.mesh import Backend
+
+Params = dict[str, Any]
+
+
+class Forward(NamedTuple):
+    hidden: Float[Array, "batch length width"]
+    kv: Cache  # The block's own keys and values: `commit` them, or pass them on as a cache.
+    experts: Int[Array, "layers batch length k"] | None
+
+
+class Transformer(Weighted):
+    """DiffusionGemma's network. Each row of a block says whether it is the encoder's or the decoder's."""
+
+    backend: Backend = Backend()
+    dtype: DTypeLike = jnp.float32
+    remat: bool = False
+
+    @nn.compact
+    def __call__(self, block: Block, cache: Cache | None = None) -> Forward:
+        config = self.config
+        chex.assert_rank(block.tokens, 2)
+        chex.assert_equal_shape([block.tokens, block.positions, block.anchors])
+        table = self.weight("embedding", (config.vocab_size, config.width), ("vocab", "width"), config.width**-0.5)
+        x = (table[block.tokens].astype(jnp.float32) * config.width**0.5).astype(self.dtype)
+        if block.conditioning is not None:
+            chex.assert_equal_shape([x, block.conditioning])
+            conditioning = self.norm("self_conditioning_norm", block.conditioning.astype(self.dtype))
+            conditioned = rms(x + Mlp(config, name="self_conditioning")(conditioning), config.norm_eps)
+            x = jnp.where(block.is_decoder[:, None, None], conditioned, x)
+        x = self.backend.constrain(x, "batch")
+
+        layer_class = nn.remat(Layer) if self.remat else Layer
+        kvs, choices = [], []
+        for index in range(config.num_layers):
+            layer = layer_class(config, self.backend, index, name=f"layer_{index}")
+            x, kv, chosen = layer(x, block, None if cache is None else cache[index])
+            kvs.append(kv)
+            choices.append(chosen)
+        return Forward(self.norm("final_norm", x), tuple(kvs), jnp.stack(choices) if config.num_experts else None)
+
+    @nn.nowrap
+    def forward(self, params: Params, block: Block, cache: Cache | None = None) -> Forward:
+        return self.apply({"params": params}, block, cache)  # type: ignore[return-value]
+
+    @nn.nowrap
+    def logits(self, params: Params, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
+        """All the logits. For many positions of a large vocabulary, prefer `belief` or `cross_entropy`."""
+        return logits_of(hidden, params["embedding"], self.config.softcap)
+
+    @nn.nowrap
+    def belief(
+        self,
+        params: Params,
+        hidden: Float[Array, "batch length width"],
+        temperature: Float[Array, "batch"],
+        keys: PRNGKeyArray,
+    ) -> Belief:
+        return stream_belief(hidden, params["embedding"], temperature, keys, self.config.softcap, self.backend)
+
+    @nn.nowrap
+    def cross_entropy(
+        self, params: Params, hidden: Float[Array, "batch length width"], targets: Int[Array, "batch length"]
+    ) -> Float[Array, "batch length"]:
+        return cross_entropy(hidden, params["embedding"], targets, self.config.softcap, self.backend)

@@ -1,0 +1,60 @@
+"""A network's weights: their shapes first, so that they are born sharded."""
+
+import functools
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import PRNGKeyArray
+
+from diffusiongemma_jax.model.block import Block
+from diffusiongemma_jax.model.transformer import Params, Transformer
+
+
+def _is_labelled(node: Any) -> bool:
+    return isinstance(node, nn.Partitioned)
+
+
+def _labelled_params(model: Transformer, key: PRNGKeyArray) -> Params:
+    block = Block.decoder(jnp.zeros((1, 1), jnp.int32), 0, jnp.zeros((1, 1, model.config.width)))
+    return dict(model.init(key, block)["params"])
+
+
+def abstract_params(model: Transformer, dtype: DTypeLike = jnp.float32) -> Params:
+    """Each weight's shape, type and sharding, with nothing allocated. Vectors are tiny and stay in float32."""
+
+    def describe(path: jax.tree_util.KeyPath, weight: nn.Partitioned) -> jax.ShapeDtypeStruct:
+        shape = weight.value.shape
+        for axis, size in zip(weight.names, shape, strict=True):
+            if axis is not None:
+                name = jax.tree_util.keystr(path, simple=True, separator="/")
+                model.backend.check_divides(axis, size, f"the {axis} dimension of {name}")
+        sharding = model.backend.sharding(weight.names, shape)
+        return jax.ShapeDtypeStruct(shape, dtype if len(shape) > 1 else jnp.float32, sharding=sharding)
+
+    labelled = jax.eval_shape(functools.partial(_labelled_params, model), jax.random.key(0))
+    return jax.tree.map_with_path(describe, labelled, is_leaf=_is_labelled)
+
+
+def init_params(model: Transformer, key: PRNGKeyArray) -> Params:
+    """Fresh float32 weights on the model's mesh. They do not depend on the mesh."""
+
+    def init(key: PRNGKeyArray) -> Params:
+        return jax.tree.map(lambda weight: weight.value, _labelled_params(model, key), is_leaf=_is_labelled)
+
+    return jax.jit(init, out_shardings=shardings_of(abstract_params(model)))(key)
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
+def count_values(tree: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def bytes_per_device(tree: Any) -> int:
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

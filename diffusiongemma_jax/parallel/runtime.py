@@ -1,0 +1,33 @@
+"""Choices that follow from the machine: the default precision, and where compiled programs are kept."""
+
+import os
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.compilation_cache import compilation_cache
+
+from diffusiongemma_jax.core.schema import check
+from diffusiongemma_jax.core.settings import DType
+
+
+def resolve_dtype(name: str, platform: str) -> jnp.dtype:
+    """`auto` is bfloat16 on accelerators, and float32 on CPUs, where bfloat16 is the slower."""
+    if check("dtype", name, DType) == "auto":
+        name = "float32" if platform == "cpu" else "bfloat16"
+    return jnp.dtype(name)
+
+
+def cache_compilations() -> None:
+    """Turns on JAX's disk cache of compiled programs, unless the user has placed it or turned it off."""
+    if jax.config.jax_compilation_cache_dir is not None or not jax.config.jax_enable_compilation_cache:  # type: ignore[attr-defined]
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "diffusiongemma-jax" / "xla"
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return  # A read-only or missing home costs only compile time.
+    compilation_cache.set_cache_dir(str(folder))
+    compilation_cache.reset_cache()  # JAX decides once whether it has a cache, and may have compiled already.
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

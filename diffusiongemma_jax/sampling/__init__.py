@@ -1,0 +1,40 @@
+"""The sampler: a state machine under one jitted `while_loop`, and the rules that steer it."""
+
+from diffusiongemma_jax.kernels.belief import Belief
+from diffusiongemma_jax.sampling.autoregressive import Autoregressive
+from diffusiongemma_jax.sampling.diffusion import Diffusion
+from diffusiongemma_jax.sampling.loop import Until, prefill, run
+from diffusiongemma_jax.sampling.rules import (
+    AcceptRule,
+    Confident,
+    ConfidentAndStable,
+    Decision,
+    EntropyBound,
+    Never,
+    Stable,
+    Step,
+    StopRule,
+)
+from diffusiongemma_jax.sampling.state import Requests, State, init, insert
+
+__all__ = [
+    "AcceptRule",
+    "Autoregressive",
+    "Belief",
+    "Confident",
+    "ConfidentAndStable",
+    "Decision",
+    "Diffusion",
+    "EntropyBound",
+    "Never",
+    "Requests",
+    "Stable",
+    "State",
+    "Step",
+    "StopRule",
+    "Until",
+    "init",
+    "insert",
+    "prefill",
+    "run",
+]

@@ -1,0 +1,81 @@
+"""The denoising step (DiffusionGemma Technical Report, arXiv 2608.00146)."""
+
+from typing import ClassVar
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from diffusiongemma_jax.diffusion import uniform_noise
+from diffusiongemma_jax.diffusion.keys import Purpose
+from diffusiongemma_jax.model import Block, Transformer, commit
+from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.sampling.rules import AcceptRule, ConfidentAndStable, EntropyBound, Step, StopRule
+from diffusiongemma_jax.sampling.state import Draft, State, where_rows
+
+
+@flax.struct.dataclass
+class Diffusion:
+    stop_tokens: tuple[int, ...] = ()
+    accept: AcceptRule = flax.struct.field(default_factory=EntropyBound)
+    stop: StopRule = flax.struct.field(default_factory=ConfidentAndStable)
+    max_steps: int = 48
+    temperature_start: float = 0.8
+    temperature_end: float = 0.4
+
+    held_back: ClassVar[int] = 0  # prompt tokens that `prefill` leaves for `step`
+
+    def step(self, model: Transformer, params: Params, state: State) -> State:
+        """One forward pass. A row whose cache lacks some of its tokens encodes them, and the others denoise."""
+        length = model.config.canvas_length
+        encoding = ~state.done & (state.cached < state.length)
+        denoising = ~state.done & ~encoding
+
+        noise_keys = state.keys(Purpose.NOISE, state.reply_length // length, state.draft.steps)
+        noise = jax.vmap(lambda key: uniform_noise(key, (length,), model.config.vocab_size))(noise_keys)
+        canvas = jnp.where(state.draft.held, state.draft.tokens, noise)
+        tokens = jnp.where(encoding[:, None], state.uncached(length), canvas)
+        block = Block.decoder(tokens, state.cached, state.draft.conditioning).encoding_where(encoding)
+        output = model.forward(params, block, state.cache)
+
+        count = jnp.where(encoding, jnp.minimum(state.length - state.cached, length), 0)
+        cache = commit(state.cache, output.kv, count)
+        # The head is most of a step's work, and a pass that only encodes has no use for it.
+        state = jax.lax.cond(
+            denoising.any(),
+            lambda state: self._denoise(model, params, state, canvas, output.hidden, denoising),
+            lambda state: state,
+            state.replace(cache=()),
+        )
+        return state.replace(cache=cache, cached=state.cached + count)
+
+    def temperature(self, steps_taken: Int[Array, "..."]) -> Float[Array, "..."]:
+        time = 1 - steps_taken / self.max_steps
+        return self.temperature_end + (self.temperature_start - self.temperature_end) * time
+
+    def _denoise(
+        self,
+        model: Transformer,
+        params: Params,
+        state: State,
+        canvas: Int[Array, "batch canvas"],
+        hidden: Float[Array, "batch canvas width"],
+        rows: Bool[Array, "batch"],
+    ) -> State:
+        number, taken = state.reply_length // model.config.canvas_length, state.draft.steps
+        belief = model.belief(params, hidden, self.temperature(taken), state.keys(Purpose.SAMPLE, number, taken))
+        step = Step(taken + 1, jnp.full_like(taken, self.max_steps), state.draft.argmax)
+        decision = jax.vmap(self.accept.__call__)(belief, step, state.keys(Purpose.ACCEPT, number, taken))
+        finished = rows & (jax.vmap(self.stop.__call__)(belief, step) | (step.number >= self.max_steps))
+
+        tokens = jnp.where(decision.accept, belief.sample, canvas)
+        draft = Draft(step.number, tokens, decision.accept | decision.keep, belief.argmax, belief.embedding)
+        draft = where_rows(finished, Draft.blank(model, len(rows)), where_rows(rows, draft, state.draft))
+        ended = finished[:, None] & (jnp.arange(state.steps.shape[1]) == number[:, None])
+        # Stopped or out of steps, a canvas is its last argmax, and never the re-noised tokens.
+        return state.append(belief.argmax, finished, self.stop_tokens).replace(
+            draft=draft,
+            steps=jnp.where(ended, step.number[:, None], state.steps),
+            failed=state.failed | (rows & ~jnp.isfinite(belief.entropy).all(1)),
+        )

@@ -1,0 +1,56 @@
+"""The loops over steps and canvases, as flat `while_loop`s that never return to the host between steps."""
+
+import enum
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from diffusiongemma_jax.model import Block, Transformer, commit
+from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.sampling.autoregressive import Autoregressive
+from diffusiongemma_jax.sampling.diffusion import Diffusion
+from diffusiongemma_jax.sampling.state import State, on_mesh
+
+Sampler = Diffusion | Autoregressive
+
+PREFILL_CHUNK = 512
+
+
+class Until(enum.IntEnum):
+    """When `run` returns. It is traced, so all four share one program."""
+
+    DONE = 0  # Every row is done.
+    ROW = 1  # Some row has just become done.
+    TOKENS = 2  # Some reply has just grown: by a canvas, or by a token in AR mode.
+    PASS = 3  # One forward pass has run.
+
+
+@functools.partial(jax.jit, static_argnames=("model", "chunk"), donate_argnames="state")
+def prefill(model: Transformer, params: Params, sampler: Sampler, state: State, chunk: int = PREFILL_CHUNK) -> State:
+    """Encodes the prompts, `chunk` tokens a pass. `run` would do it too, but only a canvas or a token at a time."""
+
+    def pending(state: State) -> Array:
+        return jnp.where(state.done, 0, jnp.maximum(state.length - sampler.held_back - state.cached, 0))
+
+    def encode(state: State) -> State:
+        count = jnp.minimum(pending(state), chunk)
+        output = model.forward(params, Block.encoder(state.uncached(chunk), state.cached), state.cache)
+        return state.replace(cache=commit(state.cache, output.kv, count), cached=state.cached + count)
+
+    return on_mesh(model, jax.lax.while_loop(lambda state: pending(state).any(), encode, state))
+
+
+@functools.partial(jax.jit, static_argnames="model", donate_argnames="state")
+def run(model: Transformer, params: Params, sampler: Sampler, state: State, until: Until | int = 0) -> State:
+    """Repeats `sampler.step`. The buffers of `state` are reused for the result."""
+
+    def advance(carry: tuple[State, Array]) -> tuple[State, Array]:
+        before, _ = carry
+        after = sampler.step(model, params, before)
+        events = [False, (after.done != before.done).any(), (after.length != before.length).any(), True]
+        return after, jnp.asarray(events)[until] | after.done.all()
+
+    state, _ = jax.lax.while_loop(lambda carry: ~carry[1], advance, (state, state.done.all()))
+    return on_mesh(model, state)

@@ -1,0 +1,68 @@
+"""From a checkpoint's sampler settings and a caller's options to a sampler. An option with no effect is refused."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from diffusiongemma_jax.core import registry
+from diffusiongemma_jax.core.errors import UsageError, unknown
+from diffusiongemma_jax.core.schema import parse
+from diffusiongemma_jax.core.settings import SamplerSettings
+from diffusiongemma_jax.sampling.autoregressive import Autoregressive
+from diffusiongemma_jax.sampling.diffusion import Diffusion
+from diffusiongemma_jax.sampling.loop import Sampler
+
+_SHARED = {"mode", "max_new_tokens"}
+_AR_ONLY = {"temperature", "top_k", "top_p"}
+# A rule gets this setting if it has a field of the same name.
+_RULE_SETTING = {"accept": "entropy_bound", "stop": "stop_entropy"}
+
+
+def apply_options(defaults: SamplerSettings, options: Mapping[str, Any], prefix: str = "") -> SamplerSettings:
+    values = dataclasses.asdict(defaults)
+    for name in options:
+        if name not in values:
+            raise unknown("sampler option", prefix + name, (prefix + known for known in values))
+    for kind in _RULE_SETTING:
+        if options.get(kind, values[kind]) != values[kind]:
+            values[f"{kind}_args"] = {}  # They were another rule's.
+    return parse(SamplerSettings, values | dict(options), prefix)
+
+
+def refuse_idle_options(settings: SamplerSettings, options: Mapping[str, Any]) -> None:
+    for name in options.keys() - _SHARED:
+        if (name in _AR_ONLY) != (settings.mode == "ar"):
+            hint = " Its temperatures are temperature_start and temperature_end." if name == "temperature" else ""
+            raise UsageError(f"{name} does not apply in {settings.mode} mode.{hint} Leave it out, or change the mode.")
+    for kind, name in _RULE_SETTING.items():
+        if name in options and not _takes(kind, getattr(settings, kind), name):
+            raise UsageError(f"{name} does not apply to the {kind} rule {getattr(settings, kind)!r}. Leave it out.")
+    if settings.temperature == 0 and (options.get("top_k", 0) > 0 or options.get("top_p", 1) < 1):
+        raise UsageError("top_k and top_p do not apply at temperature 0, which is greedy. Set a temperature.")
+
+
+def build_sampler(settings: SamplerSettings, stop_tokens: tuple[int, ...]) -> Sampler:
+    if settings.mode == "ar":
+        return Autoregressive(stop_tokens, settings.temperature, settings.top_k, settings.top_p)
+    accept, stop = _build_rule("accept", settings), _build_rule("stop", settings)
+    return Diffusion(
+        stop_tokens, accept, stop, settings.max_steps, settings.temperature_start, settings.temperature_end
+    )
+
+
+def _takes(kind: str, rule: str, name: str) -> bool:
+    return any(field.name == name for field in dataclasses.fields(registry.lookup(kind, rule)))
+
+
+def _build_rule(kind: str, settings: SamplerSettings) -> Any:
+    name, arguments, setting = getattr(settings, kind), dict(getattr(settings, f"{kind}_args")), _RULE_SETTING[kind]
+    if setting in arguments:
+        raise UsageError(f"{setting} is a sampler setting of its own. Take it out of {kind}_args.")
+    if _takes(kind, name, setting):
+        arguments[setting] = getattr(settings, setting)
+    rule = registry.build(kind, name, arguments, f"{kind}_args")
+    if jax.tree_util.all_leaves([rule]):
+        raise UsageError(f"The {kind} rule {name!r} must be a pytree. Declare it with @flax.struct.dataclass.")
+    return rule

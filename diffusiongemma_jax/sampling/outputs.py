@@ -1,0 +1,20 @@
+"""What generation returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str  # the answer, without the thought or the stop token; empty if the model has no tokenizer
+    tokens: list[int]  # every new token, with the stop token if there is one
+    steps: list[int]  # denoising passes, one number a canvas; empty in AR mode
+    forwards: int  # passes after the prompt's: ΣN + K − 1 for K canvases, and one a token in AR mode
+    finish_reason: Literal["stop", "length"]
+
+
+@dataclass
+class Timing:
+    compile_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0

@@ -1,0 +1,142 @@
+"""The sampler's state: one slot for each row, with everything that a row needs held as arrays over rows."""
+
+from collections.abc import Sequence
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from diffusiongemma_jax.diffusion.keys import Purpose, fold
+from diffusiongemma_jax.model import Transformer, empty_cache
+from diffusiongemma_jax.model.cache import Cache
+
+
+@flax.struct.dataclass
+class Requests:
+    tokens: Int[Array, "batch capacity"]  # the prompt, then room for the reply
+    prompt_length: Int[Array, "batch"]  # 0 leaves the slot empty
+    limit: Int[Array, "batch"]  # the length at which prompt and reply are cut off
+    identity: Int[Array, "batch 3"]  # seed, request and sample: all that a row's random draws depend on
+
+    @classmethod
+    def of(
+        cls,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        *,
+        seed: int = 0,
+        indices: Sequence[int] | None = None,
+        rows: int | None = None,
+        capacity: int | None = None,
+    ) -> "Requests":
+        """Pads `prompts` to `rows` × `capacity`. `indices` numbers the requests, by default from 0."""
+        needed = max(map(len, prompts), default=0) + max_new_tokens
+        if capacity is not None and capacity < needed:
+            raise ValueError(f"A capacity of {capacity} cannot hold {needed} tokens.")
+        tokens = np.zeros((rows or len(prompts), capacity or needed), np.int32)
+        lengths, identity = np.zeros(len(tokens), np.int32), np.zeros((len(tokens), 3), np.int32)
+        for row, prompt in enumerate(prompts):
+            tokens[row, : len(prompt)], lengths[row] = prompt, len(prompt)
+            identity[row, :2] = seed, row if indices is None else indices[row]
+        return cls(*jax.device_put((tokens, lengths, lengths + max_new_tokens, identity)))
+
+
+@flax.struct.dataclass
+class Draft:
+    """The canvas that each row is denoising."""
+
+    steps: Int[Array, "batch"]  # taken so far
+    tokens: Int[Array, "batch canvas"]
+    held: Bool[Array, "batch canvas"]  # Elsewhere the next step reads fresh noise.
+    argmax: Int[Array, "batch canvas"]
+    conditioning: Float[Array, "batch canvas width"]
+
+    @classmethod
+    def blank(cls, model: Transformer, rows: int) -> "Draft":
+        shape = (rows, model.config.canvas_length)
+        return cls(
+            steps=jnp.zeros(rows, jnp.int32),
+            tokens=jnp.zeros(shape, jnp.int32),
+            held=jnp.zeros(shape, bool),
+            argmax=jnp.full(shape, -1, jnp.int32),
+            conditioning=jnp.zeros((*shape, model.config.width), jnp.float32),
+        )
+
+
+@flax.struct.dataclass
+class State:
+    """A row encodes while `cached` is behind `length`, and otherwise generates."""
+
+    requests: Requests  # whose `tokens` grow into prompt and reply
+    length: Int[Array, "batch"]
+    cached: Int[Array, "batch"]
+    stopped: Bool[Array, "batch"]  # at a stop token
+    failed: Bool[Array, "batch"]  # at a non-finite output
+    steps: Int[Array, "batch canvases"]  # of each finished canvas
+    draft: Draft
+    cache: Cache
+
+    @property
+    def done(self) -> Bool[Array, "batch"]:
+        return self.stopped | self.failed | (self.length >= self.requests.limit) | (self.length == 0)
+
+    @property
+    def reply_length(self) -> Int[Array, "batch"]:
+        return self.length - self.requests.prompt_length
+
+    def keys(self, purpose: Purpose, *indices: Int[Array, "batch"]) -> PRNGKeyArray:
+        def row(identity: Array, *indices: Array) -> PRNGKeyArray:
+            return fold(jax.random.key(identity[0]), identity[1], identity[2], purpose, *indices)
+
+        return jax.vmap(row)(self.requests.identity, *indices)
+
+    def uncached(self, width: int) -> Int[Array, "batch width"]:
+        """The next `width` tokens that the cache lacks; past `length` they mean nothing."""
+        return jnp.take_along_axis(self.requests.tokens, self.cached[:, None] + jnp.arange(width), 1, mode="clip")
+
+    def append(self, tokens: Int[Array, "batch n"], rows: Bool[Array, "batch"], stop_tokens: Sequence[int]) -> "State":
+        """Extends the replies of `rows`, up to and including a stop token, and never past the limit."""
+        places = self.length[:, None] + jnp.arange(tokens.shape[1])
+        is_stop = jnp.isin(tokens, jnp.asarray(stop_tokens, jnp.int32))
+        after_stop = jnp.cumsum(is_stop, 1) > is_stop
+        taken = rows[:, None] & ~after_stop & (places < self.requests.limit[:, None])
+        places = jnp.where(taken, places, self.requests.tokens.shape[1])
+        extended = self.requests.tokens.at[jnp.arange(len(rows))[:, None], places].set(tokens, mode="drop")
+        return self.replace(
+            requests=self.requests.replace(tokens=extended),
+            length=self.length + taken.sum(1),
+            stopped=self.stopped | (taken & is_stop).any(1),
+        )
+
+
+def init(model: Transformer, requests: Requests) -> State:
+    """A state whose rows have yet to encode their prompts."""
+    rows, capacity = requests.tokens.shape
+    state = State(
+        requests=requests,
+        length=requests.prompt_length,
+        cached=jnp.zeros(rows, jnp.int32),
+        stopped=jnp.zeros(rows, bool),
+        failed=jnp.zeros(rows, bool),
+        steps=jnp.zeros((rows, -(-capacity // model.config.canvas_length)), jnp.int32),
+        draft=Draft.blank(model, rows),
+        cache=empty_cache(model.config, rows, capacity, model.dtype),
+    )
+    return on_mesh(model, state)
+
+
+def insert(model: Transformer, state: State, slot: Array | int, request: Requests) -> State:
+    """Gives `slot` to a request of one row and the same capacity. The other rows go on undisturbed."""
+    return jax.tree.map(lambda rows, fresh: rows.at[slot].set(fresh[0]), state, init(model, request))
+
+
+def on_mesh(model: Transformer, state: State) -> State:
+    """Shards rows, and the cache's heads too. Every program returns this layout, so none compiles for a second."""
+    keys_or_values = ("batch", None, "heads")
+    return jax.tree.map(lambda x: model.backend.constrain(x, *(keys_or_values if x.ndim == 4 else ("batch",))), state)
+
+
+def where_rows(rows: Bool[Array, "batch"], chosen: Draft, otherwise: Draft) -> Draft:
+    return jax.tree.map(lambda a, b: jnp.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, otherwise)

@@ -1,0 +1,1 @@
+"""Run directories, their checkpoints, and opening any source of weights."""

@@ -1,0 +1,83 @@
+"""Orbax checkpoints. Weights, averaged weights, optimiser and progress are separate items, so sampling reads one."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from diffusiongemma_jax.core.errors import UsageError, brief
+from diffusiongemma_jax.core.files import read_json_object
+from diffusiongemma_jax.core.schema import parse
+from diffusiongemma_jax.core.settings import TrainSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """With the seed, this is the data position and the random state: both are functions of the step."""
+
+    step: int = 0
+    examples: int = 0
+    best_step: int | None = None
+    best_score: tuple[float, ...] = ()
+
+
+def saved_steps(run: Path) -> list[int]:
+    """Orbax gives a folder its number only once it is whole."""
+    return sorted(int(entry.name) for entry in (run / "checkpoints").glob("*") if entry.name.isdecimal())
+
+
+def item_folder(run: Path, step: int, item: str) -> Path:
+    return run / "checkpoints" / str(step) / item
+
+
+def read_progress(run: Path, step: int) -> Progress:
+    try:
+        return parse(Progress, read_json_object(item_folder(run, step, "progress") / "metadata"))
+    except UsageError as error:
+        raise _damaged(run, step, "progress", error.__cause__ or error) from error
+
+
+def read_item(run: Path, step: int, item: str, template: Any) -> Any:
+    """Restores arrays with the types and shardings of `template`, whichever mesh saved them."""
+    try:
+        with ocp.StandardCheckpointer() as checkpointer:
+            return checkpointer.restore(item_folder(run, step, item).resolve(), template)
+    except Exception as error:  # Orbax and TensorStore report damage in many ways, plain Exception among them.
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise
+        raise _damaged(run, step, item, error) from error
+
+
+def _damaged(run: Path, step: int, item: str, error: BaseException) -> UsageError:
+    earlier = [other for other in saved_steps(run) if other < step]
+    fallback = f", or move that step's folder away to fall back on step {earlier[-1]}" if earlier else ""
+    folder = item_folder(run, step, item)
+    return UsageError(f"The checkpoint {folder} is truncated or damaged ({brief(error, 80)}). Restore it{fallback}.")
+
+
+class CheckpointWriter:
+    """Saves in the background, and keeps the last few, every nth and the best."""
+
+    def __init__(self, run: Path, settings: TrainSettings) -> None:
+        self._settings = settings
+        self._best_step: int | None = None
+        options = ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True)
+        self._manager = ocp.CheckpointManager((run / "checkpoints").resolve(), options=options)
+
+    def save(self, progress: Progress, items: Mapping[str, Any]) -> None:
+        self._best_step = progress.best_step
+        arrays = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
+        arguments = ocp.args.Composite(progress=ocp.args.JsonSave(dataclasses.asdict(progress)), **arrays)
+        self._manager.save(progress.step, args=arguments, force=True)
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        """Orbax's `PreservationPolicy`."""
+        steps, every = [checkpoint.step for checkpoint in checkpoints], self._settings.keep_every
+        kept = {*sorted(steps)[-self._settings.keep_last :], self._best_step}
+        return [step in kept or (every > 0 and step % every == 0) for step in steps]
+
+    def close(self) -> None:
+        """Waits for the last save."""
+        self._manager.close()

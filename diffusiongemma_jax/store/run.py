@@ -1,0 +1,143 @@
+"""A run directory: what it holds, which run it belongs to, and who may write to it. docs/formats.md has the layout."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import logging
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from diffusiongemma_jax import __version__
+from diffusiongemma_jax.core.errors import UsageError, brief
+from diffusiongemma_jax.core.files import read_json_object, write_atomically
+from diffusiongemma_jax.core.schema import flatten, parse
+from diffusiongemma_jax.core.settings import Settings
+from diffusiongemma_jax.hub.tokenizers import ByteTokenizer, HubTokenizer, Tokenizer
+
+FORMAT, FORMAT_VERSION = "diffusiongemma-jax-run", 1
+
+# What may differ on resuming: it leaves the updates alone, or a fingerprint stands for it.
+_MAY_CHANGE = (
+    *("mesh.", "train.microbatches", "train.remat", "train.steps"),
+    *("train.log_every", "train.eval_every", "train.checkpoint_every", "train.keep_"),
+    *("init", "data.path", "data.exclude"),
+)
+_LOCK = ".lock"
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    """The contents of `config.json`."""
+
+    settings: Settings  # with every model and sampler key filled in
+    tokenizer: Tokenizer
+    stop_tokens: tuple[int, ...]
+    fingerprints: dict[str, str]  # of the data, of `init` and of each user's part
+    parameter_bytes_per_device: int
+
+
+def is_run(config: dict[str, Any]) -> bool:
+    return config.get("format") == FORMAT
+
+
+def read_record(folder: Path) -> RunRecord:
+    path = folder / "config.json"
+    saved = read_json_object(path)
+    if not is_run(saved):
+        raise UsageError(f"{folder} is not a run directory, and is not empty. Choose another --workdir.")
+    if saved.get("format_version") != FORMAT_VERSION:
+        raise UsageError(
+            f"{folder} has format version {saved.get('format_version')}, and this release reads {FORMAT_VERSION}. "
+            "Upgrade diffusiongemma-jax."
+        )
+    try:
+        settings = parse(Settings, {field.name: saved[field.name] for field in dataclasses.fields(Settings)})
+        stop_tokens, plain = tuple(saved["stop_tokens"]), saved["tokenizer"]["plain_text"]
+        tokenizers: dict[str, Tokenizer] = {
+            "bytes": ByteTokenizer(plain),
+            "huggingface": HubTokenizer(folder / "tokenizer", stop_tokens, plain),
+        }
+        tokenizer = tokenizers[saved["tokenizer"]["kind"]]
+        return RunRecord(settings, tokenizer, stop_tokens, saved["fingerprints"], saved["parameter_bytes_per_device"])
+    except (KeyError, TypeError, UsageError) as error:
+        raise UsageError(f"{path} is damaged ({type(error).__name__}: {brief(error)}). Restore it.") from error
+
+
+def _write_record(folder: Path, record: RunRecord) -> None:
+    from_hub = isinstance(record.tokenizer, HubTokenizer)
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    saved = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "versions": {"diffusiongemma-jax": __version__, "python": platform.python_version(), **versions},
+        **dataclasses.asdict(record.settings),
+        "tokenizer": {"kind": "huggingface" if from_hub else "bytes", "plain_text": record.tokenizer.plain},
+        "stop_tokens": record.stop_tokens,
+        "fingerprints": record.fingerprints,
+        "parameter_bytes_per_device": record.parameter_bytes_per_device,
+    }
+    write_atomically(folder / "config.json", json.dumps(saved, indent=2) + "\n")
+
+
+@contextlib.contextmanager
+def claim(folder: Path, record: RunRecord) -> Iterator[None]:
+    """Holds `folder` for this run. Nothing is written to one that holds something else."""
+    _check_belongs(folder, record)
+    lock = filelock.FileLock(folder / _LOCK, timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise UsageError(f"Another process is training in {folder}. Stop it, or choose another --workdir.") from error
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another --workdir.") from error
+    try:
+        _check_belongs(folder, record)  # Another process may have come and gone since the first look.
+        yield
+    finally:
+        lock.release()
+
+
+def begin(folder: Path, record: RunRecord, step: int) -> None:
+    """Records the settings under which a claimed run goes on from `step`."""
+    steps = record.settings.train.steps
+    if step and (before := read_record(folder).settings.train.steps) != steps:
+        log.info(f"train.steps grew from {before} to {steps}: warm-up and decay now stretch over {steps} steps.")
+    _write_record(folder, record)
+    if not step and isinstance(record.tokenizer, HubTokenizer):
+        record.tokenizer.save(folder / "tokenizer")
+
+
+def _check_belongs(folder: Path, record: RunRecord) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file. Choose another --workdir.")
+    if not (folder / "config.json").exists():
+        if folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
+            raise UsageError(f"{folder} is not a run directory, and is not empty. Choose another --workdir.")
+        return
+    if differences := _differences(read_record(folder), record):
+        listed = "; ".join(differences[:4]) + (f"; and {len(differences) - 4} more" if differences[4:] else "")
+        raise UsageError(f"{folder} holds a different run: {listed}. Choose another --workdir, or undo the change.")
+
+
+def _differences(old: RunRecord, new: RunRecord) -> list[str]:
+    before, after = (flatten(json.loads(json.dumps(dataclasses.asdict(run.settings)))) for run in (old, new))
+    differences = [
+        f"{key} was {before.get(key)!r} and is now {after.get(key)!r}"
+        for key in before | after
+        if before.get(key) != after.get(key) and not key.startswith(_MAY_CHANGE)
+    ]
+    if after["train.steps"] < before["train.steps"]:
+        differences.append(f"train.steps was {before['train.steps']} and may only grow")
+    changed = (
+        key for key in old.fingerprints | new.fingerprints if old.fingerprints.get(key) != new.fingerprints.get(key)
+    )
+    return [*differences, *(f"the content of {key} has changed" for key in changed)]

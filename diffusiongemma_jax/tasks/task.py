@@ -1,0 +1,56 @@
+"""What a task is, and how generated problems are kept apart in three splits."""
+
+import hashlib
+import random
+from collections.abc import Container
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
+
+from diffusiongemma_jax.core.errors import UsageError
+
+Split = Literal["train", "validation", "test"]
+
+_ATTEMPTS = 2000
+
+
+class Problem(NamedTuple):
+    prompt: str
+    answer: str | None = None
+
+
+class Task(Protocol):
+    def read(self, problem: Problem) -> Problem:
+        """A problem from a user's file, in the form that the model gets. Raises ValueError if it is not one."""
+
+    def is_correct(self, problem: Problem, reply: str) -> bool: ...
+
+
+@runtime_checkable
+class GeneratedTask(Task, Protocol):
+    def generate(self, rng: random.Random) -> Problem:
+        """A random problem with its answer, drawn from `rng` alone."""
+
+
+def split_of(prompt: str) -> Split:
+    """A prompt's split follows from its text, so no seed or setting can put a held-out prompt into training."""
+    held_out: dict[int, Split] = {0: "validation", 1: "test"}
+    return held_out.get(hashlib.sha256(prompt.encode()).digest()[0] % 16, "train")
+
+
+def nth_problem(task: GeneratedTask, split: Split, index: int, seed: int = 0, excluded: Container[str] = ()) -> Problem:
+    rng = random.Random(f"{split} {seed} {index}")
+    for _ in range(_ATTEMPTS):
+        problem = task.generate(rng)
+        if split_of(problem.prompt) == split and problem.prompt not in excluded:
+            return problem
+    raise UsageError(f"{task} gave no {split} problem in {_ATTEMPTS} tries. It needs more different prompts.")
+
+
+def heldout_problems(task: GeneratedTask, split: Split, count: int, excluded: Container[str] = ()) -> list[Problem]:
+    """The first `count` different problems of a split: the same for every run, so that scores are paired."""
+    problems: dict[str, Problem] = {}
+    for index in range(20 * count):
+        problem = nth_problem(task, split, index, excluded=excluded)
+        problems.setdefault(problem.prompt, problem)
+        if len(problems) == count:
+            break
+    return list(problems.values())

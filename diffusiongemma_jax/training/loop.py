@@ -1,0 +1,165 @@
+"""The training loop."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from diffusiongemma_jax.core.config import to_settings
+from diffusiongemma_jax.core.errors import NonFiniteError
+from diffusiongemma_jax.data.pipeline import batches
+from diffusiongemma_jax.model.weights import count_values
+from diffusiongemma_jax.objectives.objective import Metrics
+from diffusiongemma_jax.parallel.runtime import cache_compilations
+from diffusiongemma_jax.store import checkpoints, run
+from diffusiongemma_jax.store.checkpoints import CheckpointWriter, Progress
+from diffusiongemma_jax.training.experiment import Experiment, build_experiment
+from diffusiongemma_jax.training.heldout import heldout_metrics, rank
+from diffusiongemma_jax.training.step import TrainState
+from diffusiongemma_jax.training.writers import MetricWriter, ProgressBar, read_metrics
+
+log = logging.getLogger(__name__)
+
+
+def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str]) -> dict[str, float]:
+    """Trains into `workdir`, resuming if it holds this run, and returns the last line of its metrics.
+
+    Ctrl-C and SIGTERM save a checkpoint and then raise KeyboardInterrupt.
+    """
+    return run_experiment(build_experiment(to_settings(config)), Path(workdir).expanduser())
+
+
+def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
+    cache_compilations()
+    steps = experiment.record.settings.train.steps
+    with run.claim(workdir, experiment.record):
+        saved = checkpoints.saved_steps(workdir)
+        if saved and saved[-1] >= steps:
+            log.info(f"{workdir} has already finished its {steps} steps. Raise --config.train.steps to go on.")
+        else:
+            state, progress = _restore(experiment, workdir, saved[-1]) if saved else _start(experiment)
+            run.begin(workdir, experiment.record, progress.step)
+            _train_from(experiment, workdir, state, progress)
+        return (read_metrics(workdir, steps) or [{"step": steps}])[-1]
+
+
+def _start(experiment: Experiment) -> tuple[TrainState, Progress]:
+    backend, weights = experiment.trainer.model.backend, experiment.initial_weights()
+    devices = backend.mesh.size if backend.mesh else 1
+    log.info(f"Training {count_values(weights):,} parameters on {devices} × {backend.platform}.")
+    return experiment.trainer.init(weights), Progress()
+
+
+def _restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainState, Progress]:
+    templates = experiment.trainer.abstract_state._asdict()
+    items = {name: shapes and checkpoints.read_item(workdir, step, name, shapes) for name, shapes in templates.items()}
+    log.info(f"Resuming {workdir} from step {step}.")
+    return TrainState(**items), checkpoints.read_progress(workdir, step)
+
+
+def _train_from(experiment: Experiment, workdir: Path, state: TrainState, progress: Progress) -> None:
+    settings, trainer = experiment.record.settings, experiment.trainer
+    options = settings.train
+    with contextlib.ExitStack() as stack:
+        interrupted = stack.enter_context(_interruptions())
+        saver = stack.enter_context(contextlib.closing(CheckpointWriter(workdir, options)))
+        writer = stack.enter_context(contextlib.closing(MetricWriter(workdir, progress.step)))
+        bar = stack.enter_context(contextlib.closing(ProgressBar(progress.step, options.steps)))
+        last_saved = progress.step
+
+        def due(step: int, every: int) -> bool:
+            return step == options.steps or (every > 0 and step % every == 0)
+
+        def report(step: int, on_device: Metrics, evaluated: TrainState | None = None) -> dict[str, float]:
+            metrics = _scalars(jax.device_get(on_device))
+            _check_finite(metrics, step, last_saved)
+            bar.advance(step, metrics["loss"])
+            if evaluated is not None:
+                metrics |= heldout_metrics(experiment, evaluated.averaged or evaluated.weights)
+                _check_finite(metrics, step, last_saved)
+                log.info(_describe(step, metrics))
+            if evaluated is not None or step == 1 or due(step, options.log_every):
+                writer.write(step, metrics | {"learning_rate": float(experiment.rate(step - 1))})
+            return metrics
+
+        unread: tuple[int, Metrics] | None = None
+        stream = batches(experiment.dataset, options.batch_size, settings.seed, skip=progress.examples)
+        for step, batch in zip(range(progress.step + 1, options.steps + 1), stream, strict=False):
+            state, metrics = trainer.update(state, batch, trainer.objective.totals(batch), settings.seed, step)
+            progress = dataclasses.replace(progress, step=step, examples=progress.examples + options.batch_size)
+            # The last step's metrics are read while this one runs, so the device never waits for the host.
+            if unread:
+                report(*unread)
+            stopping = interrupted.is_set()
+            evaluating = bool(experiment.dataset.heldout) and due(step, options.eval_every)
+            saving = stopping or due(step, options.checkpoint_every) or due(step, options.keep_every)
+            unread = None if evaluating or saving else (step, metrics)
+            if unread:
+                continue
+            scalars = report(step, metrics, state if evaluating else None)
+            if evaluating and options.keep_best and rank(scalars) > progress.best_score:
+                progress, saving = dataclasses.replace(progress, best_step=step, best_score=rank(scalars)), True
+            if saving:
+                saver.save(progress, {name: item for name, item in state._asdict().items() if item})
+                last_saved = step
+            if stopping and step < options.steps:
+                log.info(f"Saving step {step}. The same command resumes from there.")
+                raise KeyboardInterrupt
+
+
+def _scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
+    scalars = {name: float(value) for name, value in metrics.items() if name != "expert_tokens"}
+    if (tokens := metrics.get("expert_tokens")) is not None:
+        scalars["expert_load_max"] = float(np.max(tokens / tokens.mean(1, keepdims=True)))  # 1 is an even load
+        scalars["expert_idle_share"] = float(np.mean(tokens == 0))
+    return {"loss": scalars["loss"], **scalars}
+
+
+def _check_finite(metrics: Mapping[str, float], step: int, last_saved: int) -> None:
+    for name, value in metrics.items():
+        if not math.isfinite(value):
+            kept = f"The checkpoint of step {last_saved} is kept" if last_saved else "No checkpoint had been saved"
+            raise NonFiniteError(
+                f"Training stopped at step {step}: {name} is non-finite ({value}). {kept}. "
+                "Try a lower optimizer.learning_rate in a new workdir."
+            )
+
+
+def _describe(step: int, metrics: Mapping[str, float]) -> str:
+    text = f"step {step}: held-out loss {metrics['heldout/loss']:.4f}"
+    if "heldout/accuracy" in metrics:
+        text += f", {metrics['heldout/accuracy']:.1%} right in {metrics['heldout/effective_steps']:.1f} steps"
+    return text
+
+
+@contextlib.contextmanager
+def _interruptions() -> Iterator[threading.Event]:
+    """Turns the first Ctrl-C or SIGTERM into a flag, so that the step can finish and be saved. A second acts as usual."""
+    flag = threading.Event()
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    usual = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def notice(number: int, frame: Any) -> None:
+        flag.set()
+        restore()
+
+    for number in numbers:
+        signal.signal(number, notice)
+    try:
+        yield flag
+    finally:
+        restore()

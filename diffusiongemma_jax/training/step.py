@@ -1,0 +1,105 @@
+"""The training state and one update of it, jitted with shardings."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from diffusiongemma_jax.diffusion.keys import fold
+from diffusiongemma_jax.model import Transformer, abstract_params
+from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model.weights import shardings_of
+from diffusiongemma_jax.objectives.objective import Metrics, Objective, Totals
+
+
+class TrainState(NamedTuple):
+    """Each field is an item of a checkpoint."""
+
+    weights: Params  # float32, whatever the model computes in
+    optimizer: list[Array]  # the leaves of optax's state, whose classes are not ours to keep stable
+    averaged: Params | None
+
+
+@dataclass(frozen=True)
+class Trainer:
+    model: Transformer
+    objective: Objective
+    optimizer: optax.GradientTransformation
+    microbatches: int = 1
+    average_decay: float = 0.0
+
+    @functools.cached_property
+    def abstract_state(self) -> TrainState:
+        """Shapes and shardings, with nothing allocated. An optimiser's buffer lies as the weight that it follows."""
+        weights = self._abstract_weights
+        by_path = dict(jax.tree.leaves_with_path(weights))
+
+        def place(path: jax.tree_util.KeyPath, buffer: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            followed = next((by_path[path[i:]] for i in range(len(path)) if path[i:] in by_path), None)
+            like_weight = followed is not None and followed.shape == buffer.shape
+            sharding = followed.sharding if followed is not None and like_weight else self.model.backend.sharding()
+            return jax.ShapeDtypeStruct(buffer.shape, buffer.dtype, sharding=sharding)
+
+        buffers = [place(path, buffer) for path, buffer in jax.tree.leaves_with_path(self._abstract_optimizer)]
+        return TrainState(weights, buffers, weights if self.average_decay else None)
+
+    @functools.cached_property
+    def _abstract_weights(self) -> Params:
+        return abstract_params(self.model)
+
+    @functools.cached_property
+    def _abstract_optimizer(self) -> optax.OptState:
+        return jax.eval_shape(self.optimizer.init, self._abstract_weights)
+
+    def init(self, weights: Params) -> TrainState:
+        def others(weights: Params) -> tuple[list[Array], Params | None]:
+            averaged = jax.tree.map(jnp.zeros_like, weights) if self.average_decay else None
+            return jax.tree.leaves(self.optimizer.init(weights)), averaged
+
+        return TrainState(weights, *jax.jit(others, out_shardings=shardings_of(self.abstract_state[1:]))(weights))
+
+    @functools.cached_property
+    def update(self) -> Callable[..., tuple[TrainState, Metrics]]:
+        """`(state, batch, totals, seed, step) → (state, metrics)`, with steps from 1. It reuses the state's buffers."""
+        state, replicated = shardings_of(self.abstract_state), self.model.backend.sharding()
+        return jax.jit(
+            self._update, in_shardings=(state, *[replicated] * 4), out_shardings=(state, replicated), donate_argnums=0
+        )
+
+    def gradients(self, weights: Params, batch: Any, totals: Totals, key: PRNGKeyArray) -> tuple[Params, Metrics]:
+        """Sums over microbatches. Each divides by the whole batch's totals, so the cut changes nothing."""
+
+        def share(part: Any) -> tuple[Params, Metrics]:
+            part = jax.tree.map(lambda rows: self.model.backend.constrain(rows, "batch"), part)
+            differentiate = jax.value_and_grad(self.objective.loss, has_aux=True)
+            (loss, metrics), gradients = differentiate(weights, self.model, part, totals, key)
+            return gradients, {"loss": loss, **metrics}
+
+        if self.microbatches == 1:
+            return share(batch)
+        parts = jax.tree.map(lambda rows: rows.reshape(self.microbatches, -1, *rows.shape[1:]), batch)
+        shapes = jax.eval_shape(share, jax.tree.map(lambda rows: rows[0], parts))
+        zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+        return jax.lax.scan(lambda total, part: (optax.tree.add(total, share(part)), None), zeros, parts)[0]
+
+    def _update(
+        self, state: TrainState, batch: Any, totals: Totals, seed: Array, step: Array
+    ) -> tuple[TrainState, Metrics]:
+        gradients, metrics = self.gradients(state.weights, batch, totals, fold(jax.random.key(seed), step))
+        buffers = jax.tree.unflatten(jax.tree.structure(self._abstract_optimizer), state.optimizer)
+        updates, buffers = self.optimizer.update(gradients, buffers, state.weights)
+        weights: Any = optax.apply_updates(state.weights, updates)
+        averaged: Any = None
+        if state.averaged is not None:
+            # An exponential average over the steps so far, with no weight left on the starting point.
+            rate = jnp.where(
+                step == 1, 1, (1 - self.average_decay) / -jnp.expm1(step * jnp.log1p(self.average_decay - 1))
+            )
+            averaged = optax.incremental_update(weights, state.averaged, rate)
+        norms = {"grad_norm": optax.tree.norm(gradients), "weight_norm": optax.tree.norm(weights)}
+        return TrainState(weights, jax.tree.leaves(buffers), averaged), metrics | norms
