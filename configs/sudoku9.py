@@ -11,5 +11,5 @@ def get_config() -> ConfigDict:
     config.model.update(width=96, num_layers=6, mlp_width=192, head_dim=24, full_head_dim=24)
     config.model.update(canvas_length=82, window=256)
     config.optimizer.learning_rate = 0.01
-    config.train.update(steps=8000, eval_every=1000, checkpoint_every=250)
+    config.train.update(steps=8000)
     return config

@@ -38,7 +38,10 @@ class Command:
         for flag in values:
             lines.append(
                 textwrap.fill(
-                    values[flag].help or "", 100, initial_indent=f"  --{flag:19} ", subsequent_indent=" " * 24
+                    (values[flag].help or "").partition(";\n")[0],
+                    100,
+                    initial_indent=f"  --{flag:19} ",
+                    subsequent_indent=" " * 24,
                 )
             )
         return "\n".join(

@@ -23,7 +23,7 @@ def _define(values: flags.FlagValues) -> None:
     generation_flags.define_checkpoint(values)
     for name, text in {
         "task": f"{', '.join(registry.names('task'))}, or your own. The default is the run's task.",
-        "task_args": "The task's arguments as JSON, such as {\"max_blanks\": 22}. For the run's task, on top of the run's.",
+        "task_args": 'The arguments as JSON, such as {"max_blanks": 22}, on top of those the run trained with.',
         "data": "A file of problems. Without it, the task generates problems that no run trains on.",
         "response_column": "The file's response column, if it has an unusual name.",
     }.items():

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from diffusiongemma_jax import __version__
 from diffusiongemma_jax.cli import evaluate, sample, train
+from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.cli.arguments import Command
 from diffusiongemma_jax.core.errors import NonFiniteError, UsageError, unknown
 
@@ -14,6 +15,7 @@ COMMANDS: dict[str, Command] = {"train": train.COMMAND, "sample": sample.COMMAND
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    reuse_freed_memory()
     _log_to_stderr()
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))

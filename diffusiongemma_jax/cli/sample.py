@@ -44,8 +44,8 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
             print(reply if values.prompts is None else f"> {printable(str(prompt))}\n{reply}\n")
     tokens, forwards = sum(len(output.tokens) for output in outputs), sum(output.forwards for output in outputs)
     log.info(
-        f"{tokens} tokens in {forwards} forwards and {timing.decode_seconds:.2f} s, after {timing.prefill_seconds:.2f} s "
-        f"of prefill and {timing.compile_seconds:.1f} s of compilation."
+        f"{tokens} tokens in {forwards} forwards and {timing.decode_seconds:.2f} s, "
+        f"after {timing.prefill_seconds:.2f} s of prefill and {timing.compile_seconds:.1f} s of compilation."
     )
 
 

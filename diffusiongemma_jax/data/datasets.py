@@ -103,8 +103,8 @@ class DatasetBuilder:
         def checked(example: Example) -> Example:
             if len(example.prompt) > layout.prompt_tokens or len(example.reply) > layout.canvases * self.canvas_length:
                 raise UsageError(
-                    f"{data.task} made a prompt of {len(example.prompt)} tokens and a reply of {len(example.reply)}, which "
-                    f"pass {layout.prompt_tokens} and {layout.canvases * self.canvas_length}. "
+                    f"{data.task} made a prompt of {len(example.prompt)} tokens and a reply of {len(example.reply)}, "
+                    f"which pass {layout.prompt_tokens} and {layout.canvases * self.canvas_length}. "
                     "Raise data.max_prompt_tokens or data.max_canvases."
                 )
             return example

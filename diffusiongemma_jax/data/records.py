@@ -55,7 +55,8 @@ class Columns:
         if self.needs_response or self.response:
             wanted += f" and a response column ({self.response or ', '.join(_RESPONSES)})"
         return UsageError(
-            f"{place}: expected {wanted}, but found {found[:120]}. Rename them, or set prompt_column and response_column."
+            f"{place}: expected {wanted}, but found {found[:120]}. "
+            "Rename them, or set prompt_column and response_column."
         )
 
 

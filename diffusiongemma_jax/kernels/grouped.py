@@ -42,7 +42,7 @@ def _choose_tiling(rows: int, groups: int, platform: str) -> Tiling:
 def _fold_tiles(
     visit: Callable[[Array, Array, Array], Array], result: Array, sizes: Array, rows: int, tiling: Tiling
 ) -> Array:
-    """Folds `visit(result, groups, row_indices)` over the tiles. Padding has the index `rows`, which is out of range."""
+    """Folds `visit(result, groups, row_indices)` over the tiles. Padding has the out-of-range index `rows`."""
     tiles = -(-sizes // tiling.rows)
     tile_ends, row_ends = jnp.cumsum(tiles), jnp.cumsum(sizes)
     most_turns = -(-(rows // tiling.rows + min(len(sizes), rows)) // tiling.together)

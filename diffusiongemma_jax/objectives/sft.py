@@ -81,7 +81,7 @@ class Sft:
     def conditioning(
         self, model: Transformer, params: Params, batch: Batch, noisy: Array, cache: Cache, keys: PRNGKeyArray
     ) -> Float[Array, "batch length width"]:
-        """z from a first pass (τ = 1, no gradient) on some examples, and 0 on the rest, as at a sampler's first step."""
+        """z from a first pass (τ = 1, no gradient) on some examples, and 0 on the rest, as at the sampler's start."""
         none = jnp.zeros((*noisy.shape, model.config.width))
         if not self.self_conditioning_rate:
             return none

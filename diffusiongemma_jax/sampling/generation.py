@@ -17,8 +17,6 @@ from diffusiongemma_jax.sampling.state import Requests, State, init
 
 Prompt = Sequence[int]
 
-_init = jax.jit(init, static_argnames="model")
-
 
 def bucket(size: int, least: int = 32) -> int:
     """The next power of two, so that a range of sizes shares one compiled program."""
@@ -89,7 +87,7 @@ class Generator:
             prompts, self.max_new_tokens, seed=self.seed, indices=indices, rows=shape.rows, capacity=capacity
         )
         # Placed as the programs' own results are, or the second call to `run` would compile again.
-        state = _init(self.model, jax.device_put(requests, self.model.backend.sharding()))
+        state = init(self.model, jax.device_put(requests, self.model.backend.sharding()))
         return prefill(self.model, self.params, self.sampler, state, min(shape.prompt_tokens, PREFILL_CHUNK))
 
     def _run(self, state: State, until: Until) -> State:

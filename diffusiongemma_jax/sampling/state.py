@@ -1,5 +1,6 @@
 """The sampler's state: one slot for each row, with everything that a row needs held as arrays over rows."""
 
+import functools
 from collections.abc import Sequence
 
 import flax.struct
@@ -111,12 +112,14 @@ class State:
         )
 
 
+@functools.partial(jax.jit, static_argnames="model")
 def init(model: Transformer, requests: Requests) -> State:
     """A state whose rows have yet to encode their prompts."""
     rows, capacity = requests.tokens.shape
     state = State(
-        requests=requests,
-        length=requests.prompt_length,
+        # Copies, because `run` reuses the state's buffers, and the caller may still want the requests.
+        requests=jax.tree.map(jnp.copy, requests),
+        length=jnp.copy(requests.prompt_length),
         cached=jnp.zeros(rows, jnp.int32),
         stopped=jnp.zeros(rows, bool),
         failed=jnp.zeros(rows, bool),

@@ -110,7 +110,8 @@ def _check_context(dataset: Dataset, config: ModelConfig, sampler: SamplerSettin
     reply = max(layout.canvases * layout.canvas_length, sampler.max_new_tokens)
     if layout.prompt_tokens + reply > config.max_context:
         raise UsageError(
-            f"Prompts of {layout.prompt_tokens} tokens and replies of {reply} pass model.max_context={config.max_context}. "
+            f"Prompts of {layout.prompt_tokens} tokens and replies of {reply} pass "
+            f"model.max_context={config.max_context}. "
             "Raise it, or lower data.max_prompt_tokens, data.max_canvases or sampler.max_new_tokens."
         )
 

@@ -144,7 +144,7 @@ def _describe(step: int, metrics: Mapping[str, float]) -> str:
 
 @contextlib.contextmanager
 def _interruptions() -> Iterator[threading.Event]:
-    """Turns the first Ctrl-C or SIGTERM into a flag, so that the step can finish and be saved. A second acts as usual."""
+    """Turns the first Ctrl-C or SIGTERM into a flag, so that the step can be saved. A second acts as usual."""
     flag = threading.Event()
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     usual = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}

@@ -1,0 +1,23 @@
+"""Tunes the C allocator for work on a CPU. Only the command line does this, because it owns its process."""
+
+import ctypes
+import importlib.util
+import os
+import platform
+import sys
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+
+
+def reuse_freed_memory() -> None:
+    """XLA allocates a step's scratch memory anew each time, and glibc maps and unmaps any block over 32 MB.
+
+    Faulting those pages in again is a third of a small model's step. This keeps them on the heap instead. It has to
+    run before JAX starts its threads, and it gives way to the user's own MALLOC_ variables.
+    """
+    has_accelerator = any(importlib.util.find_spec(plugin) for plugin in ("jax_plugins", "libtpu"))
+    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not has_accelerator
+    users_choice = any(name.startswith("MALLOC_") for name in os.environ)
+    if on_cpu and not users_choice and "jax" not in sys.modules and platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)

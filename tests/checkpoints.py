@@ -1,0 +1,71 @@
+"""Writes small Hugging Face folders without PyTorch."""
+
+import json
+
+import numpy as np
+import tokenizers
+from flax.traverse_util import flatten_dict
+from safetensors.numpy import save_file
+
+from diffusiongemma_jax.hub.config import model_config
+from diffusiongemma_jax.hub.names import locate
+from diffusiongemma_jax.model import Transformer, abstract_params
+
+SPECIALS = ["<pad>", "<eos>", "<bos>", "<|turn>", "<turn|>", "<|channel>", "<channel|>"]
+END_OF_TURN = SPECIALS.index("<turn|>")
+CONFIG = {
+    "model_type": "diffusion_gemma",
+    "canvas_length": 6,
+    "eos_token_id": [1, END_OF_TURN],
+    "text_config": {
+        "vocab_size": 264,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "global_head_dim": 16,
+        "sliding_window": 16,
+        "max_position_embeddings": 512,
+    },
+}
+# Gemma's turn format. Some revisions of its template end the prompt with an empty thought.
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn>{{ 'model' if m.role == 'assistant' else m.role }}\n"
+    "{{ m.content | trim }}<turn|>\n{% endfor %}{% if add_generation_prompt %}<|turn>model\nTHOUGHT{% endif %}"
+)
+
+
+def text_tensors(config):
+    """Tensor names and shapes for a Hugging Face config, with nothing allocated."""
+    weights = flatten_dict(abstract_params(Transformer(model_config(config))), sep="/")
+    return dict(locate(path, weight.shape)[:2] for path, weight in weights.items())
+
+
+def write_checkpoint(folder, edit=lambda tensors: None, seed=0):
+    rng = np.random.default_rng(seed)
+    tensors = {
+        name: (rng.normal(0, shape[-1] ** -0.5, shape) if len(shape) > 1 else np.ones(shape)).astype(np.float32)
+        for name, shape in text_tensors(CONFIG).items()
+    }
+    edit(tensors)
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    return folder
+
+
+def write_tokenizer(folder, thought=""):
+    """A byte-level tokenizer that, like Gemma's, adds BOS unless told not to."""
+    vocabulary = SPECIALS + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(vocabulary)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 2)])
+    tokenizer.add_special_tokens(SPECIALS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<bos>", "eos_token": "<eos>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "chat_template.jinja").write_text(TEMPLATE.replace("THOUGHT", thought))
+    return tokenizer

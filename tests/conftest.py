@@ -1,0 +1,76 @@
+import os
+
+# Before JAX starts: four simulated devices, and no LLVM optimisation, as compiling takes longer than running.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import json
+
+import jax
+import pytest
+
+from diffusiongemma_jax.cli.main import main
+from diffusiongemma_jax.parallel.runtime import cache_compilations
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """One empty cache for all the workers, and never the user's own."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["XDG_CACHE_HOME"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    cache_compilations()
+
+
+@pytest.fixture
+def compilations():
+    """Collects an entry for each program that JAX lowers, whether or not the disk cache has it."""
+    events = []
+
+    def listen(event, duration, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            events.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+class Cli:
+    def __init__(self, capsys):
+        self.capsys = capsys
+
+    def __call__(self, *arguments):
+        self.capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        return code, *self.capsys.readouterr()
+
+    def json(self, *arguments):
+        code, out, err = self(*arguments, "--json")
+        assert code == 0, err
+        return [json.loads(line) for line in out.splitlines()]
+
+    def refuses(self, *arguments, saying):
+        code, out, err = self(*arguments)
+        message = err.splitlines()[-1] if err else ""
+        assert (code, out) == (2, ""), err
+        assert message.startswith("error: ") and saying in message and len(message) < 600, err
+
+
+@pytest.fixture
+def cli(capsys):
+    return Cli(capsys)
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    """Six steps of a tiny MoE model on 4×4 Sudoku. Copy it before changing it."""
+    from tests.support import tiny_train_flags
+
+    workdir = tmp_path_factory.mktemp("tiny") / "run"
+    assert main([*tiny_train_flags(workdir), "--json"]) == 0
+    return workdir

@@ -1,0 +1,107 @@
+"""Small random models, and other things that several test files use."""
+
+import dataclasses
+import functools
+import json
+
+import jax
+import numpy as np
+
+from diffusiongemma_jax import LanguageModel
+from diffusiongemma_jax.core.settings import MeshSettings
+from diffusiongemma_jax.model import Backend, ModelConfig, Transformer, abstract_params
+
+# The canvas is longer than the window, and no two sizes that could be confused are equal.
+MOE = ModelConfig(
+    vocab_size=38,
+    width=20,
+    num_layers=2,
+    num_heads=4,
+    kv_heads=2,
+    head_dim=6,
+    window=5,
+    full_kv_heads=1,
+    full_head_dim=16,
+    mlp_width=14,
+    num_experts=6,
+    experts_per_token=2,
+    expert_width=10,
+    canvas_length=7,
+    max_context=200,
+)
+DENSE = dataclasses.replace(MOE, num_experts=0)
+
+
+def backend(**axes):
+    return Backend.create(MeshSettings(**{"data": 1, **axes}))
+
+
+def random_params(model, seed=0):
+    """Every weight random, norms and scalars too: one that stays at 1 hides its omission."""
+    rng = np.random.default_rng(seed)
+
+    def draw(path, weight):
+        if weight.ndim == 1:
+            values = rng.uniform(0.5, 1.5, weight.shape)
+        else:
+            values = rng.normal(0, 0.7 if path[0].key == "embedding" else weight.shape[-2] ** -0.5, weight.shape)
+        return jax.device_put(values.astype(np.float32), weight.sharding)
+
+    return jax.tree.map_with_path(draw, abstract_params(model))
+
+
+@functools.cache
+def random_lm(config=MOE, stop_tokens=(), **axes):
+    model = Transformer(config, backend(**axes))
+    return LanguageModel(model, random_params(model), stop_tokens=stop_tokens)
+
+
+def random_tokens(length, seed=0, vocab=MOE.vocab_size):
+    return np.random.default_rng(seed).integers(0, vocab, length).tolist()
+
+
+def assert_trees_close(actual, expected, tolerance=1e-4):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, left), right in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(left, right, atol=tolerance, rtol=tolerance, err_msg=jax.tree_util.keystr(path))
+
+
+def config_flags(keys):
+    return [f"--config.{key}={value}" for key, value in keys.items()]
+
+
+TINY_MODEL = {
+    "model.width": 16,
+    "model.num_layers": 1,
+    "model.num_heads": 2,
+    "model.kv_heads": 2,
+    "model.full_kv_heads": 2,
+    "model.full_head_dim": 8,
+    "model.mlp_width": 16,
+}
+TINY_RUN = TINY_MODEL | {
+    "model.num_experts": 4,
+    "model.expert_width": 8,
+    "mesh.data": 1,
+    "optimizer.name": "adamw",
+    "sampler.max_steps": 3,
+    "train.steps": 6,
+    "train.batch_size": 4,
+    "train.average_decay": 0.5,
+    "train.log_every": 1,
+    "train.eval_every": 3,
+    "train.eval_examples": 6,
+    "train.checkpoint_every": 3,
+}
+
+
+def tiny_train_flags(workdir, changes=None):
+    return ["train", "--config=sudoku4", f"--workdir={workdir}", *config_flags(TINY_RUN | (changes or {}))]
+
+
+def metrics_of(workdir):
+    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

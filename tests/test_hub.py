@@ -1,0 +1,140 @@
+import json
+import math
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+import diffusiongemma_jax as dg
+from diffusiongemma_jax.hub.config import model_config, sampler_settings, stop_tokens
+from diffusiongemma_jax.hub.tokenizers import ByteTokenizer, HubTokenizer
+from tests.checkpoints import CONFIG, END_OF_TURN, text_tensors, write_checkpoint, write_tokenizer
+
+# The dimensions of google/diffusiongemma-26B-A4B-it.
+RELEASED = {
+    "model_type": "diffusion_gemma",
+    "text_config": {
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "sliding_window": 1024,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+}
+NORM = "model.decoder.norm.weight"
+
+
+def test_the_released_size():
+    sizes = {name: math.prod(shape) for name, shape in text_tensors(RELEASED).items()}
+    assert sum(sizes.values()) == 25_250_986_812
+    assert sum(size for name, size in sizes.items() if ".experts." in name) == 22_837_985_280
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"hidden_activation": "silu"},
+        {"attention_bias": True},
+        {"tie_word_embeddings": False},
+        {"use_bidirectional_attention": "all"},
+        {"quantization_config": {"bits": 4}},
+        {"per_layer_config": {"0": {"intermediate_size": 8}}},
+        {"rope_parameters": {"sliding_attention": {"rope_type": "yarn", "rope_theta": 1e4}}},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_an_option_that_we_do_not_compute_is_refused_by_name(change):
+    with pytest.raises(dg.UsageError, match=next(iter(change))):
+        model_config(CONFIG | {"text_config": CONFIG["text_config"] | change})
+
+
+def test_sampler_defaults_come_from_the_generation_config():
+    generation = {"max_denoising_steps": 7, "t_min": 0.1, "t_max": 0.9, "confidence_threshold": 0.02}
+    settings = sampler_settings(generation | {"sampler_config": {"entropy_bound": 5}, "max_new_tokens": None})
+    assert (settings.max_steps, settings.temperature_start, settings.temperature_end) == (7, 0.9, 0.1)
+    assert (settings.stop_entropy, settings.entropy_bound, settings.max_new_tokens) == (0.02, 5, 256)
+    assert stop_tokens(CONFIG, {"eos_token_id": [1, 106, 50]}) == (1, 106, 50)
+    assert stop_tokens(CONFIG, {"eos_token_id": None}) == (1, END_OF_TURN)
+    with pytest.raises(dg.UsageError, match="stability_threshold"):
+        sampler_settings({"stability_threshold": 3})
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda tensors: tensors.pop(NORM), f"lacks the tensor {NORM}"),
+        (lambda tensors: tensors.update({NORM: np.ones(3, np.float32)}), r"has the shape \(3,\)"),
+        (lambda tensors: tensors.update({NORM: np.ones(32, np.int8)}), "Quantised"),
+        (lambda tensors: tensors.update({"model.decoder.layers.9.layer_scalar": np.ones(1)}), "layers.9.*no place"),
+    ],
+)
+def test_tensors_that_do_not_match_the_config_are_refused(tmp_path, edit, message):
+    with pytest.raises(dg.UsageError, match=message):
+        dg.load(write_checkpoint(tmp_path, edit))
+
+
+@pytest.mark.parametrize("kept", [0, 0.01, 0.999])
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
+def test_a_truncated_file_is_named(tmp_path, cli, file, kept):
+    data = (write_checkpoint(tmp_path) / file).read_bytes()
+    (tmp_path / file).write_bytes(data[: int(kept * len(data))])
+    cli.refuses("sample", f"--checkpoint={tmp_path}", "--prompt=a", saying=file)
+
+
+@pytest.mark.parametrize("shard", ["model-00002.safetensors", "../outside.safetensors"])
+def test_a_shard_must_be_in_the_folder(tmp_path, shard):
+    folder = write_checkpoint(tmp_path / "model")
+    (folder / "model.safetensors").rename(tmp_path / "outside.safetensors")
+    with pytest.raises(dg.UsageError, match="never read"):
+        dg.load(folder)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {NORM: shard}}))
+    with pytest.raises(dg.UsageError, match="not in that folder"):
+        dg.load(folder)
+
+
+def test_a_hub_id_is_checked_before_its_weights_are_fetched(tmp_path, monkeypatch):
+    requests = []
+
+    def snapshot_download(hub_id, allow_patterns):
+        requests.append(any("safetensors" in pattern for pattern in allow_patterns))
+        return str(tmp_path)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    write_checkpoint(tmp_path)
+    assert dg.load("owner/model").config.width == 32
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(dg.UsageError, match="llama"):
+        dg.load("owner/model")
+    assert requests == [False, True, False]
+
+
+def test_a_folder_without_a_tokenizer_takes_ids(tmp_path, cli):
+    folder = write_checkpoint(tmp_path / "model")
+    cli.refuses("sample", f"--checkpoint={folder}", "--prompt=a", saying="no tokenizer")
+    (tmp_path / "ids.jsonl").write_text('{"prompt": [2, 9, 8]}\n')
+    (row,) = cli.json(
+        "sample", f"--checkpoint={folder}", f"--prompts={tmp_path}/ids.jsonl", "--max_new_tokens=4", "--max_steps=2"
+    )
+    assert row["tokens"] == dg.load(folder).generate([[2, 9, 8]], max_new_tokens=4, max_steps=2)[0].tokens
+
+
+@pytest.mark.parametrize("thought", ["", "<|channel>thought\n<channel|>"])
+def test_the_supervised_span_comes_from_the_template(tmp_path, thought):
+    raw = write_tokenizer(tmp_path, thought)
+    tokenizer = HubTokenizer(tmp_path, (1, END_OF_TURN))
+    prompt, reply = tokenizer.prompt("Hi"), tokenizer.reply("Hi", " model ")
+    assert raw.decode(prompt, skip_special_tokens=False) == f"<bos><|turn>user\nHi<turn|>\n<|turn>model\n{thought}"
+    assert raw.decode(reply, skip_special_tokens=False) == "model<turn|>"
+    assert tokenizer.prompt([{"role": "user", "content": "Hi"}]) == prompt
+    assert tokenizer.reply("Hi", "") == [END_OF_TURN]
+    assert tokenizer.decode(raw.encode("<|channel>thought\nhmm<channel|>Yes").ids) == "Yes"
+
+
+def test_bytes_survive_a_round_trip_and_special_tokens_cannot_hide():
+    tokenizer = ByteTokenizer()
+    assert tokenizer.decode(tokenizer.reply("", "naïve 日本\x00")[:-1]) == "naïve 日本\x00"
+    assert tokenizer.decode([tokenizer.PAD, *tokenizer.document("1").tolist()]) == "\ufffd1"
