@@ -3,7 +3,7 @@ import os
 # Before JAX starts: four simulated devices, and no LLVM optimisation, as compiling takes longer than running.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 

@@ -45,6 +45,9 @@ def random_params(model, seed=0):
             values = rng.uniform(0.5, 1.5, weight.shape)
         else:
             values = rng.normal(0, 0.7 if path[0].key == "embedding" else weight.shape[-2] ** -0.5, weight.shape)
+        # At full strength, self-conditioning doubles a rounding error at each step, and no canvas ever settles.
+        if path[0].key == "self_conditioning" or path[-1].key in ("post_attention_norm", "post_feedforward_norm"):
+            values *= 0.6
         return jax.device_put(values.astype(np.float32), weight.sharding)
 
     return jax.tree.map_with_path(draw, abstract_params(model))

@@ -108,31 +108,36 @@ def test_self_conditioning_reaches_its_share_of_examples_and_carries_no_gradient
 
 
 @functools.cache
-def gradients(config=MOE, microbatches=1, remat=False, dtype="float32", encoder_weight=1.0, **axes):
-    model = Transformer(config, backend(**axes), jnp.dtype(dtype), remat)
-    objective = Sft(times=diffusion.StratifiedTimes(), encoder_weight=encoder_weight)
+def gradients(microbatches=1, remat=False, dtype="float32", **axes):
+    model = Transformer(MOE, backend(**axes), jnp.dtype(dtype), remat)
+    objective = Sft(times=diffusion.StratifiedTimes())
     trainer = Trainer(model, objective, optax.sgd(1), microbatches)
     return jax.device_get(jax.jit(trainer.gradients)(random_params(model), BATCH, objective.totals(BATCH), KEY))
 
 
 @pytest.mark.parametrize(
-    "change", [{"microbatches": 2}, {"remat": True}, {"data": 2, "fsdp": 2}, {"tensor": 2, "expert": 2}], ids=str
+    "change", [{"microbatches": 2, "tensor": 2, "expert": 2}, {"remat": True, "data": 2, "fsdp": 2}], ids=str
 )
 def test_accumulation_remat_and_the_mesh_leave_the_gradients_alone(change):
     assert_trees_close(gradients(**change), gradients(), 2e-4)
 
 
 def test_gradients_flow_into_the_cache():
-    # The encoder's scalar reaches the denoising loss only through the next layer's keys and values.
-    weights, metrics = gradients(DENSE, encoder_weight=0.0, remat=True)
-    assert abs(weights["layer_0"]["encoder_scalar"]) > 1e-4 and weights["layer_1"]["encoder_scalar"] == 0
-    assert metrics["loss"] == metrics["denoising_loss"]
-    np.testing.assert_allclose(metrics["loss"], gradients(DENSE)[1]["denoising_loss"], rtol=1e-5)
+    """Against finite differences, which cannot miss a path."""
+    model = Transformer(dataclasses.replace(DENSE, num_layers=1, layer_types=()), remat=True)
+    objective, params = Sft(encoder_weight=0.0, self_conditioning_rate=0.0), random_params(model)
+
+    @jax.jit
+    @jax.value_and_grad
+    def along(distance):
+        moved = jax.tree.map(lambda weight, way: weight + distance * way, params, random_params(model, seed=1))
+        return objective.loss(moved, model, BATCH, objective.totals(BATCH), KEY)[0]
+
+    np.testing.assert_allclose(along(0.0)[1], (along(1e-3)[0] - along(-1e-3)[0]) / 2e-3, rtol=2e-3)
 
 
 def test_bfloat16_gives_float32_gradients_that_point_the_same_way():
-    config = dataclasses.replace(MOE, experts_per_token=MOE.num_experts)  # Rounding cannot flip a choice.
-    narrow, wide = (jax.tree.leaves(gradients(config, dtype=dtype)[0]) for dtype in ("bfloat16", "float32"))
+    narrow, wide = jax.tree.leaves(gradients(dtype="bfloat16")[0]), jax.tree.leaves(gradients()[0])
     assert {gradient.dtype for gradient in narrow} == {np.dtype("float32")}
     assert (
         0.9

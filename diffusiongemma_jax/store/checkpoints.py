@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
+import tensorstore
 
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.files import read_json_object
@@ -41,13 +42,32 @@ def read_progress(run: Path, step: int) -> Progress:
 
 def read_item(run: Path, step: int, item: str, template: Any) -> Any:
     """Restores arrays with the types and shardings of `template`, whichever mesh saved them."""
+    folder = item_folder(run, step, item).resolve()
     try:
+        _check_whole(folder)
         with ocp.StandardCheckpointer() as checkpointer:
-            return checkpointer.restore(item_folder(run, step, item).resolve(), template)
+            return checkpointer.restore(folder, template)
     except Exception as error:  # Orbax and TensorStore report damage in many ways, plain Exception among them.
         if "RESOURCE_EXHAUSTED" in str(error):
             raise
         raise _damaged(run, step, item, error) from error
+
+
+def _check_whole(folder: Path) -> None:
+    """Walks the item's index, to see that each file is as long as it says, without reading the arrays.
+
+    Orbax would find out too, but in the middle of many reads, each of which then prints a traceback.
+    """
+    store = tensorstore.KvStore.open({"driver": "file", "path": f"{folder}/"}).result()
+    nodes = [tensorstore.ocdbt.dump(store).result()["versions"][-1]["root"]["location"]]
+    while nodes:
+        for entry in tensorstore.ocdbt.dump(store, nodes.pop()).result()["entries"]:
+            if "location" in entry:
+                nodes.append(entry["location"])
+            elif "indirect_value" in entry:
+                _, base, name, offset, length = entry["indirect_value"].split(":")
+                if (folder / base / name).stat().st_size < int(offset) + int(length):
+                    raise EOFError(f"{base}{name} is too short")
 
 
 def _damaged(run: Path, step: int, item: str, error: BaseException) -> UsageError:
