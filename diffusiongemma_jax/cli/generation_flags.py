@@ -62,7 +62,7 @@ def open_checkpoint(values: flags.FlagValues) -> tuple["Source", dict[str, Any]]
     from diffusiongemma_jax.store.sources import open_source
 
     source = open_source(values.checkpoint, values.averaged)
-    options = {name: read_value(values[name].value) for name in _SAMPLER if values[name].value is not None}
+    options = {name: read_value(text) for name in _SAMPLER if (text := values[name].value) is not None}
     build_sampler(sampler_settings(source.sampler, options), source.stop_tokens)
     options["seed"] = check("--seed", values.seed, int, at_least=0)
     options["batch_size"] = check("--batch_size", values.batch_size, int, at_least=1)
@@ -72,4 +72,4 @@ def open_checkpoint(values: flags.FlagValues) -> tuple["Source", dict[str, Any]]
 def load(source: "Source", values: flags.FlagValues) -> "LanguageModel":
     from diffusiongemma_jax.lm import from_source
 
-    return from_source(source, values.dtype, {axis: values[f"mesh.{axis}"].value for axis in _MESH_AXES})
+    return from_source(source, values.dtype, {axis: getattr(values, f"mesh.{axis}") for axis in _MESH_AXES})

@@ -28,7 +28,7 @@ _SUPPORTED = {
     "use_bidirectional_attention": (None, "vision"),
     "quantization_config": (None,),
 }
-_DEFAULT_ROPE = {
+_DEFAULT_ROPE: Json = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
 }

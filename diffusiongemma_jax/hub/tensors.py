@@ -88,7 +88,7 @@ def _read(file: Path, location: Location, weight: jax.ShapeDtypeStruct) -> jax.A
     # Opened for each tensor, so that the pages of those already read are unmapped.
     with safetensors.safe_open(file, "numpy") as tensors:
         for device, index in sharding.addressable_devices_indices_map(weight.shape).items():
-            spans = [slice(*span.indices(size)[:2]) for span, size in zip(index, weight.shape, strict=True)]
+            spans = [slice(*span.indices(size)[:2]) for span, size in zip(index or (), weight.shape, strict=True)]
             if location.transposed:
                 first, outputs = location.first_output, spans.pop()
                 spans.insert(-1, slice(first + outputs.start, first + outputs.stop))

@@ -41,7 +41,7 @@ def routed_experts(
             mixed = jax.lax.psum(mixed, axis)
         return mixed.astype(x.dtype)
 
-    in_specs = (tokens, tokens, tokens, ExpertWeights(inward, inward, outward))
+    in_specs = (tokens, tokens, tokens, ExpertWeights(inward, inward, outward))  # type: ignore[arg-type]
     weights = jax.tree.map(lambda weight: weight.astype(x.dtype), weights)
     return backend.on_each_shard(on_shard, in_specs, tokens)(x, chosen, shares, weights)
 

@@ -1,6 +1,7 @@
 """The pieces of a Gemma 4 layer. Each computes in the type of its input, whatever type its weights are stored in."""
 
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -45,7 +46,8 @@ class Weighted(nn.Module):
     @nn.nowrap
     def weight(self, name: str, shape: tuple[int, ...], axes: tuple[str | None, ...], std: float | None) -> Array:
         initialiser: Callable[..., Array] = nn.initializers.ones if std is None else nn.initializers.normal(std)
-        return self.param(name, nn.with_logical_partitioning(initialiser, axes), shape, jnp.float32)
+        labelled: Callable[..., Any] = nn.with_logical_partitioning(initialiser, axes)
+        return self.param(name, labelled, shape, jnp.float32)
 
     @nn.nowrap
     def scale(self, name: str, size: int) -> Array:

@@ -51,8 +51,9 @@ class Transformer(Weighted):
             layer = layer_class(config, self.backend, index, name=f"layer_{index}")
             x, kv, chosen = layer(x, block, None if cache is None else cache[index])
             kvs.append(kv)
-            choices.append(chosen)
-        return Forward(self.norm("final_norm", x), tuple(kvs), jnp.stack(choices) if config.num_experts else None)
+            if chosen is not None:
+                choices.append(chosen)
+        return Forward(self.norm("final_norm", x), tuple(kvs), jnp.stack(choices) if choices else None)
 
     @nn.nowrap
     def forward(self, params: Params, block: Block, cache: Cache | None = None) -> Forward:

@@ -14,8 +14,7 @@ from diffusiongemma_jax.model import Transformer, empty_cache
 from diffusiongemma_jax.model.cache import Cache
 
 
-@flax.struct.dataclass
-class Requests:
+class Requests(flax.struct.PyTreeNode):
     tokens: Int[Array, "batch capacity"]  # the prompt, then room for the reply
     prompt_length: Int[Array, "batch"]  # 0 leaves the slot empty
     limit: Int[Array, "batch"]  # the length at which prompt and reply are cut off
@@ -44,8 +43,7 @@ class Requests:
         return cls(*jax.device_put((tokens, lengths, lengths + max_new_tokens, identity)))
 
 
-@flax.struct.dataclass
-class Draft:
+class Draft(flax.struct.PyTreeNode):
     """The canvas that each row is denoising."""
 
     steps: Int[Array, "batch"]  # taken so far
@@ -66,8 +64,7 @@ class Draft:
         )
 
 
-@flax.struct.dataclass
-class State:
+class State(flax.struct.PyTreeNode):
     """A row encodes while `cached` is behind `length`, and otherwise generates."""
 
     requests: Requests  # whose `tokens` grow into prompt and reply

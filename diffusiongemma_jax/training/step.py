@@ -21,7 +21,7 @@ class TrainState(NamedTuple):
     """Each field is an item of a checkpoint."""
 
     weights: Params  # float32, whatever the model computes in
-    optimizer: list[Array]  # the leaves of optax's state, whose classes are not ours to keep stable
+    optimizer: list[Any]  # the leaves of optax's state, whose classes are not ours to keep stable
     averaged: Params | None
 
 
