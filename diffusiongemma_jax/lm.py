@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import check, parse
 from diffusiongemma_jax.core.settings import MeshSettings, SamplerSettings
+from diffusiongemma_jax.hub.prompts import checked_ids, encode_prompts
 from diffusiongemma_jax.hub.tokenizers import Messages, Tokenizer
 from diffusiongemma_jax.kernels.dot import dot
 from diffusiongemma_jax.model import Backend, Block, ModelConfig, Transformer, abstract_params
@@ -74,17 +75,13 @@ class LanguageModel:
         self, prompts: Sequence[Prompt], *, seed: int = 0, batch_size: int = 8, **options: Any
     ) -> tuple[list[Output], Timing]:
         """`generate`, with the seconds that went on compilation, on prefill and on decoding."""
-        if isinstance(prompts, str | Mapping):
-            raise UsageError("prompts is a list. For one prompt, pass [prompt].")
         generator = make_generator(self, seed, options)
-        tokens = [
-            self._prompt_ids(prompt, f"Prompt {n}", generator.max_new_tokens) for n, prompt in enumerate(prompts, 1)
-        ]
+        tokens = encode_prompts(prompts, self.tokenizer, self.config, generator.max_new_tokens)
         return generator.generate(tokens, check("batch_size", batch_size, int, at_least=1))
 
     def encoder_logits(self, tokens: Tokens) -> Float[Array, "length vocab"]:
         """Row i scores the token after `tokens[i]`."""
-        ids = self._ids(tokens, "tokens")
+        ids = checked_ids(tokens, "tokens", self.config.vocab_size)
         self._check_fits("tokens", len(ids))
         return _encoder_logits(self.model, self.params, _bucketed(ids))[: len(ids)]
 
@@ -119,40 +116,11 @@ class LanguageModel:
         return _belief(self.model, self.params, hidden, temperature, check("seed", seed, int, at_least=0))
 
     def _decode(self, context: Tokens, canvas: Tokens, conditioning: Array | None) -> Float[Array, "1 canvas width"]:
-        before, noisy = self._ids(context, "context", may_be_empty=True), self._ids(canvas, "canvas")
+        before = checked_ids(context, "context", self.config.vocab_size, may_be_empty=True)
+        noisy = checked_ids(canvas, "canvas", self.config.vocab_size)
         self._check_fits("context and canvas", len(before) + len(noisy))
         conditioning = jnp.zeros((len(noisy), self.config.width)) if conditioning is None else conditioning
         return _decoder_hidden(self.model, self.params, _bucketed(before), len(before), np.array(noisy), conditioning)
-
-    def _prompt_ids(self, prompt: Any, name: str, max_new_tokens: int) -> list[int]:
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
-        if is_chat or isinstance(prompt, str):
-            if self.tokenizer is None:
-                raise UsageError("This checkpoint has no tokenizer, so prompts must be lists of token ids.")
-            if is_chat and not all(isinstance(item, Mapping) and "role" in item for item in prompt):
-                raise UsageError(f"{name}: every message needs a role and a content.")
-            for text in (message.get("content") for message in prompt) if is_chat else [prompt]:
-                if not isinstance(text, str) or text != text.encode(errors="replace").decode():
-                    raise UsageError(f"{name} is not valid Unicode text. Images and lists of parts are not supported.")
-            prompt = self.tokenizer.prompt(prompt)
-        ids = self._ids(prompt, name)
-        if len(ids) + max_new_tokens > self.config.max_context:
-            raise UsageError(
-                f"{name} is too long: its {len(ids)} tokens and max_new_tokens={max_new_tokens} pass the model's "
-                f"context of {self.config.max_context}. Shorten the prompt, or lower max_new_tokens."
-            )
-        return ids
-
-    def _ids(self, tokens: Any, name: str, may_be_empty: bool = False) -> list[int]:
-        ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-        if not isinstance(ids, Sequence) or not all(isinstance(token, int | np.integer) for token in ids):
-            raise UsageError(f"{name} must be a flat list of whole-number token ids.")
-        if not ids and not may_be_empty:
-            raise UsageError(f"{name} is empty. Give at least one token.")
-        for token in ids:
-            if not 0 <= token < self.config.vocab_size:
-                raise UsageError(f"{name}: the id {token} is outside the vocabulary of {self.config.vocab_size}.")
-        return list(ids)
 
     def _check_fits(self, name: str, length: int) -> None:
         if length > self.config.max_context:

@@ -99,3 +99,21 @@ def test_streamed_cross_entropy_and_its_gradients_equal_the_plain_ones(vocab, ax
     arguments = normal(0, 2, 5, 12), normal(1, vocab, 12), jnp.arange(10).reshape(2, 5) * (vocab - 1) // 9
     tuned = value_and_gradients(functools.partial(cross_entropy, softcap=30.0, backend=backend(**axes)), (0, 1))
     assert_trees_close(tuned(*arguments), value_and_gradients(reference.cross_entropy, (0, 1))(*arguments))
+
+
+def test_a_sure_predictions_small_gradient_is_accurate_in_bfloat16():
+    """Rounding Σ p·E and E[target] apart, and then subtracting them, would leave noise."""
+    table = normal(0, 9000, 64).astype(jnp.bfloat16)
+    targets = jnp.array([[3, 8999]])
+    gradient = jax.grad(lambda hidden: cross_entropy(hidden, table, targets, 30.0, Backend()).sum())
+    wide = jax.grad(lambda hidden: reference.cross_entropy(hidden, table.astype(jnp.float32), targets).sum())
+    hidden = table[targets] / 2
+    expected = wide(hidden.astype(jnp.float32))
+    assert jnp.linalg.norm(gradient(hidden) - expected) < 0.02 * jnp.linalg.norm(expected)
+
+
+def test_experts_can_be_vmapped():
+    x, chosen = normal(0, 2, 5, 8), jnp.array([[[0, 1]] * 5, [[2, 3], [1, 0], [3, 1], [2, 0], [0, 3]]])
+    arguments = x, chosen, jnp.ones((2, 5, 2)), expert_weights(4)
+    mapped = jax.vmap(functools.partial(routed_experts, backend=Backend()), (0, 0, 0, None))
+    assert_trees_close(jax.jit(mapped)(*arguments), jax.vmap(reference.experts, (0, 0, 0, None))(*arguments))

@@ -78,6 +78,7 @@ def test_text_has_one_prompt_a_line_unless_it_is_a_spreadsheets_table(tmp_path):
         ("a.jsonl", '{"prompt": "a", "Prompt": "b"}', "two values"),
         ("a.jsonl", '{"prompt": "\\ud83d", "response": "b"}', "surrogate"),
         ("a.json", '[{"prompt": "a", "response": "b"},', "truncated"),
+        ("a.jsonl", '{"input": "a", "output": "b"}\n{"instruction": "a", "output": "b"}', "line 1: .* lacks"),
         ("a.json", "[]", "no records"),
         ("a.json", "[\n1]", "line 2: a record is a JSON object"),
         ("a.csv", 'prompt,response\n"a\nb",c\nd,e,f\n', "line 4: more cells"),

@@ -53,11 +53,13 @@ def _problems(values: flags.FlagValues, task: Task) -> list[Problem]:
 
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     from diffusiongemma_jax.evaluation.scores import evaluate
+    from diffusiongemma_jax.store.sources import open_source
 
-    source, options = generation_flags.open_checkpoint(values)
+    source = open_source(values.checkpoint, values.averaged)
     task = _task(values, source.data)
     problems = _problems(values, task)
-    scores = evaluate(generation_flags.load(source, values), task, problems, **options)
+    lm, options = generation_flags.load(source, values, [problem.prompt for problem in problems])
+    scores = evaluate(lm, task, problems, **options)
     print(json.dumps(scores) if values.json else scores_table(scores))
 
 

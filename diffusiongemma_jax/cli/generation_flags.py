@@ -1,6 +1,7 @@
 """The flags that `sample` and `eval` share."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -55,21 +56,16 @@ def define(values: flags.FlagValues) -> None:
         flags.DEFINE_integer(f"mesh.{axis}", 1, f"Devices along the {axis} axis (default 1).", flag_values=values)
 
 
-def open_checkpoint(values: flags.FlagValues) -> tuple["Source", dict[str, Any]]:
-    """The checkpoint and the keywords for `generate`, checked before any weight is read."""
-    from diffusiongemma_jax.lm import sampler_settings
+def load(source: "Source", values: flags.FlagValues, prompts: Sequence[Any]) -> tuple["LanguageModel", dict[str, Any]]:
+    """The model, and the keywords for `generate`. Flags and prompts are checked before any weight is read."""
+    from diffusiongemma_jax.hub.prompts import encode_prompts
+    from diffusiongemma_jax.lm import from_source, sampler_settings
     from diffusiongemma_jax.sampling.options import build_sampler
-    from diffusiongemma_jax.store.sources import open_source
 
-    source = open_source(values.checkpoint, values.averaged)
     options = {name: read_value(text) for name in _SAMPLER if (text := values[name].value) is not None}
-    build_sampler(sampler_settings(source.sampler, options), source.stop_tokens)
+    settings = sampler_settings(source.sampler, options)
+    build_sampler(settings, source.stop_tokens)
+    encode_prompts(prompts, source.tokenizer, source.config, settings.max_new_tokens)
     options["seed"] = check("--seed", values.seed, int, at_least=0)
     options["batch_size"] = check("--batch_size", values.batch_size, int, at_least=1)
-    return source, options
-
-
-def load(source: "Source", values: flags.FlagValues) -> "LanguageModel":
-    from diffusiongemma_jax.lm import from_source
-
-    return from_source(source, values.dtype, {axis: getattr(values, f"mesh.{axis}") for axis in _MESH_AXES})
+    return from_source(source, values.dtype, {axis: getattr(values, f"mesh.{axis}") for axis in _MESH_AXES}), options

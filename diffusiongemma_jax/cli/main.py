@@ -1,5 +1,6 @@
 """`diffusiongemma COMMAND`: parses flags, and turns errors into short messages and exit codes."""
 
+import io
 import logging
 import os
 import sys
@@ -17,6 +18,8 @@ COMMANDS: dict[str, Command] = {"train": train.COMMAND, "sample": sample.COMMAND
 def main(argv: Sequence[str] | None = None) -> int:
     reuse_freed_memory()
     _log_to_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the locale cannot show.
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
@@ -26,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As with `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except NonFiniteError as error:
+    except (NonFiniteError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

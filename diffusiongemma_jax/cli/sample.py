@@ -33,14 +33,17 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
         raise UsageError("--prompt_column applies only to --prompts=FILE.")
     else:
         prompts = [values.prompt]
-    source, options = generation_flags.open_checkpoint(values)
-    outputs, timing = generation_flags.load(source, values).generate_timed(prompts, **options)
+
+    from diffusiongemma_jax.store.sources import open_source
+
+    lm, options = generation_flags.load(open_source(values.checkpoint, values.averaged), values, prompts)
+    outputs, timing = lm.generate_timed(prompts, **options)
 
     for prompt, output in zip(prompts, outputs, strict=True):
         if values.json:
             print(json.dumps({"prompt": prompt, **dataclasses.asdict(output)}))
         else:
-            reply = printable(output.text) if source.tokenizer else output.tokens
+            reply = printable(output.text) if lm.tokenizer else output.tokens
             print(reply if values.prompts is None else f"> {printable(str(prompt))}\n{reply}\n")
     tokens, forwards = sum(len(output.tokens) for output in outputs), sum(output.forwards for output in outputs)
     log.info(

@@ -73,7 +73,14 @@ def parse_records(text: str, file: str, columns: Columns) -> list[Record]:
         rows = delimited_rows(text, file, lambda names: columns.find(names) is not None)
     if rows is None:
         raise columns.missing(file, "the header " + repr(text.strip().partition("\n")[0]))
-    records = [_record(f"{file}, line {line}", row, columns) for line, row in rows]
+    records, first_lines = [], dict[str, int]()
+    for line, row in rows:
+        if (found := columns.find(row)) is None:
+            raise columns.missing(f"{file}, line {line}", ", ".join(row) or "none")
+        first_lines.setdefault(found[0], line)
+        records.append(_record(f"{file}, line {line}", row, columns, *found))
+    if {"instruction", "input"} <= first_lines.keys():
+        raise UsageError(f"{file}, line {first_lines['input']}: this record lacks the instruction that others have.")
     if not records:
         raise UsageError(f"{file} holds no records.")
     return records
@@ -96,10 +103,7 @@ def _extension(file: str) -> str:
     return Path(file).suffix.strip().lower()
 
 
-def _record(place: str, row: dict[str, Any], columns: Columns) -> Record:
-    if (found := columns.find(row)) is None:
-        raise columns.missing(place, ", ".join(row) or "none")
-    prompt_name, response_name = found
+def _record(place: str, row: dict[str, Any], columns: Columns, prompt_name: str, response_name: str | None) -> Record:
     prompt = row[prompt_name]
     if isinstance(prompt, list):
         prompt = [int(item) if isinstance(item, Number) and item.isdecimal() else item for item in prompt]

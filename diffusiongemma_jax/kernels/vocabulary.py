@@ -1,5 +1,7 @@
 """The output head over tiles of the embedding table, so that no positions × vocabulary array is held."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
@@ -16,10 +18,7 @@ def logits_of(
     hidden: Float[Array, "... width"], table: Float[Array, "vocab width"], softcap: float
 ) -> Float[Array, "... vocab"]:
     """Soft-capped float32 logits against the whole table, or against one tile of it."""
-    return _cap(dot("...d,vd->...v", hidden, table, jnp.float32), softcap)
-
-
-def _cap(logits: Array, softcap: float) -> Array:
+    logits = dot("...d,vd->...v", hidden, table, jnp.float32)
     return softcap * jnp.tanh(logits / softcap) if softcap else logits
 
 
@@ -42,23 +41,31 @@ def cross_entropy(
     backend: Backend,
 ) -> Float[Array, "batch length"]:
     """−log softmax(logits)[target]. The backward pass computes each tile's logits again."""
-    table = table.astype(hidden.dtype)
+    dtype = hidden.dtype
     rows, vocab = backend.spec(("batch",), hidden.shape), table_spec(table, backend)
+    (vocab_axis,) = vocab
 
-    def on_shard(hidden: Array, table: Array) -> Array:
-        return _log_masses(hidden, table, softcap, tile_size(hidden[..., 0].size, backend.platform))
+    def on_shard(hidden: Array, table: Array, targets: Array) -> Float[Array, "tiles batch length 2"]:
+        first = jax.lax.axis_index(vocab_axis) * len(table) if vocab_axis else 0
 
-    log_masses = backend.on_each_shard(on_shard, (rows, vocab), PartitionSpec(*vocab, *rows))(hidden, table)
-    target_logits = _cap((hidden.astype(jnp.float32) * table[targets].astype(jnp.float32)).sum(-1), softcap)
-    return jax.nn.logsumexp(log_masses, axis=0) - target_logits
+        def reduce(tokens: Array, start: Array | int) -> Array:
+            # The target's logit comes from the same array, so the gradient p − onehot is formed in float32.
+            logits = logits_of(hidden.astype(dtype), tokens, softcap)
+            is_target = targets[..., None] == first + start + jnp.arange(len(tokens))
+            return jnp.stack([jax.nn.logsumexp(logits, -1), jnp.where(is_target, logits, 0).sum(-1)], -1)
+
+        return _map_tiles(reduce, table, tile_size(targets.size, backend.platform))
+
+    stream = backend.on_each_shard(on_shard, (rows, vocab, rows), PartitionSpec(*vocab, *rows))
+    # `hidden` enters in float32, so that its gradient adds up over the tiles in float32.
+    log_masses, target_logits = jnp.unstack(stream(hidden.astype(jnp.float32), table.astype(dtype), targets), axis=-1)
+    return jax.nn.logsumexp(log_masses, axis=0) - target_logits.sum(0)
 
 
-def _log_masses(hidden: Array, table: Array, softcap: float, tile: int) -> Float[Array, "tiles batch length"]:
-    def log_mass(tokens: Array) -> Array:
-        return jax.nn.logsumexp(logits_of(hidden, tokens, softcap), axis=-1)
-
+def _map_tiles(reduce: Callable[[Array, Array | int], Array], table: Array, tile: int) -> Array:
     if len(table) <= tile:
-        return log_mass(table)[None]
+        return reduce(table, 0)[None]
     whole = len(table) // tile * tile
-    masses = jax.lax.map(jax.checkpoint(log_mass), table[:whole].reshape(-1, tile, table.shape[1]))
-    return masses if whole == len(table) else jnp.concatenate([masses, log_mass(table[whole:])[None]])
+    tiles = table[:whole].reshape(-1, tile, table.shape[1]), jnp.arange(0, whole, tile)
+    results = jax.lax.map(jax.checkpoint(lambda pair: reduce(*pair)), tiles)
+    return results if whole == len(table) else jnp.concatenate([results, reduce(table[whole:], whole)[None]])

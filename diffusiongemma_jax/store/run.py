@@ -16,8 +16,9 @@ from diffusiongemma_jax import __version__
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.files import read_json_object, write_atomically
 from diffusiongemma_jax.core.schema import flatten, parse
-from diffusiongemma_jax.core.settings import Settings
+from diffusiongemma_jax.core.settings import SamplerSettings, Settings
 from diffusiongemma_jax.hub.tokenizers import ByteTokenizer, HubTokenizer, Tokenizer
+from diffusiongemma_jax.model import ModelConfig
 
 FORMAT, FORMAT_VERSION = "diffusiongemma-jax-run", 1
 
@@ -60,6 +61,12 @@ def read_record(folder: Path) -> RunRecord:
         )
     try:
         settings = parse(Settings, {field.name: saved[field.name] for field in dataclasses.fields(Settings)})
+        # A key that a later release adds takes its default here, and so is no difference on resuming.
+        model, sampler = (
+            parse(ModelConfig, settings.model, "model."),
+            parse(SamplerSettings, settings.sampler, "sampler."),
+        )
+        settings = dataclasses.replace(settings, model=dataclasses.asdict(model), sampler=dataclasses.asdict(sampler))
         stop_tokens, plain = tuple(saved["stop_tokens"]), saved["tokenizer"]["plain_text"]
         tokenizers: dict[str, Tokenizer] = {
             "bytes": ByteTokenizer(plain),
