@@ -129,7 +129,7 @@ class LanguageModel:
 
 def make_generator(lm: LanguageModel, seed: int, options: Mapping[str, Any]) -> Generator:
     settings = sampler_settings(lm.sampler_defaults, options)
-    decode = lm.tokenizer.decode if lm.tokenizer else lambda tokens: ""
+    decode = lm.tokenizer.decode if lm.tokenizer else lambda tokens, cut: ""
     sampler = build_sampler(settings, lm.stop_tokens)
     return Generator(
         lm.model, lm.params, sampler, settings.max_new_tokens, check("seed", seed, int, at_least=0), decode

@@ -49,7 +49,7 @@ def test_a_repeated_prompt_is_never_on_both_sides(tmp_path):
 def test_text_windows_are_contiguous_and_eos_marks_only_the_true_end(tmp_path, heldout_fraction):
     text = "".join(map(chr, range(40, 120)))
     (tmp_path / "a.txt").write_text(text)
-    dataset = build(tmp_path / "a.txt", max_canvases=2, max_prompt_tokens=6, heldout_fraction=heldout_fraction)
+    dataset = build(tmp_path / "a.txt", text_canvases=2, text_prompt_tokens=6, heldout_fraction=heldout_fraction)
     seen = []
     for examples in ([dataset.train[index] for index in range(len(dataset.train))], dataset.heldout):
         seen.append(set())
@@ -85,14 +85,26 @@ def test_a_users_generator_may_vary_in_length():
             number = rng.randrange(10 ** rng.randint(3, 6))
             return Problem(str(number), str(number + 1))
 
-    assert build(task="count_up", max_prompt_tokens=20).layout[:2] == (20, 4)
+    assert build(task="count_up", max_prompt_tokens=20).layout[:2] == (20, 8)
     with pytest.raises(dg.UsageError, match=r"Raise data\.max_prompt_tokens"):
         build(task="count_up", max_prompt_tokens=4)
 
 
 def test_excluded_puzzles_leave_the_stream(tmp_path):
-    first = build(task="sudoku4", max_canvases=5)
+    first = build(task="sudoku4")
     (tmp_path / "test.txt").write_text(decode(first.train[0].prompt[1:-1]).replace("0", "."))
-    second = build(task="sudoku4", max_canvases=5, exclude=str(tmp_path / "test.txt"))
+    second = build(task="sudoku4", exclude=str(tmp_path / "test.txt"))
     assert list(second.train[0].prompt) != list(first.train[0].prompt) and second.fingerprint != first.fingerprint
     assert list(second.train[1].prompt) == list(first.train[1].prompt)
+
+
+@pytest.mark.parametrize("skip", [0, 5])
+def test_batches_of_one(tmp_path, skip):
+    assert next(batches(from_records(tmp_path, [("a", "b")]), 1, 0, skip)).prompt.shape == (1, 3)
+
+
+def test_a_task_tidies_and_checks_the_responses_that_it_trains_on(tmp_path):
+    dataset = from_records(tmp_path, [("3102200002100320", "3142 2431 4213 1324")], task="sudoku")
+    assert decode(dataset.train[0].reply[:-1]) == "3142243142131324"
+    with pytest.raises(dg.UsageError, match="line 1: sudoku rejects"):
+        from_records(tmp_path, [("3102200002100320", "3.14224E+15")], task="sudoku")

@@ -132,6 +132,8 @@ def test_the_supervised_span_comes_from_the_template(tmp_path, thought):
     assert tokenizer.prompt([{"role": "user", "content": "Hi"}]) == prompt
     assert tokenizer.reply("Hi", "") == [END_OF_TURN]
     assert tokenizer.decode(raw.encode("<|channel>thought\nhmm<channel|>Yes").ids) == "Yes"
+    unclosed = raw.encode("<|channel>thought\n42", add_special_tokens=False).ids
+    assert (tokenizer.decode(unclosed), tokenizer.decode(unclosed, cut=True)) == ("42", "")
 
 
 def test_bytes_survive_a_round_trip_and_special_tokens_cannot_hide():

@@ -79,6 +79,7 @@ def test_text_has_one_prompt_a_line_unless_it_is_a_spreadsheets_table(tmp_path):
         ("a.jsonl", '{"prompt": "\\ud83d", "response": "b"}', "surrogate"),
         ("a.json", '[{"prompt": "a", "response": "b"},', "truncated"),
         ("a.jsonl", '{"input": "a", "output": "b"}\n{"instruction": "a", "output": "b"}', "line 1: .* lacks"),
+        ("a.jsonl", '{"messages": []}', "not a conversation"),
         ("a.json", "[]", "no records"),
         ("a.json", "[\n1]", "line 2: a record is a JSON object"),
         ("a.csv", 'prompt,response\n"a\nb",c\nd,e,f\n', "line 4: more cells"),
@@ -101,3 +102,16 @@ def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "MAX_FILE_BYTES", 10)
     with pytest.raises(dg.UsageError, match="larger than the limit"):
         read(tmp_path, "a.txt", "x" * 11)
+
+
+@pytest.mark.parametrize("cell", ["Here:\ninput | output | note\n0 | 1 | x", "a; input; output; b"])
+def test_a_table_inside_a_cell_is_not_the_header(tmp_path, cell):
+    assert read(tmp_path, "a.csv", f'prompt,response\nx,"{cell}"\n') == [("x", cell)]
+    assert read(tmp_path, "a.csv", f'prompt\n"{cell}"\n', Columns()) == [(cell, None)]
+
+
+def test_columns_that_are_not_read_are_named(tmp_path, monkeypatch):
+    notes = []
+    monkeypatch.setattr("diffusiongemma_jax.data.records.log.info", notes.append)
+    read(tmp_path, "a.jsonl", '{"instruction": "Who?", "input": "", "context": "Bob did.", "response": "Bob"}')
+    assert [note.split(": ")[-1] for note in notes] == ["'context'."]

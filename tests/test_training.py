@@ -12,6 +12,7 @@ import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.store.checkpoints import saved_steps
+from diffusiongemma_jax.training.step import Trainer
 from diffusiongemma_jax.training.writers import ProgressBar
 from tests import checkpoints
 from tests.support import TINY_MODEL, assert_trees_close, config_flags, metrics_of, snapshot, tiny_train_flags
@@ -72,7 +73,7 @@ def test_another_mesh_and_accumulation_resume_with_the_same_updates(cli, tiny_ru
 
 
 def test_retention_and_averaging(cli, tmp_path, monkeypatch):
-    losses = iter([3.0, 1.0, 2.0, 2.0, 2.0, 2.0])
+    losses = iter([3.0, 1.0, *[2.0] * 5])
     monkeypatch.setattr("diffusiongemma_jax.training.loop.heldout_metrics", lambda *_: {"heldout/loss": next(losses)})
     keys = {"train.eval_every": 1, "train.checkpoint_every": 1, "train.keep_last": 2, "train.keep_every": 3}
     cli.json(*tiny_train_flags(tmp_path, keys))
@@ -83,6 +84,10 @@ def test_retention_and_averaging(cli, tmp_path, monkeypatch):
         lambda old, new: old + share * (new - old), weights(f"{tmp_path}@2"), weights(f"{tmp_path}@3", averaged=False)
     )
     assert_trees_close(weights(f"{tmp_path}@3"), expected, 1e-5)
+
+    shutil.rmtree(tmp_path / "checkpoints" / "6")
+    cli.json(*tiny_train_flags(tmp_path, {"train.keep_last": 1}))
+    assert saved_steps(tmp_path) == [2, 3, 6]
 
 
 def test_a_finished_run_is_left_alone_and_may_grow(cli, run):
@@ -117,6 +122,16 @@ def test_a_folder_that_holds_something_else_is_refused(cli, tmp_path, name):
     assert snapshot(tmp_path) == {Path(name): b"{}"}
 
 
+def test_a_run_that_ran_out_of_memory_at_once_leaves_its_workdir_free(cli, tmp_path, monkeypatch):
+    def exhausted(self):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(Trainer, "update", property(exhausted))
+    for batch_size in (4, 2):
+        code, _, err = cli(*tiny_train_flags(tmp_path, {"train.batch_size": batch_size}))
+        assert code == 1 and "train.microbatches" in err
+
+
 def test_two_processes_cannot_share_a_workdir(cli, run):
     with filelock.FileLock(run / ".lock"):
         cli.refuses(*tiny_train_flags(run), saying="Another process")
@@ -149,6 +164,9 @@ def test_missing_checkpoints_and_newer_formats_are_refused(cli, run):
     cli.refuses("sample", f"--checkpoint={run}@4", "--prompt=1", saying="has the steps 3, 6")
     cli.refuses("sample", f"--checkpoint={run}/nothing", "--prompt=1", saying="no checkpoint at")
     shutil.rmtree(run / "checkpoints")
+    before = snapshot(run)
+    cli.refuses(*tiny_train_flags(run), saying="checkpoints are missing")
+    assert snapshot(run) == before
     cli.refuses("eval", f"--checkpoint={run}", saying="no checkpoint yet")
     (run / "config.json").write_text(json.dumps({"format": "diffusiongemma-jax-run", "format_version": 99}))
     cli.refuses("eval", f"--checkpoint={run}", saying="Upgrade")
@@ -207,6 +225,8 @@ def test_one_chat_is_learnt_from_init_and_ends_at_the_end_of_turn(cli, tmp_path)
     flags = ["train", "--config=sft", f"--workdir={run}", *config_flags(keys)]
     cli.refuses(*flags, "--config.model.width=64", saying="init has 32")
     cli.json(*flags)
+    checkpoints.write_tokenizer(base, thought="Well,")
+    cli.refuses(*flags, saying="init's tokenizer has changed")
     checkpoints.write_checkpoint(base, seed=1)
     cli.refuses(*flags, saying="the content of init has changed")
     shutil.rmtree(base)
@@ -218,7 +238,7 @@ def test_plain_text_lowers_the_held_out_loss_from_python(tmp_path):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 60)
     config = dg.load_config("sft")
     config.model.update({key.removeprefix("model."): value for key, value in TINY_MODEL.items()}, canvas_length=8)
-    config.data.update(path=str(tmp_path / "text.txt"), max_prompt_tokens=8, max_canvases=2)
+    config.data.update(path=str(tmp_path / "text.txt"), text_prompt_tokens=8, text_canvases=2)
     config.optimizer.update(name="muon", learning_rate=0.03)
     config.train.update(steps=60, eval_every=10, eval_examples=8)
     config.mesh.data = 1

@@ -1,6 +1,7 @@
 """`diffusiongemma eval`."""
 
 import json
+import logging
 
 from absl import flags
 
@@ -17,6 +18,8 @@ from diffusiongemma_jax.tasks import GeneratedTask, Problem, Task
 from diffusiongemma_jax.tasks.task import heldout_problems
 
 _GENERATED_PROBLEMS = 512
+
+log = logging.getLogger(__name__)
 
 
 def _define(values: flags.FlagValues) -> None:
@@ -36,8 +39,15 @@ def _define(values: flags.FlagValues) -> None:
 def _task(values: flags.FlagValues, trained_on: DataSettings) -> Task:
     if not (name := values.task or trained_on.task):
         raise UsageError(f"This checkpoint has no task of its own. Give --task: {', '.join(registry.names('task'))}.")
-    given = check("--task_args", read_value(values.task_args or "{}"), dict[str, object])
-    return registry.build("task", name, (trained_on.task_args if name == trained_on.task else {}) | given, "task_args")
+    if values.task_args and values.data and name.startswith("sudoku"):
+        raise UsageError("--task_args shapes generated puzzles, so it does not apply with --data.")
+    arguments = check("--task_args", read_value(values.task_args or "{}"), dict[str, object])
+    # A run's own task also answers to the name of its family, as `sudoku4` does to `sudoku`.
+    if trained_on.task in registry.names("task") and issubclass(
+        registry.lookup("task", trained_on.task), registry.lookup("task", name)
+    ):
+        name, arguments = trained_on.task, trained_on.task_args | arguments
+    return registry.build("task", name, arguments, "task_args")
 
 
 def _problems(values: flags.FlagValues, task: Task) -> list[Problem]:
@@ -60,6 +70,8 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     problems = _problems(values, task)
     lm, options = generation_flags.load(source, values, [problem.prompt for problem in problems])
     scores = evaluate(lm, task, problems, **options)
+    if scores["length_rate"]:
+        log.warning(f"{scores['length_rate']:.1%} of the replies were cut off by max_new_tokens.")
     print(json.dumps(scores) if values.json else scores_table(scores))
 
 

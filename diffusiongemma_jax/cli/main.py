@@ -10,7 +10,7 @@ from diffusiongemma_jax import __version__
 from diffusiongemma_jax.cli import evaluate, sample, train
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.cli.arguments import Command
-from diffusiongemma_jax.core.errors import NonFiniteError, UsageError, unknown
+from diffusiongemma_jax.core.errors import NonFiniteError, UsageError, brief, unknown
 
 COMMANDS: dict[str, Command] = {"train": train.COMMAND, "sample": sample.COMMAND, "eval": evaluate.COMMAND}
 
@@ -31,6 +31,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (NonFiniteError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        return 1
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        advice = "Use a smaller batch or a larger mesh; in training, also train.microbatches or train.remat."
+        print(f"error: Out of memory ({brief(error)}). {advice}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

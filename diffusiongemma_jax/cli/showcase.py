@@ -49,11 +49,13 @@ def _show_sudoku(lm: LanguageModel, task: Sudoku, problem: Problem, rows: int) -
     grids = [
         (
             f"step {number}",
-            "".join(generator.decode([token])[:1] if accepted else " " for token, accepted in zip(*frame, strict=True)),
+            "".join(
+                lm.tokenizer.decode([token])[:1] if accepted else " " for token, accepted in zip(*frame, strict=True)
+            ),
         )
         for number, frame in enumerate(frames, 1)
     ]
-    answer = generator.decode([token for token in frames[-1].argmax if token not in lm.stop_tokens])
+    answer = lm.tokenizer.decode([token for token in frames[-1].argmax if token not in lm.stop_tokens])
     print("\nA held-out puzzle being denoised. A dot is a cell that is still noise.\n")
     print_sudoku_steps(problem.prompt, [*grids[:-1][: _MOST_GRIDS - 1], grids[-1]])
     print(f"{'Solved' if task.is_correct(problem, answer) else 'Not solved'} in {len(frames)} steps.")

@@ -8,6 +8,7 @@ from absl import flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides
 from diffusiongemma_jax.core.config import config_names, load_config, override, to_settings
 from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.files import user_path
 
 
 def _define(values: flags.FlagValues) -> None:
@@ -24,7 +25,7 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     settings = to_settings(config)
     if values.workdir is not None and (not values.workdir or "://" in values.workdir):
         raise UsageError(f"--workdir must be a path on a mounted file system, not {values.workdir!r}.")
-    workdir = Path(values.workdir or Path("runs") / Path(values.config.partition(".py:")[0]).stem).expanduser()
+    workdir = user_path(values.workdir or Path("runs") / Path(values.config.partition(".py:")[0]).stem)
 
     from diffusiongemma_jax.cli.showcase import show_result
     from diffusiongemma_jax.training.experiment import build_experiment
@@ -42,7 +43,7 @@ COMMAND = Command(
     summary="Train a model, or resume training one.",
     examples=[
         "--config=sudoku6 --workdir=runs/sudoku6",
-        "--config=sft --workdir=runs/mine --config.data.path=chats.jsonl --config.train.steps=2000",
+        "--config=sft --workdir=runs/mine --config.data.path=pairs.jsonl --config.train.steps=2000",
     ],
     define=_define,
     run=_run,

@@ -43,6 +43,10 @@ def override(config: ConfigDict, key: str, text: str) -> None:
     """Applies `--config.KEY=TEXT`, reading the text as the key's type."""
     hint = _type_of(key)
     value = check(key, text if hint is str else read_value(text), hint)
+    if isinstance(value, dict):  # It adds to a group's keys, and leaves the others as they are.
+        for name, item in value.items():
+            override(config, f"{key}.{name}", repr(item))
+        return
     *parents, leaf = key.split(".")
     with config.unlocked(), config.ignore_type():
         node = config

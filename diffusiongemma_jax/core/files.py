@@ -13,6 +13,11 @@ _SAMPLE_BYTES = 1 << 16
 _SAMPLES = 1024
 
 
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """Expands `~`, which a shell leaves alone in `--flag=~/x`. Unlike pathlib, it lets an unknown user pass."""
+    return Path(os.path.expanduser(text))
+
+
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())

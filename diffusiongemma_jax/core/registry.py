@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from diffusiongemma_jax.core.errors import UsageError, brief, unknown
+from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.core.schema import parse
 
 Part = TypeVar("Part", bound=type)
@@ -65,7 +66,7 @@ def _is_built_in(part: type) -> bool:
 
 def run_user_file(file: str) -> ModuleType:
     """Imports a config or plugin that the user named. No other code is ever run."""
-    path = Path(file).expanduser().resolve()
+    path = user_path(file).resolve()
     name = "_user_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None:
@@ -81,7 +82,7 @@ def call_user_code(function: Callable[[], Any], file: str) -> Any:
     try:
         return function()
     except Exception as error:
-        path = str(Path(file).expanduser().resolve())
+        path = str(user_path(file).resolve())
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
         place = f"{file}, line {lines[-1]}" if lines else file
         raise UsageError(f"{place}: {type(error).__name__}: {brief(error, 300)}") from error

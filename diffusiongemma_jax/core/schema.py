@@ -57,8 +57,8 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
         return None if value is None else _convert(key, value, arguments[0])
     if origin is Literal:
         if value not in arguments:
-            raise UsageError(f"{key} must be one of {', '.join(arguments)}, not {value!r}.")
-        return value
+            raise UsageError(f"{key} must be {' or '.join(map(str, arguments))}, not {value!r}.")
+        return arguments[arguments.index(value)]
     if origin is tuple:
         if not isinstance(value, list | tuple):
             raise UsageError(f"{key} must be a list, not {value!r}.")

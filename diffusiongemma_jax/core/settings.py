@@ -29,8 +29,10 @@ class DataSettings:
     exclude: str = ""
     prompt_column: str = ""
     response_column: str = ""
-    max_prompt_tokens: int = bounded(256, at_least=1)
-    max_canvases: int = bounded(4, at_least=1)
+    max_prompt_tokens: int = bounded(512, at_least=1)
+    max_canvases: int = bounded(8, at_least=1)
+    text_prompt_tokens: int = bounded(64, at_least=1)
+    text_canvases: int = bounded(4, at_least=1)
     heldout_fraction: float = bounded(0.05, at_least=0, below=1)
 
 

@@ -23,6 +23,7 @@ from diffusiongemma_jax.tasks.task import heldout_problems, nth_problem
 
 _GENERATED_EXAMPLES = 2**31 - 1
 _SIZING_EXAMPLES = 256
+_TEXT_KEYS = ("text_prompt_tokens", "text_canvases")
 
 log = logging.getLogger(__name__)
 
@@ -68,19 +69,21 @@ class DatasetBuilder:
         if not data.path:
             if not isinstance(task, GeneratedTask):
                 raise UsageError("There is nothing to train on. Give a file with --config.data.path=FILE.")
-            self._refuse_idle("to generated problems", "heldout_fraction")
+            self._refuse_idle("to generated problems", "heldout_fraction", *_TEXT_KEYS)
             return self._generated(task)
         self._refuse_idle("to a file of your own", "exclude")
         text = read_text(data.path)
         if holds_records(text, data.path) or data.prompt_column or data.response_column:
+            self._refuse_idle("to records", *_TEXT_KEYS)
             columns = Columns(data.prompt_column, data.response_column, needs_response=True)
             return self._from_records(parse_records(text, data.path, columns), task)
-        self._refuse_idle("to plain text", "task")
+        self._refuse_idle("to plain text", "task", "max_prompt_tokens", "max_canvases")
         return self._from_text(text)
 
-    def _refuse_idle(self, where: str, key: str) -> None:
-        if getattr(self.settings, key) != getattr(DataSettings(), key):
-            raise UsageError(f"data.{key} does not apply {where}. Leave it at its default.")
+    def _refuse_idle(self, where: str, *keys: str) -> None:
+        for key in keys:
+            if getattr(self.settings, key) != getattr(DataSettings(), key):
+                raise UsageError(f"data.{key} does not apply {where}. Leave it at its default.")
 
     def _generated(self, task: GeneratedTask) -> Dataset:
         data, tokenizer = self.settings, self.tokenizer.for_plain_text(False)
@@ -122,6 +125,8 @@ class DatasetBuilder:
         troubles: Counter[str] = Counter()
         for record in records:
             problem = record.problem(task)
+            if task is not None and not task.is_correct(problem, problem.answer or ""):
+                raise UsageError(f"{record.place}: {data.task} rejects this record's own response. Mend or remove it.")
             prompt, reply = _tokenise(tokenizer, problem)
             if not 0 < len(prompt) <= data.max_prompt_tokens:
                 troubles[f"dropped, as the prompt passes data.max_prompt_tokens={data.max_prompt_tokens}"] += 1
@@ -157,7 +162,7 @@ class DatasetBuilder:
     def _from_text(self, text: str) -> Dataset:
         data, tokenizer = self.settings, self.tokenizer.for_plain_text(True)
         tokens, opening = tokenizer.document(text), tokenizer.prompt("")
-        room = data.max_canvases * self.canvas_length
+        room = data.text_canvases * self.canvas_length
         held = int(data.heldout_fraction * len(tokens)) if self.heldout_count else 0
         # The end of the file is held out, if both parts then hold a whole reply. EOS marks only the true end.
         cut = len(tokens) - held if min(held, len(tokens) - held) > room else len(tokens)
@@ -166,7 +171,7 @@ class DatasetBuilder:
 
         def window(start: int, floor: int) -> Example:
             """The reply at `start`, after as much of the text before it as a user's prompt might hold."""
-            context = random.Random(f"{self.seed} {start}").randint(first, data.max_prompt_tokens - len(opening))
+            context = random.Random(f"{self.seed} {start}").randint(first, data.text_prompt_tokens - len(opening))
             return Example([*opening, *tokens[max(floor, start - context) : start]], tokens[start : start + room])
 
         if is_split := cut < len(tokens) - 1:
@@ -174,7 +179,7 @@ class DatasetBuilder:
         heldout = [window(int(start), cut) for start in starts] if is_split else []
         train = Examples((cut - room if is_split else cut) + 1 - first, lambda index: window(index + first, 0))
         log.info(f"{data.path}: plain text; {cut:,} tokens to train on, and {len(tokens) - 1 - cut:,} held out.")
-        layout = Layout(data.max_prompt_tokens, data.max_canvases, self.canvas_length, self.eos)
+        layout = Layout(data.text_prompt_tokens, data.text_canvases, self.canvas_length, self.eos)
         return Dataset(train, heldout, layout, tokenizer, _digest(text))
 
     def _layout(self, examples: Sequence[Example]) -> Layout:

@@ -1,5 +1,6 @@
 """Prompts and responses from a user's file."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from diffusiongemma_jax.tasks import Problem, Task
 _PROMPTS = ("prompt", "question", "puzzle", "instruction", "input", "messages")
 _RESPONSES = ("response", "completion", "answer", "solution", "output")
 _JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+
+log = logging.getLogger(__name__)
 
 
 class Record(NamedTuple):
@@ -73,16 +76,21 @@ def parse_records(text: str, file: str, columns: Columns) -> list[Record]:
         rows = delimited_rows(text, file, lambda names: columns.find(names) is not None)
     if rows is None:
         raise columns.missing(file, "the header " + repr(text.strip().partition("\n")[0]))
-    records, first_lines = [], dict[str, int]()
+    records, first_lines, unread = [], dict[str, int](), set[str]()
     for line, row in rows:
         if (found := columns.find(row)) is None:
+            if "messages" in row and not columns.prompt:
+                raise UsageError(f"{file}, line {line}: training takes a prompt and a response, not a conversation.")
             raise columns.missing(f"{file}, line {line}", ", ".join(row) or "none")
+        unread |= row.keys() - {"", *found, *(["input"] if found[0] == "instruction" and not columns.prompt else [])}
         first_lines.setdefault(found[0], line)
         records.append(_record(f"{file}, line {line}", row, columns, *found))
     if {"instruction", "input"} <= first_lines.keys():
         raise UsageError(f"{file}, line {first_lines['input']}: this record lacks the instruction that others have.")
     if not records:
         raise UsageError(f"{file} holds no records.")
+    if unread:
+        log.info(f"{file}: these columns are not read: {', '.join(map(repr, sorted(unread)[:10]))}.")
     return records
 
 
@@ -111,7 +119,7 @@ def _record(place: str, row: dict[str, Any], columns: Columns, prompt_name: str,
         prompt = _text(place, prompt_name, prompt)
         if prompt_name == "instruction" and not columns.prompt and row.get("input"):
             prompt += "\n\n" + _text(place, "input", row["input"])
-    if response_name is None or (row[response_name] is None and not columns.needs_response):
+    if response_name is None or not (columns.needs_response or isinstance(row[response_name], str | bool)):
         return Record(place, prompt, None)
     return Record(place, prompt, _text(place, response_name, row[response_name]))
 

@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data.text_files import MAX_FILE_BYTES
@@ -19,6 +19,16 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 class Number(str):
     """A JSON number as it was written, so that 1.50 stays "1.50"."""
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str
+    padded: bool  # with a space after each delimiter
+
+    def columns(self) -> int:
+        return sum(map(bool, self.names))
 
 
 def column_name(name: str) -> str:
@@ -59,16 +69,21 @@ def delimited_rows(text: str, file: str, is_header: Callable[[Iterable[str]], bo
     csv.field_size_limit(MAX_FILE_BYTES)
     top = itertools.islice(io.StringIO(text[: 1 << 20]), _HEADER_SEARCH_ROWS)
     candidates = []
-    for number, line in enumerate(top):
+    for number, line in enumerate(top, 1):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if is_header(names := [column_name(cell) for cell in cells]):
-                candidates.append((len(names), -number, names, delimiter, f"{delimiter} " in line))
+                candidates.append(_Header(number, names, delimiter, f"{delimiter} " in line))
     if not candidates:
         return None
-    # A title can pass for a header of one column, so the widest candidate wins.
-    _, negated_number, names, delimiter, padded = max(candidates, key=lambda candidate: candidate[:2])
-    return _rows_under(text, file, 1 - negated_number, names, delimiter, padded)
+    # The first wins, or a table inside a cell could pass for the header. But a lone word may be only a title, if a
+    # wider header follows with nothing but blank lines between.
+    header = max((one for one in candidates if one.line == candidates[0].line), key=_Header.columns)
+    if header.columns() == 1:
+        lines = itertools.islice(enumerate(io.StringIO(text), 1), header.line, None)
+        following = next((number for number, line in lines if line.strip(' \n,;\t|"')), 0)
+        header = max([header, *(one for one in candidates if one.line == following)], key=_Header.columns)
+    return _rows_under(text, file, *header)
 
 
 def _rows_under(

@@ -3,9 +3,9 @@
 import codecs
 import logging
 import re
-from pathlib import Path
 
 from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.files import user_path
 
 MAX_FILE_BYTES = 256 << 20
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 def read_text(file: str) -> str:
     """The text of `file`, with "\\n" for every line ending."""
-    path = Path(file).expanduser()
+    path = user_path(file)
     try:
         with path.open("rb") as stream:
             too_large = path.stat().st_size > MAX_FILE_BYTES

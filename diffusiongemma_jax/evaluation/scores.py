@@ -29,6 +29,7 @@ def evaluate(lm: LanguageModel, task: Task, problems: Sequence[Problem], **optio
         "accuracy": solved / len(problems),
         "accuracy_ci95": wilson_interval(solved, len(problems)),
         **summarise(outputs, lm.config.canvas_length),
+        "length_rate": sum(output.finish_reason == "length" for output in outputs) / len(outputs),
         "tokens_per_second": sum(len(output.tokens) for output in outputs) / timing.decode_seconds,
         "prefill_seconds": timing.prefill_seconds,
         "compile_seconds": timing.compile_seconds,

@@ -1,6 +1,8 @@
 """Text to tokens and back. Training and generation both get their prompts from `Tokenizer.prompt`."""
 
 import functools
+import hashlib
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +14,8 @@ import numpy as np
 from diffusiongemma_jax.core.errors import UsageError, brief
 
 Messages = Sequence[Mapping[str, Any]]
+
+_warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 
 class Tokenizer(Protocol):
@@ -28,8 +32,8 @@ class Tokenizer(Protocol):
     def document(self, text: str) -> np.ndarray:
         """Plain text, with no special tokens."""
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """The answer in a reply."""
+    def decode(self, tokens: Sequence[int], cut: bool = False) -> str:
+        """The answer in a reply, which was `cut` off or else stopped by itself."""
 
     def for_plain_text(self, plain: bool) -> "Tokenizer":
         """This tokenizer with `plain` changed."""
@@ -55,7 +59,7 @@ class ByteTokenizer:
     def document(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8).astype(np.uint16) + self.FIRST_BYTE
 
-    def decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int], cut: bool = False) -> str:
         # 0xFF is never valid UTF-8, so a stray special token shows as U+FFFD and cannot pass for a right answer.
         values = (token - self.FIRST_BYTE if self.FIRST_BYTE <= token < self.VOCAB_SIZE else 0xFF for token in tokens)
         return bytes(values).decode(errors="replace")
@@ -99,6 +103,8 @@ class HubTokenizer:
         question = [{"role": "user", "content": prompt}]
         opening = self._render(question, add_generation_prompt=True)
         whole = self._render([*question, {"role": "assistant", "content": response}])
+        if response.strip() not in whole:
+            _warn_once("The chat template changes some responses, as by dropping a thought. Its version is trained on.")
         if not whole.startswith(opening):
             # Some templates end a prompt with an empty thought that a finished turn lacks. A mark finds the turn.
             opening = self._render([*question, {"role": "assistant", "content": "\ue000"}]).rpartition("\ue000")[0]
@@ -109,21 +115,31 @@ class HubTokenizer:
     def document(self, text: str) -> np.ndarray:
         return np.asarray(self._encode(text), np.int32)
 
-    def decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int], cut: bool = False) -> str:
         tokens = list(tokens)
-        if (end_of_thought := self._end_of_thought) in tokens:
-            tokens = tokens[tokens.index(end_of_thought) + 1 :]
-        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+        opening, closing = self._thought_marks
+        if closing in tokens:
+            return self._tokenizer.decode(tokens[tokens.index(closing) + 1 :], skip_special_tokens=True)
+        text = self._tokenizer.decode(tokens, skip_special_tokens=True)
+        if tokens[:1] != [opening]:
+            return text
+        # An open thought that was cut off has no answer yet. One that stopped by itself only lacks its closing tag.
+        return "" if cut else text.removeprefix("thought\n")
 
     def for_plain_text(self, plain: bool) -> "HubTokenizer":
         return HubTokenizer(self.folder, self.stop_tokens, plain)
+
+    def fingerprint(self) -> str:
+        """Of the vocabulary and the template, and not of files, which `save` rewrites."""
+        content = sorted(self._tokenizer.get_vocab().items()), self._tokenizer.chat_template, self.stop_tokens
+        return hashlib.sha256(repr(content).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
 
     @functools.cached_property
-    def _end_of_thought(self) -> int:
-        return self._tokenizer.get_added_vocab().get("<channel|>", -1)
+    def _thought_marks(self) -> list[int]:
+        return [self._tokenizer.get_added_vocab().get(mark, -1) for mark in ("<|channel>", "<channel|>")]
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)  # A template writes its own BOS.

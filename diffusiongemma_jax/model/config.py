@@ -21,20 +21,20 @@ class ModelConfig:
     """The defaults are a small dense byte-level model. Keys that start with `full_` describe the full layers."""
 
     vocab_size: int = bounded(260, at_least=2)
-    width: int = bounded(128, at_least=1)
+    width: int = bounded(96, at_least=1)
     num_layers: int = bounded(4, at_least=1)
     layer_types: tuple[Literal["sliding", "full"], ...] = ()  # By default every sixth layer and the last are full.
     num_heads: int = bounded(4, at_least=1)
     kv_heads: int = bounded(4, at_least=1)
-    head_dim: int = bounded(32, at_least=2)
+    head_dim: int = bounded(24, at_least=2)
     rope_theta: float = bounded(1e4, above=0)
     rope_fraction: float = bounded(1.0, at_least=0, at_most=1)
     window: int = bounded(128, at_least=1)
     full_kv_heads: int = bounded(2, at_least=1)
-    full_head_dim: int = bounded(32, at_least=2)
+    full_head_dim: int = bounded(24, at_least=2)
     full_rope_theta: float = bounded(1e6, above=0)
     full_rope_fraction: float = bounded(0.25, at_least=0, at_most=1)
-    mlp_width: int = bounded(384, at_least=1)
+    mlp_width: int = bounded(256, at_least=1)
     num_experts: int = bounded(0, at_least=0)  # 0 is a dense model
     experts_per_token: int = bounded(2, at_least=1)
     expert_width: int = bounded(64, at_least=1)

@@ -42,7 +42,7 @@ class Generator:
     sampler: Sampler
     max_new_tokens: int
     seed: int
-    decode: Callable[[list[int]], str]
+    decode: Callable[[list[int], bool], str]  # from tokens, and whether they were cut off
 
     def generate(self, prompts: Sequence[Prompt], batch_size: int) -> tuple[list[Output], Timing]:
         outputs: dict[int, Output] = {}
@@ -102,9 +102,9 @@ class Generator:
             steps = np.trim_zeros(host.steps[row]).tolist()
             forwards = sum(steps) + len(steps) - 1 if steps else len(tokens)
             if host.stopped[row]:
-                yield Output(self.decode(tokens[:-1]), tokens, steps, forwards, "stop")
+                yield Output(self.decode(tokens[:-1], False), tokens, steps, forwards, "stop")
             else:
-                yield Output(self.decode(tokens), tokens, steps, forwards, "length")
+                yield Output(self.decode(tokens, True), tokens, steps, forwards, "length")
 
 
 def _on_host(state: State) -> Any:

@@ -11,7 +11,6 @@ import tensorstore
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.files import read_json_object
 from diffusiongemma_jax.core.schema import parse
-from diffusiongemma_jax.core.settings import TrainSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Progress:
     examples: int = 0
     best_step: int | None = None
     best_score: tuple[float, ...] = ()
+    kept_steps: tuple[int, ...] = ()  # by train.keep_every, and for good: resuming without it deletes none
 
 
 def saved_steps(run: Path) -> list[int]:
@@ -80,23 +80,22 @@ def _damaged(run: Path, step: int, item: str, error: BaseException) -> UsageErro
 class CheckpointWriter:
     """Saves in the background, and keeps the last few, every nth and the best."""
 
-    def __init__(self, run: Path, settings: TrainSettings) -> None:
-        self._settings = settings
-        self._best_step: int | None = None
+    def __init__(self, run: Path, keep_last: int) -> None:
+        self._keep_last, self._progress = keep_last, Progress()
         options = ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager((run / "checkpoints").resolve(), options=options)
 
     def save(self, progress: Progress, items: Mapping[str, Any]) -> None:
-        self._best_step = progress.best_step
+        self._progress = progress
         arrays = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
         arguments = ocp.args.Composite(progress=ocp.args.JsonSave(dataclasses.asdict(progress)), **arrays)
         self._manager.save(progress.step, args=arguments, force=True)
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         """Orbax's `PreservationPolicy`."""
-        steps, every = [checkpoint.step for checkpoint in checkpoints], self._settings.keep_every
-        kept = {*sorted(steps)[-self._settings.keep_last :], self._best_step}
-        return [step in kept or (every > 0 and step % every == 0) for step in steps]
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        kept = {*sorted(steps)[-self._keep_last :], self._progress.best_step, *self._progress.kept_steps}
+        return [step in kept for step in steps]
 
     def close(self) -> None:
         """Waits for the last save."""

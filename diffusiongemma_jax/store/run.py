@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import logging
 import platform
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -62,10 +63,8 @@ def read_record(folder: Path) -> RunRecord:
     try:
         settings = parse(Settings, {field.name: saved[field.name] for field in dataclasses.fields(Settings)})
         # A key that a later release adds takes its default here, and so is no difference on resuming.
-        model, sampler = (
-            parse(ModelConfig, settings.model, "model."),
-            parse(SamplerSettings, settings.sampler, "sampler."),
-        )
+        model = parse(ModelConfig, settings.model, "model.")
+        sampler = parse(SamplerSettings, settings.sampler, "sampler.")
         settings = dataclasses.replace(settings, model=dataclasses.asdict(model), sampler=dataclasses.asdict(sampler))
         stop_tokens, plain = tuple(saved["stop_tokens"]), saved["tokenizer"]["plain_text"]
         tokenizers: dict[str, Tokenizer] = {
@@ -120,6 +119,7 @@ def begin(folder: Path, record: RunRecord, step: int) -> None:
         log.info(f"train.steps grew from {before} to {steps}: warm-up and decay now stretch over {steps} steps.")
     _write_record(folder, record)
     if not step and isinstance(record.tokenizer, HubTokenizer):
+        shutil.rmtree(folder / "tokenizer", ignore_errors=True)
         record.tokenizer.save(folder / "tokenizer")
 
 
@@ -130,7 +130,9 @@ def _check_belongs(folder: Path, record: RunRecord) -> None:
         if folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
             raise UsageError(f"{folder} is not a run directory, and is not empty. Choose another --workdir.")
         return
-    if differences := _differences(read_record(folder), record):
+    differences, log_file = _differences(read_record(folder), record), folder / "metrics.jsonl"
+    # A run that died before its first step, as for want of memory, left nothing to protect.
+    if differences and (any(folder.glob("checkpoints/*")) or (log_file.exists() and log_file.stat().st_size)):
         listed = "; ".join(differences[:4]) + (f"; and {len(differences) - 4} more" if differences[4:] else "")
         raise UsageError(f"{folder} holds a different run: {listed}. Choose another --workdir, or undo the change.")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from diffusiongemma_jax.core.errors import UsageError, brief
-from diffusiongemma_jax.core.files import fingerprint_weights, read_json_object
+from diffusiongemma_jax.core.files import fingerprint_weights, read_json_object, user_path
 from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.core.settings import DataSettings, SamplerSettings
 from diffusiongemma_jax.hub import config as hub_config
@@ -36,7 +36,7 @@ class Source:
 
 def open_source(src: str | os.PathLike[str], averaged: bool = True) -> Source:
     name = os.fspath(src)
-    folder, selector = Path(name).expanduser(), None
+    folder, selector = user_path(name), None
     if not folder.exists() and "@" in folder.name:
         stem, _, selector = folder.name.rpartition("@")
         folder = folder.with_name(stem) if stem else folder.parent

@@ -13,7 +13,7 @@ class ExactMatch:
 
     def read(self, problem: Problem) -> Problem:
         if problem.answer is None:
-            raise ValueError("exact_match needs a response beside each prompt")
+            raise ValueError("exact_match needs a response, as text, beside each prompt")
         return problem
 
     def is_correct(self, problem: Problem, reply: str) -> bool:

@@ -4,6 +4,7 @@ import functools
 import math
 import random
 from dataclasses import dataclass
+from typing import Literal
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.registry import register
@@ -136,7 +137,7 @@ class Sudoku:
             raise ValueError(f"a {size}×{size} Sudoku has the digits 1 to {size}, and 0 or . for a blank: {puzzle!r}")
         if _has_repeats(puzzle):
             raise ValueError(f"the clues of {puzzle} repeat a digit in a row, a column or a box")
-        return Problem(puzzle, problem.answer)
+        return Problem(puzzle, problem.answer and "".join(problem.answer.split()))
 
     def is_correct(self, problem: Problem, reply: str) -> bool:
         """Checks the rules and the clues, never a stored answer: a puzzle from elsewhere may have several."""
@@ -152,7 +153,7 @@ class Sudoku:
 @register("task", "sudoku4")
 @dataclass(frozen=True)
 class Sudoku4(Sudoku):
-    size: int = 4
+    size: Literal[4] = 4
     min_blanks: int = bounded(4, at_least=1)
     max_blanks: int = bounded(11, at_least=1)
 
@@ -160,12 +161,12 @@ class Sudoku4(Sudoku):
 @register("task", "sudoku6")
 @dataclass(frozen=True)
 class Sudoku6(Sudoku):
-    pass
+    size: Literal[6] = 6
 
 
 @register("task", "sudoku9")
 @dataclass(frozen=True)
 class Sudoku9(Sudoku):
-    size: int = 9
+    size: Literal[9] = 9
     min_blanks: int = bounded(30, at_least=1)
     max_blanks: int = bounded(51, at_least=1)

@@ -9,10 +9,10 @@ import optax
 
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.schema import parse
-from diffusiongemma_jax.core.settings import SamplerSettings, Settings
+from diffusiongemma_jax.core.schema import check, parse
+from diffusiongemma_jax.core.settings import DType, SamplerSettings, Settings
 from diffusiongemma_jax.data.datasets import Dataset, DatasetBuilder
-from diffusiongemma_jax.hub.tokenizers import ByteTokenizer
+from diffusiongemma_jax.hub.tokenizers import ByteTokenizer, HubTokenizer
 from diffusiongemma_jax.model import Backend, ModelConfig, Transformer, init_params
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import bytes_per_device
@@ -54,7 +54,8 @@ def build_experiment(settings: Settings) -> Experiment:
             f"train.microbatches ({train.microbatches}) must divide train.batch_size ({train.batch_size})."
         )
     backend.check_divides("batch", train.batch_size // train.microbatches, "train.batch_size / train.microbatches")
-    model = Transformer(config, backend, resolve_dtype(train.dtype, backend.platform), train.remat)
+    dtype = resolve_dtype(train.dtype, backend.platform)
+    model = Transformer(config, backend, dtype, train.remat)
 
     objective = Sft(
         schedule=registry.build("schedule", noise.schedule, noise.schedule_args, "noise.schedule_args"),
@@ -82,8 +83,15 @@ def build_experiment(settings: Settings) -> Experiment:
             return source.read_params(trainer.abstract_state.weights)
         return init_params(model, jax.random.key(settings.seed))
 
-    resolved = dataclasses.replace(settings, model=dataclasses.asdict(config), sampler=dataclasses.asdict(sampler))
+    resolved = dataclasses.replace(
+        settings,
+        train=dataclasses.replace(train, dtype=check("train.dtype", dtype.name, DType)),
+        model=dataclasses.asdict(config),
+        sampler=dataclasses.asdict(sampler),
+    )
     fingerprints = {"data": dataset.fingerprint, **({"init": source.fingerprint()} if source else {})}
+    if isinstance(tokenizer, HubTokenizer):
+        fingerprints["init's tokenizer"] = tokenizer.fingerprint()
     fingerprints |= _part_fingerprints(settings, sampler)
     record = RunRecord(
         resolved, dataset.tokenizer, stop_tokens, fingerprints, bytes_per_device(trainer.abstract_state.weights)
@@ -112,7 +120,7 @@ def _check_context(dataset: Dataset, config: ModelConfig, sampler: SamplerSettin
         raise UsageError(
             f"Prompts of {layout.prompt_tokens} tokens and replies of {reply} pass "
             f"model.max_context={config.max_context}. "
-            "Raise it, or lower data.max_prompt_tokens, data.max_canvases or sampler.max_new_tokens."
+            "Raise it, or lower the lengths under data, or sampler.max_new_tokens."
         )
 
 

@@ -16,7 +16,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from diffusiongemma_jax.core.config import to_settings
-from diffusiongemma_jax.core.errors import NonFiniteError
+from diffusiongemma_jax.core.errors import NonFiniteError, UsageError
+from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.data.pipeline import batches
 from diffusiongemma_jax.model.weights import count_values
 from diffusiongemma_jax.objectives.objective import Metrics
@@ -36,7 +37,7 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str
 
     Ctrl-C and SIGTERM save a checkpoint and then raise KeyboardInterrupt.
     """
-    return run_experiment(build_experiment(to_settings(config)), Path(workdir).expanduser())
+    return run_experiment(build_experiment(to_settings(config)), user_path(workdir))
 
 
 def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
@@ -47,13 +48,21 @@ def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
         if saved and saved[-1] >= steps:
             log.info(f"{workdir} has already finished its {steps} steps. Raise --config.train.steps to go on.")
         else:
-            state, progress = _restore(experiment, workdir, saved[-1]) if saved else _start(experiment)
+            state, progress = _restore(experiment, workdir, saved[-1]) if saved else _start(experiment, workdir)
             run.begin(workdir, experiment.record, progress.step)
             _train_from(experiment, workdir, state, progress)
         return (read_metrics(workdir, steps) or [{"step": steps}])[-1]
 
 
-def _start(experiment: Experiment) -> tuple[TrainState, Progress]:
+def _start(experiment: Experiment, workdir: Path) -> tuple[TrainState, Progress]:
+    # A run that was killed before its first save starts again. One whose checkpoints were taken away must not.
+    steps, folder = experiment.record.settings.train.steps, workdir / "checkpoints"
+    logged = [row["step"] for row in read_metrics(workdir, steps)]
+    if logged and not any(folder.glob("*")) and (logged[-1] == steps or not folder.exists()):
+        raise UsageError(
+            f"{workdir} has a log up to step {logged[-1]}, but its checkpoints are missing. "
+            "Restore them, or choose another --workdir."
+        )
     backend, weights = experiment.trainer.model.backend, experiment.initial_weights()
     devices = backend.mesh.size if backend.mesh else 1
     log.info(f"Training {count_values(weights):,} parameters on {devices} × {backend.platform}.")
@@ -72,7 +81,7 @@ def _train_from(experiment: Experiment, workdir: Path, state: TrainState, progre
     options = settings.train
     with contextlib.ExitStack() as stack:
         interrupted = stack.enter_context(_interruptions())
-        saver = stack.enter_context(contextlib.closing(CheckpointWriter(workdir, options)))
+        saver = stack.enter_context(contextlib.closing(CheckpointWriter(workdir, options.keep_last)))
         writer = stack.enter_context(contextlib.closing(MetricWriter(workdir, progress.step)))
         bar = stack.enter_context(contextlib.closing(ProgressBar(progress.step, options.steps)))
         last_saved = progress.step
@@ -109,6 +118,8 @@ def _train_from(experiment: Experiment, workdir: Path, state: TrainState, progre
             scalars = report(step, metrics, state if evaluating else None)
             if evaluating and options.keep_best and rank(scalars) > progress.best_score:
                 progress, saving = dataclasses.replace(progress, best_step=step, best_score=rank(scalars)), True
+            if options.keep_every and step % options.keep_every == 0:
+                progress = dataclasses.replace(progress, kept_steps=(*progress.kept_steps, step))
             if saving:
                 saver.save(progress, {name: item for name, item in state._asdict().items() if item})
                 last_saved = step
