@@ -15,7 +15,7 @@ def get_config() -> ConfigDict:
     config.model.update(rope_theta=100.0, full_rope_theta=100.0, full_rope_fraction=1.0)
     config.model.update(canvas_length=37, max_context=512)  # 36 cells and EOS
     config.noise.times = "stratified"
-    config.noise.times_args.low = 0.6  # Lightly corrupted grids are too easy to teach much in so short a run.
+    config.noise.times_args.skew = 4.0  # Lightly corrupted grids are too easy to teach much in so short a run.
     config.optimizer.update(name="muon", learning_rate=0.02, schedule="linear", final_fraction=0.0, weight_decay=0.1)
     config.optimizer.args.beta = 0.9
     config.train.update(steps=1600, batch_size=16, eval_every=800, eval_examples=256, checkpoint_every=200)

@@ -49,12 +49,13 @@ def test_schedules_at_one_half():
 
 
 @pytest.mark.parametrize("name", registry.names("times"))
-def test_every_time_sampler_is_uniform_over_its_range(name):
-    sampler = registry.build("times", name, {"low": 0.2, "high": 0.7}, "")
+@pytest.mark.parametrize("skew", [1, 4])
+def test_every_time_sampler_has_its_density_over_its_range(name, skew):
+    sampler = registry.build("times", name, {"low": 0.2, "high": 0.7, "skew": skew}, "")
     times = np.asarray(
         jax.vmap(lambda key, index: sampler(key, index, 500))(jax.random.split(KEY, 500), jnp.arange(500))
     )
-    assert stats.kstest(times, stats.uniform(0.2, 0.5).cdf).pvalue > 0.001
+    assert stats.kstest(times, stats.beta(skew, 1, 0.2, 0.5).cdf).pvalue > 0.001
     assert (np.diff(times) >= 0).all() == (name == "stratified")
 
 

@@ -19,22 +19,26 @@ class TimeSampler(Protocol):
 @register("times", "uniform")
 @flax.struct.dataclass
 class UniformTimes:
-    """t ~ U[low, high]."""
+    """t ~ U[low, high]. A `skew` above 1 favours late times: the quantile u gives u^(1 / skew) of the range."""
 
     low: float = bounded(0.0, at_least=0, at_most=1)
     high: float = bounded(1.0, at_least=0, at_most=1)
+    skew: float = bounded(1.0, above=0)
 
     def __call__(self, key: PRNGKeyArray, index: Array, batch_size: Array) -> Array:
-        return self.low + (self.high - self.low) * jax.random.uniform(key)
+        return self._at_quantile(jax.random.uniform(key))
+
+    def _at_quantile(self, quantile: Array) -> Array:
+        return self.low + (self.high - self.low) * quantile ** (1 / self.skew)
 
 
 @register("times", "stratified")
 @flax.struct.dataclass
 class StratifiedTimes(UniformTimes):
-    """Each example draws from its own equal slice of [low, high], which lowers the variance of the loss."""
+    """Each example draws from its own equal slice of the quantiles, which lowers the variance of the loss."""
 
     def __call__(self, key: PRNGKeyArray, index: Array, batch_size: Array) -> Array:
-        return self.low + (self.high - self.low) * (index + jax.random.uniform(key)) / batch_size
+        return self._at_quantile((index + jax.random.uniform(key)) / batch_size)
 
 
 def uniform_noise(key: PRNGKeyArray, shape: tuple[int, ...], vocab_size: int) -> Int[Array, "..."]:
