@@ -2,7 +2,7 @@
 
     python3 run.py quickstart [FLAGS]   train a model to solve 6×6 Sudoku; FLAGS go to `diffusiongemma train`
     python3 run.py test [FLAGS]         all the tests, with PyTorch for the comparisons; FLAGS go to pytest
-    python3 run.py fast-test [FLAGS]    the tests that neither train nor need PyTorch
+    python3 run.py fast-test [FLAGS]    the quicker tests, which do not need PyTorch
     python3 run.py lint                 ruff and mypy
 
 The environment is `.venv`, or the folder that DIFFUSIONGEMMA_VENV names.

@@ -11,7 +11,7 @@ import pytest
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.cli.display import printable
 from diffusiongemma_jax.cli.main import COMMANDS
-from diffusiongemma_jax.core.config import config_names, override, to_settings
+from diffusiongemma_jax.core.config import apply_overrides, config_names, to_settings
 from diffusiongemma_jax.core.schema import flatten
 from diffusiongemma_jax.core.settings import SamplerSettings, Settings
 from diffusiongemma_jax.model import ModelConfig
@@ -67,7 +67,7 @@ def test_imports_point_one_way():
         (["--config=sft"], "--config.data.path"),
         (["--config=sft", "--config.data.path=missing.csv"], "Cannot read missing.csv"),
         (["--config.init=./missing"], "no checkpoint at"),
-        (["--config.data.task=sudoku9"], "size must be 9, not 6"),
+        (["--config.data.task=sudoku9", "--config.data.task_args.size=6"], "size must be 9, not 6"),
         (["--config=sudoku4", '--config.data.task_args={"max_blanks": 20}'], "A Sudoku of size 4"),
         (["--config.init=~nobody-at-all/run"], "no checkpoint at"),
         (["--steps=3"], "Unknown flag '--steps'"),
@@ -98,17 +98,19 @@ def test_a_config_file_takes_an_argument_and_its_references_follow_overrides(cli
         "    return config\n"
     )
     config = dg.load_config(f"{path}:7")
-    for key, text in {
-        "train.steps": "2e3",
-        "train.remat": "true",
-        "data.path": "007",
-        "model.layer_types": "['full']",
-    }.items():
-        override(config, key, text)
+    overrides = {"train.steps": "2e3", "train.remat": "true", "data.path": "007", "model.layer_types": "['full']"}
+    apply_overrides(config, list(overrides.items()))
     settings = to_settings(config)
     assert (settings.seed, settings.train.eval_every, settings.train.remat, settings.data.path) == (7, 500, True, "007")
     assert list(settings.model["layer_types"]) == ["full"]
     cli.refuses("train", f"--config={path}:x", saying="mine.py, line 4: ValueError")
+
+
+def test_choosing_another_part_drops_the_old_ones_arguments():
+    config = dg.load_config("sudoku6")
+    apply_overrides(config, [("optimizer.args.b1", "0.8"), ("optimizer.name", "adamw"), ("noise.times", "stratified")])
+    settings = to_settings(config)
+    assert (settings.optimizer.args, settings.noise.times_args) == ({"b1": 0.8}, {"skew": 4.0})
 
 
 @pytest.mark.parametrize("name", [name for name in config_names() if name != "sft"])

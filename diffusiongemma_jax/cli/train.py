@@ -6,7 +6,7 @@ from pathlib import Path
 from absl import flags
 
 from diffusiongemma_jax.cli.arguments import Command, Overrides
-from diffusiongemma_jax.core.config import config_names, load_config, override, to_settings
+from diffusiongemma_jax.core.config import apply_overrides, config_names, load_config, to_settings
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import user_path
 
@@ -20,8 +20,7 @@ def _define(values: flags.FlagValues) -> None:
 
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     config = load_config(values.config)
-    for key, text in overrides:
-        override(config, key, text)
+    apply_overrides(config, overrides)
     settings = to_settings(config)
     if values.workdir is not None and (not values.workdir or "://" in values.workdir):
         raise UsageError(f"--workdir must be a path on a mounted file system, not {values.workdir!r}.")

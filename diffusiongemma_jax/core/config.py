@@ -6,7 +6,7 @@ import importlib
 import json
 import pkgutil
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -17,6 +17,10 @@ from diffusiongemma_jax.core.schema import check, flatten, parse
 from diffusiongemma_jax.core.settings import Settings
 
 _PACKAGE = "diffusiongemma_jax.configs"
+_ARGUMENTS_OF = {
+    "optimizer.name": "optimizer.args",
+    **{key: f"{key}_args" for key in ("data.task", "noise.schedule", "noise.times", "sampler.accept", "sampler.stop")},
+}
 
 
 def config_names() -> list[str]:
@@ -39,14 +43,27 @@ def load_config(name: str) -> ConfigDict:
     return config
 
 
-def override(config: ConfigDict, key: str, text: str) -> None:
-    """Applies `--config.KEY=TEXT`, reading the text as the key's type."""
+def apply_overrides(config: ConfigDict, overrides: Sequence[tuple[str, str]]) -> None:
+    """Applies each `--config.KEY=TEXT`. Choosing another part drops the arguments that the config gave the old one."""
+    current = flatten(config.to_dict())
+    for key, text in overrides:
+        if key in _ARGUMENTS_OF and current.get(key) != text:
+            _set(config, _ARGUMENTS_OF[key], ConfigDict())
+    for key, text in overrides:
+        _override(config, key, text)
+
+
+def _override(config: ConfigDict, key: str, text: str) -> None:
     hint = _type_of(key)
     value = check(key, text if hint is str else read_value(text), hint)
     if isinstance(value, dict):  # It adds to a group's keys, and leaves the others as they are.
         for name, item in value.items():
-            override(config, f"{key}.{name}", repr(item))
-        return
+            _override(config, f"{key}.{name}", repr(item))
+    else:
+        _set(config, key, value)
+
+
+def _set(config: ConfigDict, key: str, value: Any) -> None:
     *parents, leaf = key.split(".")
     with config.unlocked(), config.ignore_type():
         node = config

@@ -1,0 +1,35 @@
+"""Run directories of every released format still open whole. Never regenerate the ones under formats/."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import diffusiongemma_jax as dg
+from diffusiongemma_jax.core.settings import Settings
+from tests.support import metrics_of
+
+V1 = Path(__file__).parent / "formats" / "v1"
+
+
+@pytest.mark.parametrize(
+    ("averaged", "expected"), [(True, [2.3654, 1.4073, 1.1540, 0.6292]), (False, [2.4258, 1.5089, 1.2521, 0.7392])]
+)
+def test_version_1_gives_the_logits_that_it_gave(averaged, expected):
+    lm = dg.load(f"{V1}@best", averaged=averaged)
+    logits = lm.decoder_logits(lm.tokenizer.prompt("0140432014020000"), [53] * 17)
+    np.testing.assert_allclose(logits[0, 53:57], expected, atol=1e-3)
+
+
+def test_version_1_resumes(tmp_path):
+    run = shutil.copytree(V1, tmp_path / "run")
+    saved = json.loads((run / "config.json").read_text())
+    config = {field.name: saved[field.name] for field in dataclasses.fields(Settings) if field.name in saved}
+    config["train"]["steps"] = 6
+    dg.train(config, run)
+    rows = metrics_of(run)
+    assert rows[:3] == metrics_of(V1) and [row["step"] for row in rows[3:]] == [4, 5, 6]
+    assert rows[-1]["heldout/loss"] < rows[2]["heldout/loss"]
