@@ -42,7 +42,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_params(folder: Path, template: Params) -> Params:
     """Weights with the shapes, types and shardings of `template`. Every header is checked before any is read."""
-    stored = _read_headers(weight_files(folder))
+    stored = read_headers(folder)
     wanted = flatten_dict(template, sep="/")
     locations = {path: locate(path, weight.shape) for path, weight in wanted.items()}
     _check_match(folder, stored, list(locations.values()))
@@ -50,9 +50,9 @@ def read_params(folder: Path, template: Params) -> Params:
     return unflatten_dict(params, sep="/")
 
 
-def _read_headers(files: list[Path]) -> dict[str, _Stored]:
+def read_headers(folder: Path) -> dict[str, _Stored]:
     stored = {}
-    for file in files:
+    for file in weight_files(folder):
         try:
             with safetensors.safe_open(file, "numpy") as tensors:
                 for name in tensors.keys():  # noqa: SIM118 (not a dict)

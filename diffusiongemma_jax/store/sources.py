@@ -53,7 +53,9 @@ def open_source(src: str | os.PathLike[str], averaged: bool = True) -> Source:
         return _open_run(folder, selector, averaged)
     if selector is not None:
         raise UsageError(f"{folder} is a Hugging Face folder, which has no steps. Leave out @{selector}.")
-    return _open_hugging_face(folder, lambda: folder)
+    source = _open_hugging_face(folder, lambda: folder)
+    tensors.read_headers(folder)  # A missing or truncated file is refused before data is read or a workdir made.
+    return source
 
 
 def _open_hugging_face(folder: Path, with_weights: Callable[[], Path]) -> Source:
