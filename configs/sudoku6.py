@@ -18,5 +18,5 @@ def get_config() -> ConfigDict:
     config.noise.times_args.skew = 4.0  # Lightly corrupted grids are too easy to teach much in so short a run.
     config.optimizer.update(name="muon", learning_rate=0.02, schedule="linear", final_fraction=0.0, weight_decay=0.1)
     config.optimizer.args.beta = 0.9
-    config.train.update(steps=1600, batch_size=16, eval_every=800, eval_examples=256, checkpoint_every=200)
+    config.train.update(steps=1300, batch_size=16, eval_every=650, eval_examples=256, checkpoint_every=200)
     return config
