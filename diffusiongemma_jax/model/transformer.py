@@ -37,6 +37,8 @@ class Transformer(Weighted):
         chex.assert_rank(block.tokens, 2)
         chex.assert_equal_shape([block.tokens, block.positions, block.anchors])
         table = self.weight("embedding", (config.vocab_size, config.width), ("vocab", "width"), config.width**-0.5)
+        # Whole rows, as the head needs too. XLA can turn a sharded width into a sharded batch only by replicating.
+        table = self.backend.constrain(table, "vocab")
         x = (table[block.tokens].astype(jnp.float32) * config.width**0.5).astype(self.dtype)
         if block.conditioning is not None:
             chex.assert_equal_shape([x, block.conditioning])
