@@ -10,15 +10,27 @@ if TYPE_CHECKING:
     from diffusiongemma_jax.core.config import load_config
     from diffusiongemma_jax.lm import LanguageModel, load
     from diffusiongemma_jax.sampling.outputs import Output
+    from diffusiongemma_jax.store.export import export
     from diffusiongemma_jax.training.loop import train
 
 __version__ = "0.1.0"
-__all__ = ["LanguageModel", "NonFiniteError", "Output", "UsageError", "load", "load_config", "register", "train"]
+__all__ = [
+    "LanguageModel",
+    "NonFiniteError",
+    "Output",
+    "UsageError",
+    "export",
+    "load",
+    "load_config",
+    "register",
+    "train",
+]
 
 # Resolved on first use, so that `--help` imports no JAX.
 _LAZY = {
     "LanguageModel": "lm",
     "Output": "sampling.outputs",
+    "export": "store.export",
     "load": "lm",
     "load_config": "core.config",
     "train": "training.loop",

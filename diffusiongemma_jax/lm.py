@@ -14,8 +14,9 @@ from jaxtyping import Array, Float
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import check, parse
 from diffusiongemma_jax.core.settings import MeshSettings, SamplerSettings
+from diffusiongemma_jax.hub.byte_tokenizer import Messages
 from diffusiongemma_jax.hub.prompts import checked_ids, encode_prompts
-from diffusiongemma_jax.hub.tokenizers import Messages, Tokenizer
+from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.kernels.dot import dot
 from diffusiongemma_jax.model import Backend, Block, ModelConfig, Transformer, abstract_params
 from diffusiongemma_jax.model.transformer import Params
@@ -31,14 +32,20 @@ Prompt = str | Messages | Tokens
 
 
 def load(
-    src: str | os.PathLike[str], dtype: str = "auto", *, mesh: Mapping[str, int] | None = None, averaged: bool = True
+    src: str | os.PathLike[str],
+    dtype: str = "auto",
+    *,
+    mesh: Mapping[str, int] | None = None,
+    averaged: bool = True,
+    base: str | os.PathLike[str] | None = None,
 ) -> "LanguageModel":
     """Opens a run directory (`DIR`, `DIR@STEP`, `DIR@best`), a Hugging Face folder or a hub id.
 
     `dtype` is `float32`, `bfloat16`, or `auto` for the faster here. `mesh` gives the sizes of the `data`, `fsdp`,
     `tensor` and `expert` axes, each 1 by default. A run that kept averaged weights gives those, unless told not to.
+    `base` says where a LoRA run's base is now, if it has moved.
     """
-    return from_source(open_source(src, averaged), dtype, mesh)
+    return from_source(open_source(src, averaged, base), dtype, mesh)
 
 
 def from_source(source: Source, dtype: str, mesh: Mapping[str, int] | None) -> "LanguageModel":

@@ -1,18 +1,28 @@
 """Results for people to read."""
 
 import math
+import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diffusiongemma_jax.tasks.sudoku import BOXES
 
+_MOST_SHOWN = 4000  # characters of a document
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
     """Spells out control characters, so that a model's text cannot drive the terminal."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def print_example(title: str, prompt: str, supervised: str) -> None:
+    """The supervised span is between ⟦ and ⟧, and in colour on a terminal."""
+    shown = supervised if len(supervised) <= _MOST_SHOWN else f"{supervised[: _MOST_SHOWN - 200]} … {supervised[-200:]}"
+    colour, plain = ("\x1b[32m", "\x1b[0m") if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else ("", "")
+    print(f"── {printable(title)}\n{printable(prompt)}{colour}⟦{printable(shown)}⟧{plain}\n")
 
 
 def scores_table(scores: Mapping[str, Any]) -> str:

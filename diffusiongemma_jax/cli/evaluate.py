@@ -65,7 +65,7 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     from diffusiongemma_jax.evaluation.scores import evaluate
     from diffusiongemma_jax.store.sources import open_source
 
-    source = open_source(values.checkpoint, values.averaged)
+    source = open_source(values.checkpoint, values.averaged, values.base)
     task = _task(values, source.data)
     problems = _problems(values, task)
     lm, options = generation_flags.load(source, values, [problem.prompt for problem in problems])

@@ -36,6 +36,9 @@ _MESH_AXES = [field.name for field in dataclasses.fields(MeshSettings)]
 def define_checkpoint(values: flags.FlagValues) -> None:
     text = "A run directory (DIR, DIR@STEP or DIR@best), a Hugging Face folder, or a hub id."
     flags.DEFINE_string("checkpoint", None, text, flag_values=values)
+    flags.DEFINE_string("base", None, "Where a LoRA run's base is now, if it has moved.", flag_values=values)
+    text = "Use a run's averaged weights if it has them; --noaveraged does not."
+    flags.DEFINE_boolean("averaged", True, text, flag_values=values)
 
 
 def define(values: flags.FlagValues) -> None:
@@ -48,9 +51,6 @@ def define(values: flags.FlagValues) -> None:
     )
     flags.DEFINE_string(
         "dtype", "auto", "float32, bfloat16, or auto (the default) for the faster here.", flag_values=values
-    )
-    flags.DEFINE_boolean(
-        "averaged", True, "Use a run's averaged weights if it has them; --noaveraged does not.", flag_values=values
     )
     for axis in _MESH_AXES:
         flags.DEFINE_integer(f"mesh.{axis}", 1, f"Devices along the {axis} axis (default 1).", flag_values=values)

@@ -7,12 +7,18 @@ import sys
 from collections.abc import Sequence
 
 from diffusiongemma_jax import __version__
-from diffusiongemma_jax.cli import evaluate, sample, train
+from diffusiongemma_jax.cli import data, evaluate, export, sample, train
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.cli.arguments import Command
 from diffusiongemma_jax.core.errors import NonFiniteError, UsageError, brief, unknown
 
-COMMANDS: dict[str, Command] = {"train": train.COMMAND, "sample": sample.COMMAND, "eval": evaluate.COMMAND}
+COMMANDS: dict[str, Command] = {
+    "train": train.COMMAND,
+    "sample": sample.COMMAND,
+    "eval": evaluate.COMMAND,
+    "data": data.COMMAND,
+    "export": export.COMMAND,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

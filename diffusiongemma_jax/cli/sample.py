@@ -36,7 +36,7 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
 
     from diffusiongemma_jax.store.sources import open_source
 
-    lm, options = generation_flags.load(open_source(values.checkpoint, values.averaged), values, prompts)
+    lm, options = generation_flags.load(open_source(values.checkpoint, values.averaged, values.base), values, prompts)
     outputs, timing = lm.generate_timed(prompts, **options)
 
     for prompt, output in zip(prompts, outputs, strict=True):

@@ -4,9 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
+import jax.numpy as jnp
+
 from diffusiongemma_jax.cli.arguments import command_line
 from diffusiongemma_jax.cli.display import print_sudoku_steps, printable
 from diffusiongemma_jax.lm import LanguageModel, make_generator
+from diffusiongemma_jax.model import abstract_params
 from diffusiongemma_jax.store.sources import open_source
 from diffusiongemma_jax.tasks import Problem, Sudoku
 from diffusiongemma_jax.training.experiment import Experiment
@@ -18,9 +21,9 @@ def show_result(experiment: Experiment, workdir: Path, metrics: Mapping[str, flo
     dataset, record = experiment.dataset, experiment.record
     checkpoint = f"--checkpoint={workdir}"
     if isinstance(dataset.task, Sudoku) and dataset.problems:
-        # Training's own model and batch size, whose sampler is compiled already.
-        weights = open_source(workdir).read_params(experiment.trainer.abstract_state.weights)
-        lm = LanguageModel(experiment.trainer.model, weights, record.tokenizer, record.stop_tokens, experiment.sampler)
+        model = experiment.trainer.model  # Training's own model and batch size, whose sampler is compiled.
+        weights = open_source(workdir).read_params(abstract_params(model, model.dtype if record.base else jnp.float32))
+        lm = LanguageModel(model, weights, record.tokenizer, record.stop_tokens, experiment.sampler)
         rows = record.settings.train.batch_size // record.settings.train.microbatches
         _show_sudoku(lm, dataset.task, max(dataset.problems, key=lambda problem: problem.prompt.count("0")), rows)
     if "heldout/accuracy" in metrics:
@@ -30,19 +33,19 @@ def show_result(experiment: Experiment, workdir: Path, metrics: Mapping[str, flo
         )
     elif "heldout/loss" in metrics:
         print(f"Held-out loss: {metrics['heldout/loss']:.3f} denoising, {metrics['heldout/encoder_loss']:.3f} AR.")
-    if dataset.task is not None and not record.settings.data.path:
+    if dataset.task is not None and not (record.settings.data.path or record.settings.data.sources):
         following = command_line("eval", checkpoint, f"--task={record.settings.data.task}")
     else:
-        following = command_line(
-            "sample", checkpoint, f"--prompt={dataset.problems[0].prompt if dataset.problems else 'The '}"
-        )
+        prompts = [problem.prompt for problem in dataset.problems if isinstance(problem.prompt, str)]
+        usual = "Once upon a time" if record.tokenizer.plain else "Hello"
+        following = command_line("sample", checkpoint, f"--prompt={prompts[0] if prompts else usual}")
     print(f"\nThe run is in {workdir}. Next, try:\n  {printable(following)}")
 
 
 def _show_sudoku(lm: LanguageModel, task: Sudoku, problem: Problem, rows: int) -> None:
     assert lm.tokenizer is not None
-    if lm.config.canvas_length <= len(problem.prompt):
-        return  # The grid spans several canvases, so one canvas would show only a part.
+    if not len(lm.tokenizer.document(problem.prompt)) == len(problem.prompt) < lm.config.canvas_length:
+        return  # The picture needs one token a cell, and the whole grid in one canvas.
     settings = dataclasses.replace(lm.sampler_defaults, mode="diffusion")
     generator = make_generator(dataclasses.replace(lm, sampler_defaults=settings), 0, {})
     frames = list(generator.first_canvas_frames(lm.tokenizer.prompt(problem.prompt), rows))

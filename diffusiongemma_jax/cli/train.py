@@ -5,23 +5,20 @@ from pathlib import Path
 
 from absl import flags
 
+from diffusiongemma_jax.cli import config_flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides
-from diffusiongemma_jax.core.config import apply_overrides, config_names, load_config, to_settings
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import user_path
 
 
 def _define(values: flags.FlagValues) -> None:
-    text = f"{', '.join(config_names())}, or FILE.py. Change any of its keys with --config.KEY=VALUE."
-    flags.DEFINE_string("config", None, text, flag_values=values)
+    config_flags.define(values)
     text = "The run directory (default runs/NAME, after the config). The same command resumes it."
     flags.DEFINE_string("workdir", None, text, flag_values=values)
 
 
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
-    config = load_config(values.config)
-    apply_overrides(config, overrides)
-    settings = to_settings(config)
+    settings = config_flags.settings(values, overrides)
     if values.workdir is not None and (not values.workdir or "://" in values.workdir):
         raise UsageError(f"--workdir must be a path on a mounted file system, not {values.workdir!r}.")
     workdir = user_path(values.workdir or Path("runs") / Path(values.config.partition(".py:")[0]).stem)

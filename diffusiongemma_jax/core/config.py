@@ -46,6 +46,11 @@ def load_config(name: str) -> ConfigDict:
 def apply_overrides(config: ConfigDict, overrides: Sequence[tuple[str, str]]) -> None:
     """Applies each `--config.KEY=TEXT`. Choosing another part drops the arguments that the config gave the old one."""
     current = flatten(config.to_dict())
+    if "train.steps" in dict(overrides):
+        if "train.tokens" in dict(overrides):
+            raise UsageError("train.steps and train.tokens both say how long to train. Give one.")
+        if current.get("train.tokens"):
+            _set(config, "train.tokens", 0.0)
     for key, text in overrides:
         if key in _ARGUMENTS_OF and current.get(key) != text:
             _set(config, _ARGUMENTS_OF[key], ConfigDict())
@@ -56,6 +61,8 @@ def apply_overrides(config: ConfigDict, overrides: Sequence[tuple[str, str]]) ->
 def _override(config: ConfigDict, key: str, text: str) -> None:
     hint = _type_of(key)
     value = check(key, text if hint is str else read_value(text), hint)
+    if isinstance(value, tuple):  # A config holds plain values only.
+        value = tuple(dataclasses.asdict(item) if hasattr(item, "__dataclass_fields__") else item for item in value)
     if isinstance(value, dict):  # It adds to a group's keys, and leaves the others as they are.
         for name, item in value.items():
             _override(config, f"{key}.{name}", repr(item))

@@ -1,5 +1,6 @@
 """Small file operations that every store needs to get right."""
 
+import errno
 import hashlib
 import json
 import os
@@ -16,6 +17,13 @@ _SAMPLES = 1024
 def user_path(text: str | os.PathLike[str]) -> Path:
     """Expands `~`, which a shell leaves alone in `--flag=~/x`. Unlike pathlib, it lets an unknown user pass."""
     return Path(os.path.expanduser(text))
+
+
+def cache_folder(name: str) -> Path:
+    root = user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    if root.parts[0] == "~":
+        raise OSError(errno.ENOENT, "There is no home folder")
+    return root / "diffusiongemma-jax" / name
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

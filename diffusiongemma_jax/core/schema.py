@@ -60,6 +60,8 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
             raise UsageError(f"{key} must be {' or '.join(map(str, arguments))}, not {value!r}.")
         return arguments[arguments.index(value)]
     if origin is tuple:
+        if isinstance(value, str) and typing.get_origin(arguments[0]) is Literal:  # As in --flag=attention,mlp.
+            value = [word.strip() for word in value.split(",") if word.strip()]
         if not isinstance(value, list | tuple):
             raise UsageError(f"{key} must be a list, not {value!r}.")
         return tuple(_convert(key, item, arguments[0]) for item in value)

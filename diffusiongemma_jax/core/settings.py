@@ -22,6 +22,15 @@ class MeshSettings:
 
 
 @dataclass(frozen=True)
+class SourceSettings:
+    path: str
+    weight: float = bounded(1.0, above=0)
+    prompt_column: str = ""
+    response_column: str = ""
+    text_column: str = ""
+
+
+@dataclass(frozen=True)
 class DataSettings:
     path: str = ""
     task: str = ""
@@ -29,11 +38,25 @@ class DataSettings:
     exclude: str = ""
     prompt_column: str = ""
     response_column: str = ""
-    max_prompt_tokens: int = bounded(512, at_least=1)
-    max_canvases: int = bounded(8, at_least=1)
+    max_prompt_tokens: int = bounded(512, at_least=0)  # 0 is automatic, here and below
+    max_canvases: int = bounded(8, at_least=0)
     text_prompt_tokens: int = bounded(64, at_least=1)
     text_canvases: int = bounded(4, at_least=1)
     heldout_fraction: float = bounded(0.05, at_least=0, below=1)
+    text_column: str = ""
+    sources: tuple[SourceSettings, ...] = ()
+    cache: str = ""  # where token files are kept; by default, in the user's cache folder
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    rank: int = bounded(0, at_least=0)  # 0 trains the weights themselves
+    alpha: float = bounded(0.0, at_least=0)  # 0 is the rank
+    targets: tuple[Literal["attention", "mlp", "experts"], ...] = ("attention", "mlp", "experts")
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha and self.rank else 1.0
 
 
 @dataclass(frozen=True)
@@ -77,6 +100,8 @@ class TrainSettings:
     keep_last: int = bounded(2, at_least=1)
     keep_every: int = bounded(0, at_least=0)
     keep_best: bool = True
+    tokens: float = bounded(0.0, at_least=0)  # above 0, decides `steps`; a float, so that 2e10 is allowed
+    freeze: tuple[Literal["router", "experts", "attention", "mlp", "embedding"], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -111,3 +136,6 @@ class Settings:
     train: TrainSettings = field(default_factory=TrainSettings)
     sampler: dict[str, Any] = field(default_factory=dict)  # keys of SamplerSettings, likewise
     mesh: MeshSettings = field(default_factory=MeshSettings)
+    lora: LoraSettings = field(default_factory=LoraSettings)
+    base: str = ""  # where the base of a LoRA `init` is now
+    init_weights: bool = True  # False takes only the shape and the tokenizer from `init`

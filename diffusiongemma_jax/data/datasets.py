@@ -1,197 +1,172 @@
-"""Training and held-out examples from a task's generator, from records, or from plain text."""
+"""Training and held-out rows from a task's generator, or from any mix of records and corpora."""
 
+import functools
 import hashlib
 import json
-import logging
-import random
-from collections import Counter
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
-
-import numpy as np
 
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.settings import DataSettings
-from diffusiongemma_jax.data.batches import Example, Layout
-from diffusiongemma_jax.data.records import Columns, Record, holds_records, parse_records, read_problems
-from diffusiongemma_jax.data.text_files import read_text
+from diffusiongemma_jax.core.files import cache_folder, user_path
+from diffusiongemma_jax.core.settings import DataSettings, SourceSettings
+from diffusiongemma_jax.data.batches import Layout, Row
+from diffusiongemma_jax.data.corpus import corpus_rows
+from diffusiongemma_jax.data.encoding import Encoder
+from diffusiongemma_jax.data.files import find_files
+from diffusiongemma_jax.data.generated import generated_rows
+from diffusiongemma_jax.data.pairs import heldout_topics, pair_rows
+from diffusiongemma_jax.data.parts import Part, Rows
+from diffusiongemma_jax.data.records import Columns, read_problems
+from diffusiongemma_jax.data.token_cache import Tokens, token_file
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
+from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.tasks import GeneratedTask, Problem, Task
-from diffusiongemma_jax.tasks.task import heldout_problems, nth_problem
 
-_GENERATED_EXAMPLES = 2**31 - 1
-_SIZING_EXAMPLES = 256
 _TEXT_KEYS = ("text_prompt_tokens", "text_canvases")
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Examples:
-    """A Grain data source whose examples are made when they are asked for."""
-
-    count: int
-    make: Callable[[int], Example]
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, index: int) -> Example:
-        return self.make(index)
+_COLUMN_KEYS = ("prompt_column", "response_column", "text_column")
+_AUTOMATIC_PROMPT_TOKENS, _AUTOMATIC_REPLY_TOKENS = 1024, 2048
 
 
 class Dataset(NamedTuple):
-    train: Examples
-    heldout: list[Example]
+    sources: Sequence[Rows]
+    weights: Sequence[float]  # each source's share of the rows
+    tokens_per_row: float  # supervised ones, on average
+    heldout: list[Row]
     layout: Layout
     tokenizer: Tokenizer
-    fingerprint: str  # of the content, so that the file may move
-    task: Task | None = None
-    problems: Sequence[Problem] = ()  # the held-out ones, for `task` to score
+    fingerprint: str  # of the content, so that the files may move
+    task: Task | None
+    problems: Sequence[Problem]  # the held-out ones, for `task` to score
 
 
 @dataclass(frozen=True)
 class DatasetBuilder:
     settings: DataSettings
     tokenizer: Tokenizer
-    canvas_length: int
-    eos: int
+    model: ModelConfig
     heldout_count: int
     seed: int
 
     def build(self) -> Dataset:
+        return self._from_files() if self.sources else self._generated()
+
+    @functools.cached_property
+    def task(self) -> Task | None:
         data = self.settings
-        task = registry.build("task", data.task, data.task_args, "data.task_args") if data.task else None
-        if task is None:
+        if not data.task:
             self._refuse_idle("without data.task", "task_args")
-        if not data.path:
-            if not isinstance(task, GeneratedTask):
-                raise UsageError("There is nothing to train on. Give a file with --config.data.path=FILE.")
-            self._refuse_idle("to generated problems", "heldout_fraction", *_TEXT_KEYS)
-            return self._generated(task)
-        self._refuse_idle("to a file of your own", "exclude")
-        text = read_text(data.path)
-        if holds_records(text, data.path) or data.prompt_column or data.response_column:
-            self._refuse_idle("to records", *_TEXT_KEYS)
-            columns = Columns(data.prompt_column, data.response_column, needs_response=True)
-            return self._from_records(parse_records(text, data.path, columns), task)
-        self._refuse_idle("to plain text", "task", "max_prompt_tokens", "max_canvases")
-        return self._from_text(text)
+        return registry.build("task", data.task, data.task_args, "data.task_args") if data.task else None
+
+    @functools.cached_property
+    def sources(self) -> Sequence[SourceSettings]:
+        data = self.settings
+        if data.sources:
+            self._refuse_idle("beside data.sources, whose entries have their own", "path", *_COLUMN_KEYS)
+        single = [SourceSettings(data.path, 1.0, *(getattr(data, key) for key in _COLUMN_KEYS))] if data.path else []
+        return data.sources or single
+
+    @property
+    def limits(self) -> Layout:
+        """The longest prompt and reply. A setting of 0 takes what is usual, or half the context if that is less."""
+        data, size, half = self.settings, self.model.canvas_length, self.model.max_context // 2
+        canvases = data.max_canvases or max(1, min(_AUTOMATIC_REPLY_TOKENS, half) // size)
+        prompt_tokens = data.max_prompt_tokens or min(_AUTOMATIC_PROMPT_TOKENS, half)
+        return Layout(prompt_tokens, canvases, size, self.tokenizer.stop_tokens[0])
+
+    def encoder(self, source: SourceSettings) -> Encoder:
+        if source.text_column and (source.prompt_column or source.response_column):
+            raise UsageError("text_column is for documents, and prompt_column and response_column for records. Choose.")
+        return Encoder(
+            self.tokenizer, Columns(source.prompt_column, source.response_column, True, source.text_column), self.task
+        )
 
     def _refuse_idle(self, where: str, *keys: str) -> None:
         for key in keys:
-            if getattr(self.settings, key) != getattr(DataSettings(), key):
+            if (value := getattr(self.settings, key)) and value != getattr(DataSettings(), key):
                 raise UsageError(f"data.{key} does not apply {where}. Leave it at its default.")
 
-    def _generated(self, task: GeneratedTask) -> Dataset:
-        data, tokenizer = self.settings, self.tokenizer.for_plain_text(False)
-        listed = (
-            read_problems(data.exclude, task, Columns(data.prompt_column, data.response_column)) if data.exclude else []
-        )
-        excluded = {problem.prompt for problem in listed}
+    def _generated(self) -> Dataset:
+        data, task, tokenizer = self.settings, self.task, self.tokenizer.for_plain_text(False)
+        if not isinstance(task, GeneratedTask):
+            raise UsageError("There is nothing to train on. Give a file with --config.data.path=FILE.")
+        self._refuse_idle("to generated problems", "heldout_fraction", "text_column", *_TEXT_KEYS)
+        columns = Columns(data.prompt_column, data.response_column)
+        excluded = {problem.prompt for problem in read_problems(data.exclude, task, columns)} if data.exclude else set()
+        part = generated_rows(task, tokenizer, self.limits, excluded, self.heldout_count, self.seed)
+        return self._combine([part], [1.0], tokenizer, _digest(sorted(excluded)))
 
-        def generate(index: int) -> Example:
-            return _tokenise(tokenizer, nth_problem(task, "train", index, self.seed, excluded))
+    def _from_files(self) -> Dataset:
+        data = self.settings
+        self._refuse_idle("to a file of your own", "exclude")
+        tokenised = [self._tokenise(source) for source in self.sources]
+        records = [tokens for tokens in tokenised if not tokens.files[0].holds_documents]
+        if not records:
+            self._refuse_idle("to plain text", "task", "max_prompt_tokens", "max_canvases")
+        elif len(records) == len(tokenised):
+            self._refuse_idle("to records", *_TEXT_KEYS)
+        held = heldout_topics(records, self.limits, data.heldout_fraction, self.heldout_count)
 
-        # A generator's lengths are unknown. If a sample shows one length, that is the shape; if not, the limits are.
-        sample = [generate(index) for index in range(_SIZING_EXAMPLES)]
-        layout = self._layout(sample)
-        if len({len(example.prompt) for example in sample}) > 1:
-            layout = layout._replace(prompt_tokens=data.max_prompt_tokens)
-        if len({len(example.reply) for example in sample}) > 1:
-            layout = layout._replace(canvases=data.max_canvases)
+        def part(source: SourceSettings, tokens: Tokens) -> Part:
+            if tokens in records:
+                return pair_rows(source.path, tokens, self.encoder(source), self.limits, held, self._cache)
+            limits = self.limits._replace(prompt_tokens=data.text_prompt_tokens, canvases=data.text_canvases)
+            opening, most = self.tokenizer.for_plain_text(True).prompt(""), -(-self.heldout_count // len(tokenised))
+            return corpus_rows(
+                source.path, tokens, limits, opening, data.heldout_fraction, most, self.seed, self._cache
+            )
 
-        def checked(example: Example) -> Example:
-            if len(example.prompt) > layout.prompt_tokens or len(example.reply) > layout.canvases * self.canvas_length:
+        weights = [source.weight / sum(other.weight for other in self.sources) for source in self.sources]
+        fingerprint = _digest([[[file.fingerprint for file in tokens.files] for tokens in tokenised], weights])
+        parts = list(map(part, self.sources, tokenised))
+        return self._combine(parts, weights, self.tokenizer.for_plain_text(not records), fingerprint)
+
+    def _tokenise(self, source: SourceSettings) -> Tokens:
+        data, encoder = self.settings, self.encoder(source)
+        task = [data.task, data.task_args, registry.source_fingerprint("task", data.task)] if data.task else None
+        rules = json.dumps([self.tokenizer.cache_key(), repr(encoder.columns), task])
+        files = []
+        for name in find_files(source.path):
+            files.append(file := token_file(name, encoder, rules, self._cache))
+            if file.holds_documents != files[0].holds_documents:
+                text, records = (one.file for one in sorted((files[0], file), key=lambda one: not one.holds_documents))
                 raise UsageError(
-                    f"{data.task} made a prompt of {len(example.prompt)} tokens and a reply of {len(example.reply)}, "
-                    f"which pass {layout.prompt_tokens} and {layout.canvases * self.canvas_length}. "
-                    "Raise data.max_prompt_tokens or data.max_canvases."
+                    f"{text} holds plain text, and {records} prompts and responses. "
+                    "Choose one kind with a glob, or mix them with data.sources."
                 )
-            return example
+            if file.highest_token >= self.model.vocab_size:
+                raise UsageError(f"{name} has the token {file.highest_token}, which the model's vocabulary lacks.")
+        return Tokens(files)
 
-        checked(sample[0])
-        problems = heldout_problems(task, "validation", self.heldout_count, excluded)
-        train = Examples(_GENERATED_EXAMPLES, lambda index: checked(generate(index)))
-        heldout = [checked(_tokenise(tokenizer, problem)) for problem in problems]
-        return Dataset(train, heldout, layout, tokenizer, _digest(sorted(excluded)), task, problems)
+    @functools.cached_property
+    def _cache(self) -> Path:
+        try:
+            folder = user_path(self.settings.cache) if self.settings.cache else cache_folder("tokens")
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise UsageError(
+                f"Cannot keep token files in {error.filename or 'the cache folder'}: {error.strerror}. "
+                "Choose a folder with --config.data.cache=DIR."
+            ) from error
+        return folder
 
-    def _from_records(self, records: list[Record], task: Task | None) -> Dataset:
-        data, tokenizer = self.settings, self.tokenizer.for_plain_text(False)
-        room = data.max_canvases * self.canvas_length
-        kept: list[tuple[Problem, Example]] = []
-        troubles: Counter[str] = Counter()
-        for record in records:
-            problem = record.problem(task)
-            if task is not None and not task.is_correct(problem, problem.answer or ""):
-                raise UsageError(f"{record.place}: {data.task} rejects this record's own response. Mend or remove it.")
-            prompt, reply = _tokenise(tokenizer, problem)
-            if not 0 < len(prompt) <= data.max_prompt_tokens:
-                troubles[f"dropped, as the prompt passes data.max_prompt_tokens={data.max_prompt_tokens}"] += 1
-                continue
-            if len(reply) > room:  # The cut loses the stop token, so the model does not learn to stop there.
-                troubles[f"cut at {room} reply tokens, with no stop token (data.max_canvases={data.max_canvases})"] += 1
-            elif not (problem.answer or "").strip():
-                troubles["kept with an empty response"] += 1
-            kept.append((problem, Example(prompt, reply[:room])))
-        for trouble, count in troubles.items():
-            log.warning(f"{data.path}: {count:,} of {len(records):,} records {trouble}.")
-        if not kept:
-            raise UsageError(f"Every prompt in {data.path} is too long. Raise --config.data.max_prompt_tokens.")
-
-        # Split by prompt, so that a repeated one cannot be on both sides.
-        prompts = sorted({problem.prompt for problem, _ in kept}, key=_digest)
-        held = set(prompts[: min(int(data.heldout_fraction * len(prompts)), self.heldout_count)])
-        train = [example for problem, example in kept if problem.prompt not in held]
-        heldout = list(
-            {problem.prompt: (problem, example) for problem, example in kept if problem.prompt in held}.values()
-        )
-        log.info(f"{data.path}: {len(train):,} records to train on, and {len(heldout):,} held out.")
+    def _combine(self, parts: list[Part], weights: list[float], tokenizer: Tokenizer, fingerprint: str) -> Dataset:
+        largest = {key: max(getattr(part.layout, key) for part in parts) for key in ("prompt_tokens", "canvases")}
         return Dataset(
-            train=Examples(len(train), train.__getitem__),
-            heldout=[example for _, example in heldout],
-            layout=self._layout([example for _, example in kept]),
+            sources=[part.train for part in parts],
+            weights=weights,
+            tokens_per_row=sum(weight * part.tokens_per_row for weight, part in zip(weights, parts, strict=True)),
+            heldout=[row for part in parts for row in part.heldout],
+            layout=self.limits._replace(**largest),
             tokenizer=tokenizer,
-            fingerprint=_digest([record[1:] for record in records]),
-            task=task,
-            problems=[problem for problem, _ in heldout],
+            fingerprint=fingerprint,
+            task=self.task,
+            problems=[problem for part in parts for problem in part.problems],
         )
-
-    def _from_text(self, text: str) -> Dataset:
-        data, tokenizer = self.settings, self.tokenizer.for_plain_text(True)
-        tokens, opening = tokenizer.document(text), tokenizer.prompt("")
-        room = data.text_canvases * self.canvas_length
-        held = int(data.heldout_fraction * len(tokens)) if self.heldout_count else 0
-        # The end of the file is held out, if both parts then hold a whole reply. EOS marks only the true end.
-        cut = len(tokens) - held if min(held, len(tokens) - held) > room else len(tokens)
-        tokens = np.append(tokens, self.eos).astype(np.int32)
-        first = 0 if opening else 1  # A prompt needs a token.
-
-        def window(start: int, floor: int) -> Example:
-            """The reply at `start`, after as much of the text before it as a user's prompt might hold."""
-            context = random.Random(f"{self.seed} {start}").randint(first, data.text_prompt_tokens - len(opening))
-            return Example([*opening, *tokens[max(floor, start - context) : start]], tokens[start : start + room])
-
-        if is_split := cut < len(tokens) - 1:
-            starts = np.unique(np.linspace(cut + first, len(tokens) - room, self.heldout_count).astype(int))
-        heldout = [window(int(start), cut) for start in starts] if is_split else []
-        train = Examples((cut - room if is_split else cut) + 1 - first, lambda index: window(index + first, 0))
-        log.info(f"{data.path}: plain text; {cut:,} tokens to train on, and {len(tokens) - 1 - cut:,} held out.")
-        layout = Layout(data.text_prompt_tokens, data.text_canvases, self.canvas_length, self.eos)
-        return Dataset(train, heldout, layout, tokenizer, _digest(text))
-
-    def _layout(self, examples: Sequence[Example]) -> Layout:
-        """No larger than the examples need, or than the limits allow."""
-        prompt_tokens = min(max(len(example.prompt) for example in examples), self.settings.max_prompt_tokens)
-        canvases = -(-max(len(example.reply) for example in examples) // self.canvas_length)
-        return Layout(prompt_tokens, min(canvases, self.settings.max_canvases), self.canvas_length, self.eos)
-
-
-def _tokenise(tokenizer: Tokenizer, problem: Problem) -> Example:
-    prompt, reply = tokenizer.prompt(problem.prompt), tokenizer.reply(problem.prompt, problem.answer or "")
-    return Example(np.array(prompt, np.int32), np.array(reply, np.int32))
 
 
 def _digest(value: object) -> str:

@@ -1,20 +1,24 @@
-"""The Grain pipeline. The nth example is a function of the seed and n, so a count is all that resuming needs."""
+"""The Grain pipeline. The nth row is a function of the seed and n, so a count is all that resuming needs."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import grain
 
-from diffusiongemma_jax.data.batches import Batch, collate
+from diffusiongemma_jax.data.batches import Batch, Row, collate
 from diffusiongemma_jax.data.datasets import Dataset
 
-_ENDLESS = 2**53  # Grain's own "endless" length overflows when a batch holds one example.
+_ENDLESS = 2**48  # Grain's own "endless" length overflows in mixing and in batching.
 # One thread a few batches ahead: more would only compete with it for the interpreter.
 _READING = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
 
 
 def batches(dataset: Dataset, batch_size: int, seed: int, skip: int = 0) -> Iterator[Batch]:
-    """Endless batches, shuffled anew each epoch, starting after `skip` examples."""
-    examples = grain.MapDataset.source(dataset.train).shuffle(seed).repeat()[skip:_ENDLESS]
-    batched = examples.batch(batch_size, batch_fn=functools.partial(collate, layout=dataset.layout))
-    return iter(batched.to_iter_dataset(_READING))
+    """Endless batches, starting after `skip` rows. Each source is shuffled as a whole, and anew in each epoch."""
+    streams = [grain.MapDataset.source(rows).shuffle(seed).repeat()[:_ENDLESS] for rows in dataset.sources]
+    mixed = grain.MapDataset.mix(streams, dataset.weights) if len(streams) > 1 else streams[0]
+
+    def to_batch(number: int, rows: Sequence[Row]) -> Batch:
+        # A run starts at its largest shape, so one that does not fit in memory fails at once.
+        return collate(rows, dataset.layout.fitted_to(rows) if skip or number else dataset.layout)
+
+    return iter(mixed[skip:].batch(batch_size, batch_fn=list).map_with_index(to_batch).to_iter_dataset(_READING))

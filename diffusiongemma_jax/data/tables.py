@@ -1,4 +1,4 @@
-"""Rows of JSON and of delimited text, each with the line that it starts on."""
+"""Rows of JSON, delimited text and Parquet, one at a time, each with the place where it starts."""
 
 import csv
 import io
@@ -8,13 +8,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.data.text_files import MAX_FILE_BYTES
+from diffusiongemma_jax.core.errors import UsageError, brief
+from diffusiongemma_jax.data import text_files
 
-Row = tuple[int, dict[str, Any]]
+Row = tuple[str, dict[str, Any]]
 
 _HEADER_SEARCH_ROWS = 20
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
+_PARQUET_BATCH_ROWS = 64
 
 
 class Number(str):
@@ -36,38 +37,96 @@ def column_name(name: str) -> str:
     return name.strip().casefold()
 
 
-def json_rows(text: str, file: str) -> Iterator[Row]:
-    """The objects of JSONL or of one JSON array, whichever the file's name promised."""
-    decoder = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False, object_pairs_hook=_named)
-    text = text.rstrip()
-    place, end, line, counted = len(text) - len(text.lstrip()), len(text), 1, 0
-    if text[place] == "[":
-        if not text.endswith("]"):
-            raise UsageError(f"{file} opens a JSON array and does not end with ]. Is it truncated?")
-        place, end = place + 1, end - 1
-    while (place := _BETWEEN_RECORDS.match(text, place).end()) < end:  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, place), place
-        try:
-            value, place = decoder.raw_decode(text, place)
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{file}, line {line}: this record is not valid JSON ({error}).") from error
-        if not isinstance(value, dict):
-            raise UsageError(f'{file}, line {line}: a record is a JSON object, such as {{"prompt": "…"}}.')
-        yield line, value
-
-
-def _named(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for name, value in pairs:
-        if named.setdefault(column_name(name), value) != value:
+        if named.setdefault(column_name(name), value) is not value and named[column_name(name)] != value:
             raise ValueError(f"the key {name!r} has two values")
     return named
 
 
-def delimited_rows(text: str, file: str, is_header: Callable[[Iterable[str]], bool]) -> Iterator[Row] | None:
-    """The rows under the first line that `is_header` accepts, or None if the top of the file has no such line."""
-    csv.field_size_limit(MAX_FILE_BYTES)
-    top = itertools.islice(io.StringIO(text[: 1 << 20]), _HEADER_SEARCH_ROWS)
+JSON_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False, object_pairs_hook=_named)
+
+
+def json_rows(chunks: Iterator[str], file: str) -> Iterator[Row]:
+    """The objects of JSONL or of JSON arrays, whichever the file's name promised."""
+    text, start, line, in_array = "", 0, 1, False
+
+    def read_more() -> bool:
+        """At least doubles what is held, so that a long record is parsed only a few times."""
+        nonlocal text, start
+        text, start = text[start:], 0
+        held = len(text)
+        while len(text) <= 2 * held and (chunk := next(chunks, None)) is not None:
+            text += chunk
+        return len(text) > held
+
+    while start < len(text) or read_more():
+        end = _BETWEEN_RECORDS.match(text, start).end()  # type: ignore[union-attr]
+        if end == start and text[start] == ("]" if in_array else "["):
+            in_array, end = not in_array, start + 1
+        elif end == start:
+            place = f"{file}, line {line}"
+            try:
+                value, end = JSON_DECODER.raw_decode(text, start)
+            except (ValueError, RecursionError) as error:
+                # The record may only be incomplete. Then the error is near the end, or about an open string.
+                reason = getattr(error, "msg", str(error))
+                is_open = reason.startswith("Unterminated") or getattr(error, "pos", 0) > len(text) - 16
+                if is_open and len(text) - start > text_files.MAX_RECORD_CHARACTERS:
+                    raise text_files.too_large(place) from error
+                if is_open and read_more():
+                    continue
+                hint = " Is the file truncated?" if is_open else ""
+                raise UsageError(
+                    f"{place}: this record is not valid JSON ({reason.removesuffix(' at')}).{hint}"
+                ) from error
+            if end - start > text_files.MAX_RECORD_CHARACTERS:
+                raise text_files.too_large(place)
+            if not isinstance(value, dict):
+                raise UsageError(f'{place}: a record is a JSON object, such as {{"prompt": "…"}}.')
+            yield place, value
+        line, start = line + text.count("\n", start, end), end
+    if in_array:
+        raise UsageError(f"{file} opens a JSON array and does not end with ]. Is it truncated?")
+
+
+def parquet_rows(stream: io.BufferedReader, file: str, is_wanted: Callable[[str], bool]) -> Iterator[Row]:
+    """Only wanted columns are read. The others are there by name, with no value."""
+    import pyarrow
+    import pyarrow.parquet
+
+    number = 0
+    try:
+        # With a buffer, pages are read as they are needed. Without one, a whole row group would be.
+        table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        names = _named((name, (place, name)) for place, name in enumerate(table.schema_arrow.names))
+        wanted = [name for _, name in names.values() if is_wanted(column_name(name))]
+        for batch in table.iter_batches(_PARQUET_BATCH_ROWS, columns=wanted or None, use_threads=False):
+            for row in batch.to_pylist():
+                number += 1
+                if _characters(row) > text_files.MAX_RECORD_CHARACTERS:
+                    raise text_files.too_large(f"{file}, row {number}")
+                yield f"{file}, row {number}", dict.fromkeys(names) | _named(row.items())
+    except UsageError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise UsageError(
+            f"{file}, row {number + 1}: cannot read this Parquet file ({brief(error, 120)}). "
+            "If it is truncated, fetch it again; if it is compressed as a whole, unpack it."
+        ) from error
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else 1
+
+
+def delimited_rows(lines: Iterator[str], file: str, is_header: Callable[[Iterable[str]], bool]) -> Iterator[Row] | str:
+    """The rows under the first line that `is_header` accepts. If the top has no such line, the first that it has."""
+    csv.field_size_limit(max(csv.field_size_limit(), text_files.MAX_RECORD_CHARACTERS))
+    top = list(itertools.islice(lines, _HEADER_SEARCH_ROWS))
     candidates = []
     for number, line in enumerate(top, 1):
         for delimiter in ",;\t|":
@@ -75,38 +134,41 @@ def delimited_rows(text: str, file: str, is_header: Callable[[Iterable[str]], bo
             if is_header(names := [column_name(cell) for cell in cells]):
                 candidates.append(_Header(number, names, delimiter, f"{delimiter} " in line))
     if not candidates:
-        return None
+        return "".join(top).strip().partition("\n")[0]
     # The first wins, or a table inside a cell could pass for the header. But a lone word may be only a title, if a
     # wider header follows with nothing but blank lines between.
     header = max((one for one in candidates if one.line == candidates[0].line), key=_Header.columns)
     if header.columns() == 1:
-        lines = itertools.islice(enumerate(io.StringIO(text), 1), header.line, None)
-        following = next((number for number, line in lines if line.strip(' \n,;\t|"')), 0)
+        below = enumerate(top[header.line :], header.line + 1)
+        following = next((number for number, line in below if line.strip(' \n,;\t|"')), 0)
         header = max([header, *(one for one in candidates if one.line == following)], key=_Header.columns)
-    return _rows_under(text, file, *header)
+    return _rows_under(itertools.chain(top[header.line :], lines), file, *header)
 
 
 def _rows_under(
-    text: str, file: str, header_line: int, names: list[str], delimiter: str, padded: bool
+    lines: Iterator[str], file: str, header_line: int, names: list[str], delimiter: str, padded: bool
 ) -> Iterator[Row]:
     for name in filter(None, names):
         if names.count(name) > 1:
             raise UsageError(f"{file}, line {header_line}: two columns are called {name!r}. Rename one.")
-    lines = itertools.islice(io.StringIO(text), header_line, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
-    width = max(place for place, name in enumerate(names) if name) + 1
-    line = header_line + 1
+    place, size = f"{file}, line {header_line + 1}", 0
+
+    def bounded() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            if (size := size + len(line)) > text_files.MAX_RECORD_CHARACTERS:
+                raise text_files.too_large(place)
+            yield line
+
+    reader = csv.reader(bounded(), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    width = max(column for column, name in enumerate(names) if name) + 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells[width:]):
-                raise UsageError(
-                    f"{file}, line {line}: more cells than the header has. Quote any that hold {delimiter!r}."
-                )
+                raise UsageError(f"{place}: more cells than the header has. Quote any that hold {delimiter!r}.")
             # Joined files repeat their header.
             if any(cell.strip() for cell in cells) and [column_name(cell.lstrip("\ufeff")) for cell in cells] != names:
-                yield line, dict(zip(names, cells, strict=False))
-            line = header_line + reader.line_num + 1
+                yield place, dict(zip(names, cells, strict=False))
+            place, size = f"{file}, line {header_line + reader.line_num + 1}", 0
     except csv.Error as error:
-        raise UsageError(
-            f"{file}, line {line}: {error}. A quote inside a cell must be doubled, and the cell quoted."
-        ) from error
+        raise UsageError(f"{place}: {error}. A quote inside a cell must be doubled, and the cell quoted.") from error

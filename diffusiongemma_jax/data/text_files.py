@@ -1,13 +1,17 @@
-"""Decodes a user's file, however their editor or spreadsheet saved it."""
+"""Decodes a user's file piece by piece, however their editor or spreadsheet saved it."""
 
 import codecs
+import functools
+import io
+import itertools
 import logging
 import re
+from collections.abc import Iterable, Iterator
 
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.files import user_path
 
-MAX_FILE_BYTES = 256 << 20
+MAX_RECORD_CHARACTERS = 16 << 20
+CHUNK_BYTES = 1 << 18
 
 # UTF-32's marks start with UTF-16's, so they come first.
 _MARKS = {
@@ -18,50 +22,86 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _BINARY = {
-    b"\x1f\x8b": "compressed with gzip",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"PK\x03\x04": "a zip archive or a workbook",
-    b"PAR1\x15": "a Parquet file",
+    b"\xd0\xcf\x11\xe0": "an Office document",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh91AY": "compressed with bzip2",
     b"%PDF-": "a PDF",
 }
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte that is not UTF-8
+_BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
+_NOT_WINDOWS_1252 = re.compile("[\udc81\udc8d\udc8f\udc90\udc9d]")
 
 log = logging.getLogger(__name__)
 
 
-def read_text(file: str) -> str:
-    """The text of `file`, with "\\n" for every line ending."""
-    path = user_path(file)
-    try:
-        with path.open("rb") as stream:
-            too_large = path.stat().st_size > MAX_FILE_BYTES
-            data = b"" if too_large else stream.read(MAX_FILE_BYTES + 1)  # A pipe has no size.
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}. Give the path of one file.") from error
-    if too_large or len(data) > MAX_FILE_BYTES:
-        raise UsageError(f"{file} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB. Use a part of it.")
+def too_large(place: str) -> UsageError:
+    return UsageError(
+        f"{place}: this record is larger than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
+        "Split it, or look for a quote or a bracket that is never closed."
+    )
+
+
+def text_chunks(stream: io.BufferedReader, file: str) -> Iterator[str]:
+    """The text in pieces of bounded size, with "\\n" for every line ending."""
+    first = stream.read(max(CHUNK_BYTES, 512))
     for signature, kind in _BINARY.items():
-        if data.startswith(signature):
-            raise UsageError(f"{file} is {kind}. Unpack it, or save it as JSONL, CSV or plain text.")
-    text = _decode(data, file).lstrip("\ufeff").removesuffix("\x1a")
-    if "\0" in text:
-        raise UsageError(f"{file} is not text: it holds NUL bytes. Save it as UTF-8.")
-    if not text.strip():
+        if first.startswith(signature):
+            raise UsageError(f"{file} is {kind}. Unpack it, or save it as JSONL, CSV, Parquet or plain text.")
+    mark = next((mark for mark in _MARKS if first.startswith(mark)), b"")
+    blocks = itertools.chain([first.removeprefix(mark)], iter(functools.partial(stream.read, CHUNK_BYTES), b""))
+    is_blank, held = True, ""
+    for text in _decode(blocks, _MARKS.get(mark) or _unmarked_utf16(first), file):
+        if "\0" in text:
+            raise UsageError(f"{file} is not text: it holds NUL bytes. Save it as UTF-8.")
+        text = held + (text.lstrip("\ufeff") if is_blank else text)
+        held = "\x1a" if text.endswith("\x1a") else ""  # DOS's end-of-file mark, unless more follows
+        if text := text.removesuffix(held):
+            is_blank = is_blank and text.isspace()
+            yield text
+    if is_blank:
         raise UsageError(f"{file} is empty.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decode(data: bytes, file: str) -> str:
-    declared = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), _unmarked_utf16(data))
-    try:
-        return data.decode(declared or "utf-8")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        damaged = UsageError(f"{file}, line {line}: this is not valid {declared or 'utf-8'}. Save the file as UTF-8.")
-    # Windows-1252 text hardly ever contains valid UTF-8 beyond ASCII, so a file that does is damaged or mixed.
-    if declared or not data.decode(errors="ignore").isascii() or re.search(rb"[\x81\x8d\x8f\x90\x9d]", data):
-        raise damaged
-    log.warning(f"{file} is not UTF-8, so it is read as Windows-1252. If it is something else, save it as UTF-8.")
-    return data.decode("cp1252")
+def lines(chunks: Iterable[str], file: str) -> Iterator[str]:
+    """Each line with its ending."""
+    rest, number = "", 1
+    for chunk in chunks:
+        *whole, rest = (rest + chunk).split("\n")
+        if max(len(rest), *map(len, whole[:1] or [""])) > MAX_RECORD_CHARACTERS:
+            raise too_large(f"{file}, line {number}")
+        yield from (line + "\n" for line in whole)
+        number += len(whole)
+    if rest:
+        yield rest
+
+
+def _decode(blocks: Iterable[bytes], declared: str | None, file: str) -> Iterator[str]:
+    """With no `declared` encoding, a file is UTF-8 or Windows-1252 throughout. Its first byte past ASCII says which."""
+    encoding = declared or "utf-8"
+    characters = codecs.getincrementaldecoder(encoding)("surrogateescape" if encoding == "utf-8" else "strict")
+    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
+    line, is_windows = 1, False if declared else None
+
+    def damaged(before: str) -> UsageError:
+        place = line + before.count("\n")
+        return UsageError(f"{file}, line {place}: this is not valid {encoding}. Save the file as UTF-8.")
+
+    for block in itertools.chain(blocks, [None]):
+        try:
+            text = decoder.decode(block or b"", final=block is None)
+        except UnicodeDecodeError as error:
+            raise damaged(error.object[: error.start].decode(encoding, "ignore")) from error
+        if not text.isascii():
+            escaped = _ESCAPED_BYTE.search(text)
+            if is_windows is None and (is_windows := bool(escaped) and not _BEYOND_ASCII.search(text)):
+                log.warning(f"{file} is not UTF-8, so it is read as Windows-1252. If it is not that, save it as UTF-8.")
+            # Windows-1252 text hardly ever holds valid UTF-8 beyond ASCII, so a file with both is damaged or mixed.
+            if wrong := (_BEYOND_ASCII.search(text) or _NOT_WINDOWS_1252.search(text)) if is_windows else escaped:
+                raise damaged(text[: wrong.start()])
+            text = text.encode(errors="surrogateescape").decode("cp1252") if is_windows else text
+        line += text.count("\n")
+        yield text
 
 
 def _unmarked_utf16(data: bytes) -> str | None:

@@ -1,109 +1,186 @@
-"""Reads a DiffusionGemma `config.json` and `generation_config.json`. What we do not compute is refused by name."""
+"""Reads a `config.json` of any supported family, and writes one. What we do not compute is refused by name."""
 
-from collections.abc import Mapping
+import dataclasses
+import math
 from typing import Any
 
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.schema import parse
-from diffusiongemma_jax.core.settings import SamplerSettings
+from diffusiongemma_jax.core.schema import check, parse
+from diffusiongemma_jax.hub.families import GEMMA3, LLAMA, QWEN3, Family, Json, family_of, text_config
 from diffusiongemma_jax.model import ModelConfig
 
-Json = Mapping[str, Any]
-
-# Our key: (theirs, and the default that `transformers` gives it).
-_TEXT_KEYS = {
-    "vocab_size": ("vocab_size", 262_144),
-    "width": ("hidden_size", 2304),
-    "num_layers": ("num_hidden_layers", 30),
-    "num_heads": ("num_attention_heads", 8),
-    "mlp_width": ("intermediate_size", 9216),
-    "window": ("sliding_window", 512),
-    "norm_eps": ("rms_norm_eps", 1e-6),
-    "max_context": ("max_position_embeddings", 131_072),
+# Our key, and theirs.
+_SIZES = {
+    "vocab_size": "vocab_size",
+    "width": "hidden_size",
+    "num_layers": "num_hidden_layers",
+    "num_heads": "num_attention_heads",
+    "mlp_width": "intermediate_size",
+    "max_context": "max_position_embeddings",
+    "tie_embeddings": "tie_word_embeddings",
 }
-_SUPPORTED = {
-    "hidden_activation": ("gelu_pytorch_tanh",),
-    "attention_bias": (False,),
-    "tie_word_embeddings": (True,),
-    "use_bidirectional_attention": (None, "vision"),
-    "quantization_config": (None,),
+_EXPERT_SIZES = {
+    "num_experts": "num_experts",
+    "experts_per_token": "top_k_experts",
+    "expert_width": "moe_intermediate_size",
 }
-_DEFAULT_ROPE: Json = {
-    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-    "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+_ACTIVATIONS = {"gelu_pytorch_tanh": "gelu", "silu": "silu"}
+# Each of these must be absent, false or 0.
+_UNSUPPORTED = (
+    *("attention_bias", "mlp_bias", "attention_dropout", "attn_logit_softcapping", "rope_interleaved"),
+    *("hidden_size_per_layer_input", "num_kv_shared_layers", "quantization_config"),
+)
+_ROPE_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "proportional": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", "beta_slow", "beta_fast", "attention_factor"),
 }
-_SAMPLER_KEYS = {
-    "max_new_tokens": "max_new_tokens",
-    "max_steps": "max_denoising_steps",
-    "entropy_bound": "entropy_bound",
-    "stop_entropy": "confidence_threshold",
-    "temperature_start": "t_max",
-    "temperature_end": "t_min",
-}
+_ROPE_COMMON = ("type", "rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+_PREFIXES = {"sliding": "", "full": "full_"}
 
 
 def model_config(config: Json) -> ModelConfig:
-    if config.get("model_type") != "diffusion_gemma":
-        raise UsageError(f"model_type is {config.get('model_type')!r}, and only 'diffusion_gemma' can be loaded.")
-    text = config.get("text_config") or {}
-    for level in (config, text):
-        for key, supported in _SUPPORTED.items():
-            if level.get(key, supported[0]) not in supported:
-                raise UsageError(f"{key}={level[key]!r} is not supported; it must be {supported[0]!r}.")
-    values = {ours: text.get(theirs, default) for ours, (theirs, default) in _TEXT_KEYS.items()}
-    values["canvas_length"] = config.get("canvas_length") or 256
-    values["softcap"] = text.get("final_logit_softcapping", 30.0) or 0.0
-    if text.get("num_experts"):
-        values["num_experts"] = text["num_experts"]
-        values["experts_per_token"] = text.get("top_k_experts")
-        values["expert_width"] = text.get("moe_intermediate_size")
-    if text.get("layer_types"):
-        # `transformers` makes the last layer full, whatever the file says.
-        values["layer_types"] = [*(kind.removesuffix("_attention") for kind in text["layer_types"][:-1]), "full"]
-    layer_types = parse(
-        ModelConfig, {key: values[key] for key in ("num_layers", "layer_types") if key in values}
-    ).layer_types
-    for kind, prefix in (("sliding", ""), ("full", "full_")):
-        values[f"{prefix}kv_heads"], values[f"{prefix}head_dim"] = _head_shape(text, kind, layer_types)
+    family, text = family_of(config), text_config(config)
+    _refuse_unsupported(config, text)
+    values = {**family.traits, **{ours: text[theirs] for ours, theirs in _SIZES.items()}}
+    values["tie_embeddings"] = config.get("tie_word_embeddings", values["tie_embeddings"])
+    values["norm_eps"] = text.get("rms_norm_eps", 1e-6)
+    values["activation"] = _activation(text, family)
+    # The multimodal Gemma 3 never applies its language model's cap.
+    capped = family.gemma4 or config["model_type"] == "gemma3_text"
+    values["softcap"] = (capped and text.get("final_logit_softcapping")) or 0.0
+    values["layer_types"] = layer_types = _layer_types(text, family)
+    for kind, prefix in _PREFIXES.items():
+        values[f"{prefix}kv_heads"], values[f"{prefix}head_dim"] = _head_shape(text, family, kind, layer_types)
         if kind in layer_types:
-            values[f"{prefix}rope_theta"], values[f"{prefix}rope_fraction"] = _rope(text, kind)
+            values |= {prefix + key: value for key, value in _rope(text, family, kind).items()}
+    if "sliding" in layer_types or family.gemma4:
+        values["window"] = text["sliding_window"]
+    if family.denoises:
+        values["canvas_length"] = config.get("canvas_length") or 256
+    if not family.gemma4:
+        values["attention_scale"] = (text["query_pre_attn_scalar"] if family is GEMMA3 else values["head_dim"]) ** -0.5
+    else:
+        values["full_values_from_keys"] = bool(text.get("attention_k_eq_v"))
+        if text.get("enable_moe_block") and text.get("num_experts"):
+            values |= {ours: text.get(theirs) for ours, theirs in _EXPERT_SIZES.items()}
     return parse(ModelConfig, values)
 
 
-def _head_shape(text: Json, kind: str, layer_types: tuple[str, ...]) -> tuple[int, int]:
+def _refuse_unsupported(config: Json, text: Json) -> None:
+    for level in (config, text):
+        for key in _UNSUPPORTED:
+            if level.get(key):
+                raise UsageError(f"{key}={level[key]!r:.80} is not supported. Choose a checkpoint without it.")
+    if text.get("use_bidirectional_attention") not in (None, False, "vision") or text.get("is_causal") is False:
+        raise UsageError("use_bidirectional_attention and is_causal=False are not supported: the encoder is causal.")
+
+
+def _activation(text: Json, family: Family) -> str:
+    key = "hidden_act" if "hidden_act" in family.defaults else "hidden_activation"
+    if text[key] not in _ACTIVATIONS:
+        raise UsageError(f"{key}={text[key]!r} is not supported; it must be {' or '.join(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[text[key]]
+
+
+def _layer_types(text: Json, family: Family) -> list[str]:
+    layers = range(check("num_hidden_layers", text["num_hidden_layers"], int, at_least=1, at_most=1024))
+    if family is LLAMA or (family is QWEN3 and not (text.get("use_sliding_window") and text["sliding_window"])):
+        return ["full" for _ in layers]
+    if text.get("layer_types"):
+        kinds = [kind.removesuffix("_attention") for kind in text["layer_types"]]
+    elif family is QWEN3:
+        kinds = ["sliding" if layer >= text["max_window_layers"] else "full" for layer in layers]
+    else:
+        period = text.get("sliding_window_pattern", 6) if family is GEMMA3 else 6
+        kinds = ["sliding" if (layer + 1) % period else "full" for layer in layers]
+    # `transformers` makes Gemma 4's last layer full, whatever the file says.
+    return [*kinds[:-1], "full"] if family.gemma4 else kinds
+
+
+def _head_shape(text: Json, family: Family, kind: str, layer_types: list[str]) -> tuple[int, int]:
     """KV heads and their size, from either spelling: the released file's `global_` keys or `per_layer_config`."""
-    usual = {"num_key_value_heads": text.get("num_key_value_heads", 4), "head_dim": text.get("head_dim", 256)}
-    if "per_layer_config" not in text and kind == "full":
-        return text.get("num_global_key_value_heads") or usual["num_key_value_heads"], text.get("global_head_dim", 512)
+    usual = {
+        "num_key_value_heads": text.get("num_key_value_heads") or text["num_attention_heads"],
+        "head_dim": text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"],
+    }
+    if family.gemma4 and "per_layer_config" not in text and kind == "full":
+        own_heads = text.get("attention_k_eq_v") and text.get("num_global_key_value_heads")
+        return own_heads or usual["num_key_value_heads"], text.get("global_head_dim", 512)
     changes = {int(layer): change for layer, change in (text.get("per_layer_config") or {}).items()}
     layers = [usual | changes.get(layer, {}) for layer, other in enumerate(layer_types) if other == kind] or [usual]
-    if any(layer != layers[0] or layer.keys() != usual.keys() for layer in layers):
-        raise UsageError(f"per_layer_config may set only {' and '.join(usual)}, alike for all {kind} layers.")
+    if any(layer != layers[0] or layer.keys() != usual.keys() for layer in layers) or (changes and not family.gemma4):
+        raise UsageError(f"per_layer_config may set only Gemma 4's {' and '.join(usual)}, alike for all {kind} layers.")
     return layers[0]["num_key_value_heads"], layers[0]["head_dim"]
 
 
-def _rope(text: Json, kind: str) -> tuple[float, float]:
-    rope = (text.get("rope_parameters") or _DEFAULT_ROPE)[f"{kind}_attention"]
-    name, fraction = rope.get("rope_type", "default"), rope.get("partial_rotary_factor", 1.0)
-    if (name != "proportional" and (name, fraction) != ("default", 1)) or rope.get("factor", 1) != 1:
-        raise UsageError(f"rope_parameters {rope} are not supported; only unscaled default and proportional RoPE are.")
-    return rope["rope_theta"], fraction
+def _rope_parameters(text: Json, family: Family, kind: str) -> dict[str, Any]:
+    """From either spelling: `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
+    if family.gemma4:
+        return dict((text["rope_parameters"] or family.defaults["rope_parameters"])[f"{kind}_attention"])
+    newer, older = text.get("rope_parameters") or {}, text.get("rope_scaling") or {}
+    loose = {key: text[key] for key in ("rope_theta", "partial_rotary_factor") if key in text}
+    if family is not GEMMA3:
+        return loose | (older or newer)
+    given = newer.get(f"{kind}_attention") or {}
+    return loose | given | older if kind == "full" else {"rope_theta": text["rope_local_base_freq"]} | given
 
 
-def sampler_settings(generation: Json) -> SamplerSettings:
-    given = {**generation, **(generation.get("sampler_config") or {})}
-    if given.get("_cls_name", "EntropyBoundSamplerConfig") != "EntropyBoundSamplerConfig":
-        raise UsageError(f"The sampler {given['_cls_name']!r} is not supported; only the entropy bound is.")
-    stability = given.get("stability_threshold")
-    if stability not in (None, 0, 1):
-        raise UsageError(f"stability_threshold={stability!r} is not supported; it must be 0 or 1.")
-    values = {ours: given[theirs] for ours, theirs in _SAMPLER_KEYS.items() if given.get(theirs) is not None}
-    return parse(SamplerSettings, values | ({"stop": "confident"} if stability == 0 else {}))
+def _rope(text: Json, family: Family, kind: str) -> dict[str, Any]:
+    rope = {key: value for key, value in _rope_parameters(text, family, kind).items() if value is not None}
+    name, fraction = rope.get("rope_type", rope.get("type", "default")), rope.get("partial_rotary_factor", 1.0)
+    if name not in _ROPE_KEYS:
+        raise UsageError(f"rope_type {name!r} is not supported. These are: {', '.join(_ROPE_KEYS)}.")
+    unread = rope.keys() - {*_ROPE_COMMON, *_ROPE_KEYS[name]}
+    if unread or (fraction != 1 and name != "proportional"):
+        key = min(unread, default="partial_rotary_factor")
+        raise UsageError(f"{key}={rope[key]!r} is not supported in the rope_parameters of {name} RoPE.")
+    scaling: dict[str, Any] = {"factor": rope.get("factor", 1.0)}
+    if name in ("llama3", "yarn"):
+        original = rope.get("original_max_position_embeddings", text["max_position_embeddings"])
+        scaling = {"kind": name, "factor": rope["factor"], "original_context": original}
+    if name == "llama3":
+        scaling |= {"slow_turns": rope["low_freq_factor"], "fast_turns": rope["high_freq_factor"]}
+    elif name == "yarn":
+        scaling |= {"slow_turns": rope.get("beta_slow") or 1, "fast_turns": rope.get("beta_fast") or 32}
+        scaling["amplitude"] = rope.get("attention_factor", 1 + 0.1 * math.log(max(rope["factor"], 1)))
+    return {"rope_theta": rope["rope_theta"], "rope_fraction": fraction, "rope_scaling": scaling}
 
 
-def stop_tokens(config: Json, generation: Json) -> tuple[int, ...]:
-    """The ids that end a reply. The first is EOS, which also fills the last canvas in training."""
-    for level in (generation, config, {"eos_token_id": 1, **(config.get("text_config") or {})}):
-        if (tokens := level.get("eos_token_id")) is not None:
-            return tuple(map(int, tokens if isinstance(tokens, list) else [tokens]))
-    return ()
+def gemma4_config(model: ModelConfig) -> dict[str, Any]:
+    """The `config.json` of a model that was trained from scratch. Its encoder is a Gemma 4, at any size."""
+    ours = dataclasses.asdict(model)
+    config = {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        **{theirs: ours[key] for key, theirs in (_SIZES | (_EXPERT_SIZES if model.num_experts else {})).items()},
+        "enable_moe_block": model.num_experts > 0,
+        "hidden_activation": next(theirs for theirs, name in _ACTIVATIONS.items() if name == model.activation),
+        "hidden_size_per_layer_input": 0,
+        "rms_norm_eps": model.norm_eps,
+        "final_logit_softcapping": model.softcap or None,
+        "layer_types": [f"{kind}_attention" for kind in model.layer_types],
+        "sliding_window": model.window,
+        "attention_k_eq_v": model.full_values_from_keys,
+        "num_key_value_heads": model.kv_heads,
+        "head_dim": model.head_dim,
+        "num_global_key_value_heads": model.full_kv_heads,
+        "global_head_dim": model.full_head_dim,
+        "rope_parameters": {
+            f"{kind}_attention": {
+                "rope_type": "proportional",
+                "rope_theta": ours[f"{prefix}rope_theta"],
+                "partial_rotary_factor": ours[f"{prefix}rope_fraction"],
+            }
+            for kind, prefix in _PREFIXES.items()
+        },
+    }
+    read_back = dataclasses.asdict(model_config(config))
+    idle = {"canvas_length", *(() if model.num_experts else _EXPERT_SIZES)}
+    idle |= set() if "sliding" in model.layer_types else {"rope_theta", "rope_fraction", "rope_scaling"}
+    for key in ours.keys() - idle:
+        if ours[key] != read_back[key]:
+            raise UsageError(f"This model cannot be exported: Gemma 4 has no equal of model.{key}={ours[key]!r}.")
+    return config

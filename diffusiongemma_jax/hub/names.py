@@ -1,41 +1,26 @@
 """Where each of our weights lies in a Hugging Face checkpoint."""
 
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import NamedTuple
 
-_DECODER = "model.decoder."
-_MLP = {part: f"{part}_proj.weight" for part in ("gate", "up", "down")}
+from diffusiongemma_jax.hub.families import MLP_TENSORS, MODEL_TYPES, Family, Json, family_of
+
 _TOP = {
     "embedding": "embed_tokens.weight",
     "final_norm": "norm.weight",
     "self_conditioning_norm": "self_conditioning.pre_norm.weight",
-    **{f"self_conditioning/{ours}": f"self_conditioning.{theirs}" for ours, theirs in _MLP.items()},
-}
-_LAYER = {
-    "pre_attention_norm": "input_layernorm.weight",
-    "attention/query": "self_attn.q_proj.weight",
-    "attention/key": "self_attn.k_proj.weight",
-    "attention/value": "self_attn.v_proj.weight",
-    "attention/output": "self_attn.o_proj.weight",
-    "attention/query_norm": "self_attn.q_norm.weight",
-    "attention/key_norm": "self_attn.k_norm.weight",
-    "post_attention_norm": "post_attention_layernorm.weight",
-    "pre_mlp_norm": "pre_feedforward_layernorm.weight",
-    **{f"mlp/{ours}": f"mlp.{theirs}" for ours, theirs in _MLP.items()},
-    "post_mlp_norm": "post_feedforward_layernorm_1.weight",
-    "router/norm": "router.scale",
-    "router/scores": "router.proj.weight",
-    "router/expert_scale": "router.per_expert_scale",
-    "pre_experts_norm": "pre_feedforward_layernorm_2.weight",
-    "experts/gate": "experts.gate_up_proj",
-    "experts/up": "experts.gate_up_proj",
-    "experts/down": "experts.down_proj",
-    "post_experts_norm": "post_feedforward_layernorm_2.weight",
-    "post_feedforward_norm": "post_feedforward_layernorm.weight",
-    "decoder_scalar": "layer_scalar",
+    **{f"self_conditioning/{ours}": f"self_conditioning.{theirs}" for ours, theirs in MLP_TENSORS.items()},
 }
 _FUSED = ("experts/gate", "experts/up")  # in this order along the output dimension
+_ENCODER = "model.encoder.language_model."
+_OTHER_MODALITIES = re.compile(
+    r"(model\.)?(encoder\.)?(vision_tower|embed_vision|audio_tower|embed_audio|multi_modal_projector)\."
+)
 
-VISION_PREFIXES = ("model.encoder.vision_tower.", "model.encoder.embed_vision.")
+# An autoregressive family has no names for the decoder's own weights. They get this prefix, in a file of their own.
+EXTRA = "diffusion."
 
 
 class Location(NamedTuple):
@@ -43,26 +28,47 @@ class Location(NamedTuple):
     shape: tuple[int, ...]  # of their whole tensor
     transposed: bool  # They store a matrix as [out, in], and we as [in, out].
     first_output: int = 0  # where our weight starts in a tensor that holds two
+    offset: float = 0.0  # ours less theirs
 
 
-def locate(path: str, shape: tuple[int, ...]) -> Location:
-    """The place of the weight at `path`, such as `layer_3/mlp/gate`."""
-    transposed = len(shape) > 1 and path != "embedding"
-    stored = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
-    if path in _TOP:
-        return Location(_DECODER + _TOP[path], stored, transposed)
-    layer, part = path.removeprefix("layer_").split("/", 1)
-    if part == "encoder_scalar":
-        return Location(f"model.encoder.language_model.layers.{layer}.layer_scalar", stored, transposed)
-    name = f"{_DECODER}layers.{layer}.{_LAYER[part]}"
-    if part in _FUSED:
-        experts, outputs, inputs = stored
-        return Location(name, (experts, 2 * outputs, inputs), transposed, _FUSED.index(part) * outputs)
-    return Location(name, stored, transposed)
+@dataclass(frozen=True)
+class Naming:
+    family: Family
+    prefix: str
+
+    @classmethod
+    def of(cls, config: Json, stored: Collection[str] = ()) -> "Naming":
+        """For a `config.json`, in the spelling that the `stored` names have."""
+        family, prefixes = family_of(config), MODEL_TYPES[config["model_type"]][1]
+        return cls(family, next((prefix for prefix in prefixes if prefix + _TOP["embedding"] in stored), prefixes[0]))
+
+    def locate(self, path: str, shape: tuple[int, ...]) -> Location:
+        """The place of the weight at `path`, such as `layer_3/mlp/gate`."""
+        transposed = len(shape) > 1 and path not in ("embedding", "head")
+        stored = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+        is_extra = not self.family.denoises and path.startswith("self_conditioning")
+        offset = self.family.norm_offset if path.endswith("_norm") and not is_extra else 0.0
+        if path == "head":
+            return Location(self._head, stored, transposed)
+        if path in _TOP:
+            return Location((EXTRA if is_extra else self.prefix) + _TOP[path], stored, transposed, offset=offset)
+        layer, part = path.removeprefix("layer_").split("/", 1)
+        scalars = {"encoder_scalar": _ENCODER} if self.family.denoises else {"decoder_scalar": EXTRA}
+        name = f"{scalars.get(part, self.prefix)}layers.{layer}.{self.family.layer_tensors[part]}"
+        if part in _FUSED:
+            experts, outputs, inputs = stored
+            return Location(name, (experts, 2 * outputs, inputs), transposed, _FUSED.index(part) * outputs)
+        return Location(name, stored, transposed, offset=offset)
+
+    def tied_to(self, name: str) -> str:
+        """The tensor that `name` repeats. Some writers store a tied weight under each of its names."""
+        return self.prefix + _TOP["embedding"] if name == self._head else name.replace(_ENCODER, self.prefix)
+
+    @property
+    def _head(self) -> str:
+        return "language_model.lm_head.weight" if self.prefix.startswith("language_model.") else "lm_head.weight"
 
 
-def tied_to(name: str) -> str:
-    """The tensor that `name` repeats. Some writers store a tied weight under each of its names."""
-    if name == "lm_head.weight":
-        return _DECODER + _TOP["embedding"]
-    return name.replace("model.encoder.language_model.", _DECODER)
+def is_other_modality(name: str) -> bool:
+    """Whether a tensor is for images or sound. We do not run those, and export copies them as they are."""
+    return _OTHER_MODALITIES.match(name) is not None

@@ -4,16 +4,18 @@ import functools
 import hashlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError, brief
+from diffusiongemma_jax.hub.byte_tokenizer import Messages, as_messages, only_turn
 
-Messages = Sequence[Mapping[str, Any]]
+_MARK = "\ue000"  # A private-use character, to find a reply in what a template renders.
+_THOUGHT_MARKS = (("<|channel>", "<channel|>"), ("<think>", "</think>"))
 
 _warn_once = functools.cache(logging.getLogger(__name__).warning)
 
@@ -23,49 +25,39 @@ class Tokenizer(Protocol):
     def plain(self) -> bool:
         """Whether the model continues text, instead of answering prompts."""
 
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The ids that end a reply, EOS first."""
+
     def prompt(self, prompt: str | Messages) -> list[int]:
         """All that comes before the reply."""
 
-    def reply(self, prompt: str, response: str) -> list[int]:
+    def reply(self, prompt: str | Messages, response: str) -> list[int]:
         """What the model should write after `prompt`, with its stop token."""
 
     def document(self, text: str) -> np.ndarray:
         """Plain text, with no special tokens."""
 
+    def documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Many at once, on all the cores."""
+
     def decode(self, tokens: Sequence[int], cut: bool = False) -> str:
         """The answer in a reply, which was `cut` off or else stopped by itself."""
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        """Every token as text, special ones too."""
 
     def for_plain_text(self, plain: bool) -> "Tokenizer":
         """This tokenizer with `plain` changed."""
 
+    def for_training(self) -> "Tokenizer":
+        """This tokenizer, with the token that ends a turn among its stop tokens."""
 
-@dataclass(frozen=True)
-class ByteTokenizer:
-    """UTF-8 bytes after four special tokens, for models that are trained from scratch."""
+    def cache_key(self) -> str:
+        """Differs between any two tokenizers that could encode a text differently."""
 
-    plain: bool = False
-
-    PAD, EOS, BOS, REPLY = range(4)
-    FIRST_BYTE = 4
-    VOCAB_SIZE = FIRST_BYTE + 256
-
-    def prompt(self, prompt: str | Messages) -> list[int]:
-        # Without the REPLY mark, AR mode could not tell a whole prompt from the start of one.
-        return [self.BOS, *self.document(_only_turn(prompt)).tolist(), *([] if self.plain else [self.REPLY])]
-
-    def reply(self, prompt: str, response: str) -> list[int]:
-        return [*self.document(response).tolist(), self.EOS]
-
-    def document(self, text: str) -> np.ndarray:
-        return np.frombuffer(text.encode(), np.uint8).astype(np.uint16) + self.FIRST_BYTE
-
-    def decode(self, tokens: Sequence[int], cut: bool = False) -> str:
-        # 0xFF is never valid UTF-8, so a stray special token shows as U+FFFD and cannot pass for a right answer.
-        values = (token - self.FIRST_BYTE if self.FIRST_BYTE <= token < self.VOCAB_SIZE else 0xFF for token in tokens)
-        return bytes(values).decode(errors="replace")
-
-    def for_plain_text(self, plain: bool) -> "ByteTokenizer":
-        return ByteTokenizer(plain)
+    def save(self, folder: Path) -> None:
+        """Writes files that `transformers` loads."""
 
 
 @dataclass(frozen=True)
@@ -92,57 +84,91 @@ class HubTokenizer:
 
     def prompt(self, prompt: str | Messages) -> list[int]:
         if self._chats:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            return self._encode(self._render(messages, add_generation_prompt=True))
-        bos = self._tokenizer.bos_token_id
-        return [*([] if bos is None else [bos]), *self._encode(_only_turn(prompt))]
+            return self._encode(self._render(as_messages(prompt), add_generation_prompt=True))
+        # Many tokenizers name a BOS token that their model never saw at the start of a text.
+        adds_bos = self._tokenizer.encode("a")[:1] == [self._tokenizer.bos_token_id]
+        return [*([self._tokenizer.bos_token_id] if adds_bos else []), *self._encode(only_turn(prompt))]
 
-    def reply(self, prompt: str, response: str) -> list[int]:
+    def reply(self, prompt: str | Messages, response: str) -> list[int]:
         if not self._chats:
             return [*self._encode(response), self.stop_tokens[0]]
-        question = [{"role": "user", "content": prompt}]
-        opening = self._render(question, add_generation_prompt=True)
-        whole = self._render([*question, {"role": "assistant", "content": response}])
-        if response.strip() not in whole:
-            _warn_once("The chat template changes some responses, as by dropping a thought. Its version is trained on.")
+        opening, whole = self._render(as_messages(prompt), add_generation_prompt=True), self._answered(prompt, response)
         if not whole.startswith(opening):
             # Some templates end a prompt with an empty thought that a finished turn lacks. A mark finds the turn.
-            opening = self._render([*question, {"role": "assistant", "content": "\ue000"}]).rpartition("\ue000")[0]
-        tokens = self._encode(whole[len(opening) :])
+            opening = os.path.commonprefix([self._answered(prompt, _MARK).rpartition(_MARK)[0], whole])  # noqa: RUF071
+        if response.strip() not in whole[len(opening) :]:
+            _warn_once("The chat template changes some responses, as by dropping a thought. Its version is trained on.")
+        # In its context where that is possible, since some tokenizers put a space before a text that stands alone.
+        before, tokens = self._encode(opening), self._encode(whole)
+        tokens = tokens[len(before) :] if tokens[: len(before)] == before else self._encode(whole[len(opening) :])
         stops = [place for place, token in enumerate(tokens) if token in self.stop_tokens]
-        return tokens[: stops[-1] + 1] if stops else [*tokens, self.stop_tokens[0]]
+        if not stops:
+            return [*tokens, self.stop_tokens[0]]
+        while len(stops) > 1 and stops[-2] >= len(tokens) - len(self._turn_ending):
+            stops.pop()  # The template ends a turn with several, and generation stops at the first.
+        return tokens[: stops[-1] + 1]
 
     def document(self, text: str) -> np.ndarray:
-        return np.asarray(self._encode(text), np.int32)
+        return self.documents([text])[0]
+
+    def documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encoded = self._tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return [np.asarray(ids, np.int32) for ids in encoded["input_ids"]]
 
     def decode(self, tokens: Sequence[int], cut: bool = False) -> str:
         tokens = list(tokens)
         opening, closing = self._thought_marks
         if closing in tokens:
-            return self._tokenizer.decode(tokens[tokens.index(closing) + 1 :], skip_special_tokens=True)
-        text = self._tokenizer.decode(tokens, skip_special_tokens=True)
+            return self._tokenizer.decode(tokens[tokens.index(closing) + 1 :], skip_special_tokens=True).lstrip("\n")
         if tokens[:1] != [opening]:
-            return text
+            return self._tokenizer.decode(tokens, skip_special_tokens=True)
         # An open thought that was cut off has no answer yet. One that stopped by itself only lacks its closing tag.
-        return "" if cut else text.removeprefix("thought\n")
+        return "" if cut else self._tokenizer.decode(tokens[1:], skip_special_tokens=True).removeprefix("thought\n")
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
     def for_plain_text(self, plain: bool) -> "HubTokenizer":
-        return HubTokenizer(self.folder, self.stop_tokens, plain)
+        return self._replace(plain=plain)
+
+    def for_training(self) -> "HubTokenizer":
+        # A base model may come with a template, and yet stop only at the end of a document.
+        ending = self.for_plain_text(False)._turn_ending
+        special = [token for token in ending if token in self._tokenizer.added_tokens_decoder]
+        special = [token for token in special if self.spell([token]).strip()][:1]
+        return self._replace(stop_tokens=tuple(dict.fromkeys([*self.stop_tokens, *special])))
 
     def fingerprint(self) -> str:
         """Of the vocabulary and the template, and not of files, which `save` rewrites."""
         content = sorted(self._tokenizer.get_vocab().items()), self._tokenizer.chat_template, self.stop_tokens
         return hashlib.sha256(repr(content).encode()).hexdigest()
 
+    def cache_key(self) -> str:
+        rules = self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else ""
+        return self.fingerprint() + hashlib.sha256(rules.encode()).hexdigest()
+
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
 
+    def _replace(self, **changes: Any) -> "HubTokenizer":
+        changed = replace(self, **changes)
+        changed.__dict__["_tokenizer"] = self._tokenizer  # Loading a large vocabulary takes seconds.
+        return changed
+
+    @functools.cached_property
+    def _turn_ending(self) -> list[int]:
+        return self._encode(self._answered("?", _MARK).rpartition(_MARK)[2]) if self._chats else []
+
     @functools.cached_property
     def _thought_marks(self) -> list[int]:
-        return [self._tokenizer.get_added_vocab().get(mark, -1) for mark in ("<|channel>", "<channel|>")]
+        added = self._tokenizer.get_added_vocab()
+        return next(([added[mark] for mark in pair] for pair in _THOUGHT_MARKS if added.keys() >= {*pair}), [-1, -1])
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)  # A template writes its own BOS.
+
+    def _answered(self, prompt: str | Messages, response: str) -> str:
+        return self._render([*as_messages(prompt), {"role": "assistant", "content": response}])
 
     def _render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
         import jinja2
@@ -153,11 +179,3 @@ class HubTokenizer:
             )
         except jinja2.TemplateError as error:
             raise UsageError(f"The chat template refuses these messages: {brief(error)}") from error
-
-
-def _only_turn(prompt: str | Messages) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    if len(prompt) != 1 or prompt[0]["role"] != "user":
-        raise UsageError("This model has no chat template, so a prompt is text or a single user message.")
-    return prompt[0]["content"]

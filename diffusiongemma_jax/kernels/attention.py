@@ -20,15 +20,16 @@ class Source(NamedTuple):
 
 
 def attend(
-    queries: Float[Array, "batch query heads head_dim"], sources: Sequence[Source]
+    queries: Float[Array, "batch query heads head_dim"], sources: Sequence[Source], scale: float = 1.0
 ) -> Float[Array, "batch query heads head_dim"]:
-    """One float32 softmax, at scale 1, across all the sources. Joining them would copy the cache at every step."""
+    """One float32 softmax across all the sources. Joining them would copy the cache at every step."""
     batch, length, heads, head_dim = queries.shape
     kv_heads = sources[0].keys.shape[2]
     grouped = queries.reshape(batch, length, kv_heads, heads // kv_heads, head_dim).transpose(0, 2, 3, 1, 4)
+    products = (dot("bkgtd,bskd->bkgts", grouped, source.keys, jnp.float32) for source in sources)
     scores = [
-        jnp.where(source.visible[:, None, None], dot("bkgtd,bskd->bkgts", grouped, source.keys, jnp.float32), _HIDDEN)
-        for source in sources
+        jnp.where(source.visible[:, None, None], scale * product, _HIDDEN)
+        for source, product in zip(sources, products, strict=True)
     ]
     peak = functools.reduce(jnp.maximum, (jax.lax.stop_gradient(score).max(-1, keepdims=True) for score in scores))
     weights = [jnp.exp(score - peak) for score in scores]

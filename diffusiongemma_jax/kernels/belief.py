@@ -58,26 +58,28 @@ def stream_belief(
     keys: PRNGKeyArray,
     softcap: float,
     backend: Backend,
+    embedding: Float[Array, "vocab width"] | None = None,
 ) -> Belief:
-    """The belief at every position. Each row has its own temperature and key."""
+    """The belief at every position. Each row has its own temperature and key.
+
+    `table` is the output head, and also the input's `embedding` unless that is given.
+    """
     block_noise, token_noise = jax.vmap(lambda key: _noise(key, hidden.shape[1:2], len(table)))(keys)
     rows, vocab = backend.spec(("batch",), hidden.shape), table_spec(table, backend)
     (vocab_axis,) = vocab
 
-    def on_shard(hidden: Array, table: Array, temperature: Array, block_noise: Array) -> _Summary:
-        summary = _stream(hidden, table, temperature, block_noise, softcap, backend.platform)
+    def on_shard(hidden: Array, tables: list[Array], temperature: Array, block_noise: Array) -> _Summary:
+        summary = _stream(hidden, tables, temperature, block_noise, softcap, backend.platform)
         if not vocab_axis:
             return summary
         shards = jax.lax.all_gather(summary, vocab_axis)
-        parts = [
-            _shift(jax.tree.map(lambda x, i=i: x[i], shards), i * len(table) // BLOCK) for i in range(len(shards.mass))
-        ]
+        blocks = len(tables[0]) // BLOCK
+        parts = [_shift(jax.tree.map(lambda x, i=i: x[i], shards), i * blocks) for i in range(len(shards.mass))]
         return functools.reduce(_merge, parts)
 
     in_specs = (rows, vocab, rows, PartitionSpec(*rows, None, *vocab))
-    summary = backend.on_each_shard(on_shard, in_specs, rows)(
-        hidden, table.astype(hidden.dtype), temperature, block_noise
-    )
+    tables = [one.astype(hidden.dtype) for one in (table, embedding) if one is not None]
+    summary = backend.on_each_shard(on_shard, in_specs, rows)(hidden, tables, temperature, block_noise)
     return _conclude(summary, token_noise)
 
 
@@ -102,16 +104,16 @@ def _in_blocks(logits: Array, block: int) -> Array:
 
 
 def _stream(
-    hidden: Array, table: Array, temperature: Array, block_noise: Array, softcap: float, platform: str
+    hidden: Array, tables: list[Array], temperature: Array, block_noise: Array, softcap: float, platform: str
 ) -> _Summary:
-    vocab = len(table)
+    vocab = len(tables[0])
     tile = min(vocab, tile_size(hidden[..., 0].size, platform))
 
     def summarise(start: Array | int, size: int) -> _Summary:
-        tokens = jax.lax.dynamic_slice_in_dim(table, start, size)
+        tiles = [jax.lax.dynamic_slice_in_dim(table, start, size) for table in tables]
         noise = jax.lax.dynamic_slice_in_dim(block_noise, start // BLOCK, -(-size // BLOCK), axis=-1)
-        logits = logits_of(hidden, tokens, softcap) * (1 / temperature)[:, None, None]
-        return _shift(_summarise(logits, tokens, noise, min(BLOCK, vocab)), start // BLOCK)
+        logits = logits_of(hidden, tiles[0], softcap) * (1 / temperature)[:, None, None]
+        return _shift(_summarise(logits, tiles[-1], noise, min(BLOCK, vocab)), start // BLOCK)
 
     summary = summarise(0, tile)
     if vocab >= 2 * tile:

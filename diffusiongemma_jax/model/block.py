@@ -15,6 +15,8 @@ class Block:
     anchors: Int[Array, "batch length"]
     is_decoder: Bool[Array, "batch"]
     conditioning: Float[Array, "batch length width"] | None  # z; None where no row is the decoder's
+    # Where a token's context starts, in a row that packs several documents. None is the start of the row.
+    floors: Int[Array, "batch length"] | None = None
 
     @classmethod
     def encoder(cls, tokens: Int[Array, "batch length"], start: Int[Array, "batch"] | int = 0) -> "Block":
@@ -37,14 +39,14 @@ class Block:
     def encoding_where(self, rows: Bool[Array, "batch"]) -> "Block":
         """This decoder block with `rows` given to the encoder, so that one row can encode while another denoises."""
         anchors = jnp.where(rows[:, None], self.positions, self.anchors)
-        return Block(self.tokens, self.positions, anchors, ~rows, self.conditioning)
+        return Block(self.tokens, self.positions, anchors, ~rows, self.conditioning, self.floors)
 
     def sees_context(
         self, positions: Int[Array, "batch source"], window: int | None
     ) -> Bool[Array, "batch length source"]:
         """A token sees the `window` − 1 positions before its anchor, so a whole canvas sees the same ones."""
         distance = self.anchors[:, :, None] - positions[:, None, :]
-        visible = (positions[:, None, :] >= 0) & (distance > 0)
+        visible = (positions[:, None, :] >= (0 if self.floors is None else self.floors[:, :, None])) & (distance > 0)
         return visible if window is None else visible & (distance < window)
 
     def sees_block(self, window: int | None) -> Bool[Array, "batch length length"]:

@@ -1,18 +1,18 @@
 """The shape of a network."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import bounded
+from diffusiongemma_jax.model.rope import Rope, RopeScaling
 
 
 @dataclass(frozen=True)
 class AttentionConfig:
     kv_heads: int
     head_dim: int
-    rope_theta: float
-    rope_fraction: float
+    rope: Rope
     window: int | None  # None in a full layer
 
 
@@ -29,11 +29,13 @@ class ModelConfig:
     head_dim: int = bounded(24, at_least=2)
     rope_theta: float = bounded(1e4, above=0)
     rope_fraction: float = bounded(1.0, at_least=0, at_most=1)
+    rope_scaling: RopeScaling = field(default_factory=RopeScaling)
     window: int = bounded(128, at_least=1)
     full_kv_heads: int = bounded(2, at_least=1)
     full_head_dim: int = bounded(24, at_least=2)
     full_rope_theta: float = bounded(1e6, above=0)
     full_rope_fraction: float = bounded(0.25, at_least=0, at_most=1)
+    full_rope_scaling: RopeScaling = field(default_factory=RopeScaling)
     mlp_width: int = bounded(256, at_least=1)
     num_experts: int = bounded(0, at_least=0)  # 0 is a dense model
     experts_per_token: int = bounded(2, at_least=1)
@@ -41,7 +43,18 @@ class ModelConfig:
     softcap: float = bounded(30.0, at_least=0)  # 0 leaves logits uncapped
     norm_eps: float = bounded(1e-6, above=0)
     canvas_length: int = bounded(32, at_least=1)
-    max_context: int = bounded(2048, at_least=2)
+    max_context: int = bounded(4096, at_least=2)
+
+    # How other families differ from Gemma 4.
+    activation: Literal["gelu", "silu"] = "gelu"
+    attention_scale: float = bounded(1.0, above=0)
+    tie_embeddings: bool = True
+    scale_embeddings: bool = True
+    query_key_norm: bool = True
+    value_norm: bool = True
+    full_values_from_keys: bool = True
+    post_norms: bool = True
+    layer_scalars: bool = True
 
     def __post_init__(self) -> None:
         layers = range(1, self.num_layers + 1)
@@ -62,7 +75,7 @@ class ModelConfig:
 
     def attention(self, layer: int) -> AttentionConfig:
         if self.layer_types[layer] == "sliding":
-            return AttentionConfig(self.kv_heads, self.head_dim, self.rope_theta, self.rope_fraction, self.window)
-        return AttentionConfig(
-            self.full_kv_heads, self.full_head_dim, self.full_rope_theta, self.full_rope_fraction, None
-        )
+            rope = Rope(self.rope_theta, self.rope_fraction, self.rope_scaling)
+            return AttentionConfig(self.kv_heads, self.head_dim, rope, self.window)
+        rope = Rope(self.full_rope_theta, self.full_rope_fraction, self.full_rope_scaling)
+        return AttentionConfig(self.full_kv_heads, self.full_head_dim, rope, None)

@@ -1,41 +1,29 @@
-"""The pieces of a Gemma 4 layer. Each computes in the type of its input, whatever type its weights are stored in."""
+"""The pieces of a layer. Each computes in the type of its input, whatever type its weights are stored in."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels.attention import Source, attend
-from diffusiongemma_jax.kernels.dot import dot
+from diffusiongemma_jax.kernels.dot import Matrix, dot
 from diffusiongemma_jax.kernels.experts import ExpertWeights, gated, routed_experts
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import KeyValues
-from diffusiongemma_jax.model.config import AttentionConfig, ModelConfig
+from diffusiongemma_jax.model.config import ModelConfig
 from diffusiongemma_jax.parallel.mesh import Backend
+
+ADAPTER = "_lora"  # after a matrix's name, for its low-rank factors
 
 
 def rms(x: Array, eps: float, weight: Array | None = None) -> Array:
     wide = x.astype(jnp.float32)
     normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)
     return (normed if weight is None else normed * weight).astype(x.dtype)
-
-
-def rotate(
-    x: Float[Array, "batch length heads head_dim"], positions: Int[Array, "batch length"], config: AttentionConfig
-) -> Array:
-    """ "Proportional" RoPE: the usual frequencies for this head size, with all but the fastest fraction set to 0."""
-    pairs = np.arange(config.head_dim // 2)
-    turning = pairs < int(config.rope_fraction * config.head_dim // 2)
-    frequencies = np.where(turning, config.rope_theta ** (-2 * pairs / config.head_dim), 0).astype(np.float32)
-    angles = positions[:, :, None, None] * frequencies
-    # The barrier stops XLA from fusing the sines into their users, which computes them again for every head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
 
 
 class Weighted(nn.Module):
@@ -54,23 +42,24 @@ class Weighted(nn.Module):
         return self.weight(name, (size,), (None,), None)
 
     @nn.nowrap
-    def matrix(self, name: str, shape: tuple[int, ...], axes: tuple[str | None, ...]) -> Array:
-        return self.weight(name, shape, axes, shape[-2] ** -0.5)
+    def matrix(self, name: str, shape: tuple[int, ...], axes: tuple[str | None, ...]) -> Matrix:
+        adapter: Any = self.get_variable("params", name + ADAPTER)
+        return Matrix(self.weight(name, shape, axes, shape[-2] ** -0.5), adapter and (adapter["a"], adapter["b"]))
 
     @nn.nowrap
     def linear(self, name: str, x: Array, features: int, axes: tuple[str | None, str | None]) -> Array:
-        return dot("...i,io->...o", x, self.matrix(name, (x.shape[-1], features), axes))
+        return self.matrix(name, (x.shape[-1], features), axes).apply(functools.partial(dot, "...i,io->...o"), x)
 
     @nn.nowrap
-    def norm(self, name: str, x: Array) -> Array:
-        return rms(x, self.config.norm_eps, self.scale(name, x.shape[-1]))
+    def norm(self, name: str, x: Array, present: bool = True) -> Array:
+        return rms(x, self.config.norm_eps, self.scale(name, x.shape[-1])) if present else x
 
 
 class Mlp(Weighted):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         gate, up = (self.linear(name, x, self.config.mlp_width, ("width", "hidden")) for name in ("gate", "up"))
-        return self.linear("down", gated(gate, up), self.config.width, ("hidden", "width"))
+        return self.linear("down", gated(gate, up, self.config.activation), self.config.width, ("hidden", "width"))
 
 
 class Attention(Weighted):
@@ -78,23 +67,22 @@ class Attention(Weighted):
 
     @nn.compact
     def __call__(self, x: Array, block: Block, cache: KeyValues | None) -> tuple[Array, KeyValues]:
-        shape = self.config.attention(self.layer)
+        config, shape = self.config, self.config.attention(self.layer)
 
         def project(name: str, heads: int) -> Array:
             return self.linear(name, x, heads * shape.head_dim, ("width", "heads")).reshape(*x.shape[:2], heads, -1)
 
-        queries, keys = project("query", self.config.num_heads), project("key", shape.kv_heads)
-        # A full layer has no value projection: its values are its keys, before their norm.
-        values = rms(keys if shape.window is None else project("value", shape.kv_heads), self.config.norm_eps)
-        queries = rotate(self.norm("query_norm", queries), block.positions, shape)
-        keys = rotate(self.norm("key_norm", keys), block.positions, shape)
+        queries, keys = project("query", config.num_heads), project("key", shape.kv_heads)
+        # Gemma 4's full layers have no value projection: their values are their keys, before the norm.
+        values = keys if shape.window is None and config.full_values_from_keys else project("value", shape.kv_heads)
+        values = rms(values, config.norm_eps) if config.value_norm else values
+        queries = shape.rope(self.norm("query_norm", queries, config.query_key_norm), block.positions)
+        keys = shape.rope(self.norm("key_norm", keys, config.query_key_norm), block.positions)
         sources = [Source(keys, values, block.sees_block(shape.window))]
         if cache is not None:
             sources.append(Source(cache.keys, cache.values, block.sees_context(cache.positions, shape.window)))
-        mixed = attend(queries, sources).reshape(*x.shape[:2], -1)
-        return self.linear("output", mixed, self.config.width, ("heads", "width")), KeyValues(
-            keys, values, block.positions
-        )
+        mixed = attend(queries, sources, config.attention_scale).reshape(*x.shape[:2], -1)
+        return self.linear("output", mixed, config.width, ("heads", "width")), KeyValues(keys, values, block.positions)
 
 
 class Router(Weighted):
@@ -122,7 +110,7 @@ class Experts(Weighted):
             down=self.matrix("down", (experts, hidden, width), ("experts", "hidden", "width")),
         )
         tokens, chosen, shares = (array.reshape(-1, array.shape[-1]) for array in (x, chosen, shares))
-        return routed_experts(tokens, chosen, shares, weights, self.backend).reshape(x.shape)
+        return routed_experts(tokens, chosen, shares, weights, self.config.activation, self.backend).reshape(x.shape)
 
 
 class Layer(Weighted):
@@ -134,7 +122,7 @@ class Layer(Weighted):
         """The new residual stream, the block's keys and values, and the experts that each token chose."""
         attention = Attention(self.config, self.layer, name="attention")
         attended, kv = attention(self.norm("pre_attention_norm", x), block, cache)
-        x = x + self.norm("post_attention_norm", attended)
+        x = x + self.norm("post_attention_norm", attended, self.config.post_norms)
 
         update = Mlp(self.config, name="mlp")(self.norm("pre_mlp_norm", x))
         chosen = None
@@ -144,7 +132,9 @@ class Layer(Weighted):
                 self.norm("pre_experts_norm", x), chosen, shares
             )
             update = self.norm("post_mlp_norm", update) + self.norm("post_experts_norm", routed)
-        x = x + self.norm("post_feedforward_norm", update)
+        x = x + self.norm("post_feedforward_norm", update, self.config.post_norms)
 
-        scalar = jnp.where(block.is_decoder, self.scale("decoder_scalar", 1), self.scale("encoder_scalar", 1))
-        return self.backend.constrain((x * scalar[:, None, None]).astype(x.dtype), "batch"), kv, chosen
+        if self.config.layer_scalars:
+            scalar = jnp.where(block.is_decoder, self.scale("decoder_scalar", 1), self.scale("encoder_scalar", 1))
+            x = (x * scalar[:, None, None]).astype(x.dtype)
+        return self.backend.constrain(x, "batch"), kv, chosen

@@ -36,14 +36,18 @@ class Transformer(Weighted):
         config = self.config
         chex.assert_rank(block.tokens, 2)
         chex.assert_equal_shape([block.tokens, block.positions, block.anchors])
-        table = self.weight("embedding", (config.vocab_size, config.width), ("vocab", "width"), config.width**-0.5)
+        table = self._table("embedding")
+        if not config.tie_embeddings:
+            self._table("head")
         # Whole rows, as the head needs too. XLA can turn a sharded width into a sharded batch only by replicating.
-        table = self.backend.constrain(table, "vocab")
-        x = (table[block.tokens].astype(jnp.float32) * config.width**0.5).astype(self.dtype)
+        x = self.backend.constrain(table, "vocab")[block.tokens].astype(jnp.float32)
+        x = (x * config.width**0.5 if config.scale_embeddings else x).astype(self.dtype)
         if block.conditioning is not None:
             chex.assert_equal_shape([x, block.conditioning])
             conditioning = self.norm("self_conditioning_norm", block.conditioning.astype(self.dtype))
-            conditioned = rms(x + Mlp(config, name="self_conditioning")(conditioning), config.norm_eps)
+            conditioned = x + Mlp(config, name="self_conditioning")(conditioning)
+            # Unscaled embeddings are far smaller than 1, and the norm would enlarge the decoder's input many times.
+            conditioned = rms(conditioned, config.norm_eps) if config.scale_embeddings else conditioned
             x = jnp.where(block.is_decoder[:, None, None], conditioned, x)
         x = self.backend.constrain(x, "batch")
 
@@ -64,7 +68,7 @@ class Transformer(Weighted):
     @nn.nowrap
     def logits(self, params: Params, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
         """All the logits. For many positions of a large vocabulary, prefer `belief` or `cross_entropy`."""
-        return logits_of(hidden, params["embedding"], self.config.softcap)
+        return logits_of(hidden, self._head(params), self.config.softcap)
 
     @nn.nowrap
     def belief(
@@ -74,10 +78,21 @@ class Transformer(Weighted):
         temperature: Float[Array, "batch"],
         keys: PRNGKeyArray,
     ) -> Belief:
-        return stream_belief(hidden, params["embedding"], temperature, keys, self.config.softcap, self.backend)
+        embedding = None if self.config.tie_embeddings else params["embedding"]
+        head, softcap = self._head(params), self.config.softcap
+        return stream_belief(hidden, head, temperature, keys, softcap, self.backend, embedding)
 
     @nn.nowrap
     def cross_entropy(
         self, params: Params, hidden: Float[Array, "batch length width"], targets: Int[Array, "batch length"]
     ) -> Float[Array, "batch length"]:
-        return cross_entropy(hidden, params["embedding"], targets, self.config.softcap, self.backend)
+        return cross_entropy(hidden, self._head(params), targets, self.config.softcap, self.backend)
+
+    @nn.nowrap
+    def _table(self, name: str) -> Array:
+        config = self.config
+        return self.weight(name, (config.vocab_size, config.width), ("vocab", "width"), config.width**-0.5)
+
+    @nn.nowrap
+    def _head(self, params: Params) -> Array:
+        return params["embedding" if self.config.tie_embeddings else "head"]

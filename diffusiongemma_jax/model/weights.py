@@ -2,15 +2,18 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
 from diffusiongemma_jax.model.block import Block
+from diffusiongemma_jax.model.config import ModelConfig
 from diffusiongemma_jax.model.transformer import Params, Transformer
 
 
@@ -21,6 +24,12 @@ def _is_labelled(node: Any) -> bool:
 def _labelled_params(model: Transformer, key: PRNGKeyArray) -> Params:
     block = Block.decoder(jnp.zeros((1, 1), jnp.int32), 0, jnp.zeros((1, 1, model.config.width)))
     return dict(model.init(key, block)["params"])
+
+
+@functools.lru_cache(maxsize=16)
+def _labelled_shapes(config: ModelConfig) -> Params:
+    """Cached, because tracing a deep model takes seconds."""
+    return jax.eval_shape(functools.partial(_labelled_params, Transformer(config)), jax.random.key(0))
 
 
 def abstract_params(model: Transformer, dtype: DTypeLike = jnp.float32) -> Params:
@@ -35,8 +44,7 @@ def abstract_params(model: Transformer, dtype: DTypeLike = jnp.float32) -> Param
         sharding = model.backend.sharding(weight.names, shape)
         return jax.ShapeDtypeStruct(shape, dtype if len(shape) > 1 else jnp.float32, sharding=sharding)
 
-    labelled = jax.eval_shape(functools.partial(_labelled_params, model), jax.random.key(0))
-    return jax.tree.map_with_path(describe, labelled, is_leaf=_is_labelled)
+    return jax.tree.map_with_path(describe, _labelled_shapes(model.config), is_leaf=_is_labelled)
 
 
 def init_params(model: Transformer, key: PRNGKeyArray) -> Params:
@@ -46,6 +54,20 @@ def init_params(model: Transformer, key: PRNGKeyArray) -> Params:
         return jax.tree.map(lambda weight: weight.value, _labelled_params(model, key), is_leaf=_is_labelled)
 
     return jax.jit(init, out_shardings=shardings_of(abstract_params(model)))(key)
+
+
+def is_self_conditioning(path: tuple[str, ...]) -> bool:
+    return path[0].startswith("self_conditioning")
+
+
+def select(tree: Params, keep: Callable[[tuple[str, ...]], bool]) -> Params:
+    """The leaves whose paths `keep` accepts."""
+    return unflatten_dict({path: leaf for path, leaf in flatten_dict(tree).items() if keep(path)})
+
+
+def join(*trees: Params) -> Params:
+    """All the leaves of `trees`. Where two have the same path, the later wins."""
+    return unflatten_dict({path: leaf for tree in trees for path, leaf in flatten_dict(tree).items()})
 
 
 def shardings_of(tree: Any) -> Any:

@@ -1,5 +1,7 @@
 """Supervised fine-tuning: denoise every canvas of a reply in one decoder pass, given the clean text before it."""
 
+import dataclasses
+
 import flax.struct
 import jax
 import jax.numpy as jnp
@@ -31,8 +33,8 @@ class Sft:
         """The denominators of a whole batch."""
         return {
             "examples": len(batch.index),
-            "canvas_tokens": batch.filled_length.sum(),
-            "reply_tokens": batch.reply_length.sum(),
+            "canvas_tokens": (batch.lengths > 0).sum() * batch.canvases.shape[2],
+            "reply_tokens": batch.lengths.sum(),
         }
 
     def loss(
@@ -42,8 +44,9 @@ class Sft:
         keys = jax.vmap(lambda index: fold(key, index))(batch.index)
         noisy = self.noisy_canvases(batch, keys, totals["examples"], model.config.vocab_size)
         targets = batch.canvases.reshape(noisy.shape)
-        offsets = jnp.arange(targets.shape[1])
-        scored = offsets < batch.filled_length[:, None]
+        offsets = jnp.arange(batch.canvases.shape[2])
+        # The fill after a reply is scored too: that is how a model learns to stop.
+        scored = jnp.repeat(batch.lengths > 0, len(offsets), axis=1)
 
         encoded = encode_clean(model, params, batch, whole_reply=self.encoder_weight > 0)
         conditioning = self.conditioning(model, params, batch, noisy, encoded.kv, keys)
@@ -54,11 +57,11 @@ class Sft:
         metrics = {"denoising_loss": loss}
 
         if self.encoder_weight:
-            before = batch.prompt_length[:, None] - 1 + offsets
-            losses = model.cross_entropy(params, jnp.take_along_axis(encoded.hidden, before[..., None], 1), targets)
-            metrics["encoder_loss"] = (
-                jnp.where(offsets < batch.reply_length[:, None], losses, 0).sum() / totals["reply_tokens"]
-            )
+            before = (batch.starts[..., None] - 1 + offsets).reshape(targets.shape)
+            hidden = jnp.take_along_axis(encoded.hidden, before[..., None], 1, mode="clip")
+            in_reply = (offsets < batch.lengths[..., None]).reshape(targets.shape)
+            losses = jnp.where(in_reply, model.cross_entropy(params, hidden, targets), 0)
+            metrics["encoder_loss"] = losses.sum() / totals["reply_tokens"]
             loss = loss + self.encoder_weight * metrics["encoder_loss"]
         if decoded.experts is not None:
             metrics["expert_tokens"] = _expert_tokens(decoded.experts, scored, model.config.num_experts)
@@ -94,21 +97,20 @@ class Sft:
 
 def encode_clean(model: Transformer, params: Params, batch: Batch, whole_reply: bool) -> Forward:
     """One causal pass over each prompt and its clean reply. Only the encoder's own loss needs the last canvas."""
-    reply = batch.canvases.reshape(len(batch.index), -1)
     unread = 1 if whole_reply else batch.canvases.shape[2]
-    tokens = jnp.concatenate([batch.prompt, jnp.zeros_like(reply)], 1)
-    tokens = jax.vmap(lambda row, reply, start: jax.lax.dynamic_update_slice(row, reply, (start,)))(
-        tokens, reply, batch.prompt_length
-    )
-    return model.forward(params, Block.encoder(tokens[:, :-unread]))
+    block = Block.encoder(batch.tokens[:, :-unread])
+    return model.forward(params, dataclasses.replace(block, floors=batch.floors[:, :-unread]))
 
 
 def decode_noisy(
     model: Transformer, params: Params, batch: Batch, noisy: Array, cache: Cache, conditioning: Array
 ) -> Forward:
-    return model.forward(
-        params, Block.decoder(noisy, batch.prompt_length, conditioning, batch.canvases.shape[2]), cache
-    )
+    length = batch.canvases.shape[2]
+    anchors = jnp.repeat(batch.starts, length, axis=1)
+    positions = anchors + jnp.arange(noisy.shape[1]) % length
+    floors = jnp.take_along_axis(batch.floors, anchors - 1, 1, mode="clip")
+    block = Block(noisy, positions, anchors, jnp.ones(len(noisy), bool), conditioning, floors)
+    return model.forward(params, block, cache)
 
 
 def _expert_tokens(

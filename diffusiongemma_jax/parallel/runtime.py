@@ -1,12 +1,12 @@
 """Choices that follow from the machine: the default precision, and where compiled programs are kept."""
 
 import os
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
 
+from diffusiongemma_jax.core.files import cache_folder
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import DType
 
@@ -23,9 +23,9 @@ def cache_compilations() -> None:
     if jax.config.jax_compilation_cache_dir is not None or not jax.config.jax_enable_compilation_cache:  # type: ignore[attr-defined]
         return
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "diffusiongemma-jax" / "xla"
+        folder = cache_folder("xla")
         folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
+    except OSError:
         return  # A read-only or missing home costs only compile time.
     compilation_cache.set_cache_dir(str(folder))
     compilation_cache.reset_cache()  # JAX decides once whether it has a cache, and may have compiled already.

@@ -19,6 +19,7 @@ class Progress:
 
     step: int = 0
     examples: int = 0
+    tokens: float = 0.0  # supervised ones; a float, because whole numbers here have 32 bits
     best_step: int | None = None
     best_score: tuple[float, ...] = ()
     kept_steps: tuple[int, ...] = ()  # by train.keep_every, and for good: resuming without it deletes none
@@ -27,6 +28,21 @@ class Progress:
 def saved_steps(run: Path) -> list[int]:
     """Orbax gives a folder its number only once it is whole."""
     return sorted(int(entry.name) for entry in (run / "checkpoints").glob("*") if entry.name.isdecimal())
+
+
+def choose_step(run: Path, selector: str | None) -> int:
+    """The step that `DIR`, `DIR@STEP` or `DIR@best` means."""
+    steps = saved_steps(run)
+    if not steps:
+        raise UsageError(f"{run} has no checkpoint yet. Train until one is saved.")
+    if selector is None:
+        return steps[-1]
+    numbered = int(selector) if selector.isdecimal() else None
+    step = read_progress(run, steps[-1]).best_step if selector == "best" else numbered
+    if step is None or step not in steps:
+        why = " A best one needs train.keep_best and held-out data." if selector == "best" else ""
+        raise UsageError(f"{run} has no checkpoint @{selector}. It has the steps {', '.join(map(str, steps))}.{why}")
+    return step
 
 
 def item_folder(run: Path, step: int, item: str) -> Path:
@@ -41,12 +57,14 @@ def read_progress(run: Path, step: int) -> Progress:
 
 
 def read_item(run: Path, step: int, item: str, template: Any) -> Any:
-    """Restores arrays with the types and shardings of `template`, whichever mesh saved them."""
+    """Restores the arrays that `template` has, with its types and shardings, whichever mesh saved them."""
     folder = item_folder(run, step, item).resolve()
     try:
         _check_whole(folder)
-        with ocp.StandardCheckpointer() as checkpointer:
-            return checkpointer.restore(folder, template)
+        placement = ocp.checkpoint_utils.construct_restore_args(template)
+        arguments = ocp.args.PyTreeRestore(template, placement, partial_restore=isinstance(template, dict))
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            return checkpointer.restore(folder, args=arguments)
     except Exception as error:  # Orbax and TensorStore report damage in many ways, plain Exception among them.
         if "RESOURCE_EXHAUSTED" in str(error):
             raise

@@ -7,7 +7,7 @@ import json
 import logging
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +18,32 @@ from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.files import read_json_object, write_atomically
 from diffusiongemma_jax.core.schema import flatten, parse
 from diffusiongemma_jax.core.settings import SamplerSettings, Settings
-from diffusiongemma_jax.hub.tokenizers import ByteTokenizer, HubTokenizer, Tokenizer
+from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
+from diffusiongemma_jax.hub.origin import Origin
+from diffusiongemma_jax.hub.tokenizers import HubTokenizer, Tokenizer
 from diffusiongemma_jax.model import ModelConfig
 
 FORMAT, FORMAT_VERSION = "diffusiongemma-jax-run", 1
 
 # What may differ on resuming: it leaves the updates alone, or a fingerprint stands for it.
 _MAY_CHANGE = (
-    *("mesh.", "train.microbatches", "train.remat", "train.steps"),
+    *("mesh.", "train.microbatches", "train.remat", "train.steps", "train.tokens"),
     *("train.log_every", "train.eval_every", "train.checkpoint_every", "train.keep_"),
-    *("init", "data.path", "data.exclude"),
+    *("init", "data.path", "data.exclude", "data.sources", "data.cache", "base"),
 )
 _LOCK = ".lock"
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
 
 log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Base:
+    """The checkpoint that a LoRA run's adapters belong to."""
+
+    id: str
+    revision: str
+    fingerprint: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +55,7 @@ class RunRecord:
     stop_tokens: tuple[int, ...]
     fingerprints: dict[str, str]  # of the data, of `init` and of each user's part
     parameter_bytes_per_device: int
+    base: Base | None = None
 
 
 def is_run(config: dict[str, Any]) -> bool:
@@ -61,8 +73,9 @@ def read_record(folder: Path) -> RunRecord:
             "Upgrade diffusiongemma-jax."
         )
     try:
-        settings = parse(Settings, {field.name: saved[field.name] for field in dataclasses.fields(Settings)})
         # A key that a later release adds takes its default here, and so is no difference on resuming.
+        keys = [field.name for field in dataclasses.fields(Settings) if field.name in saved]
+        settings = parse(Settings, {key: saved[key] for key in (*keys, "model", "sampler")})
         model = parse(ModelConfig, settings.model, "model.")
         sampler = parse(SamplerSettings, settings.sampler, "sampler.")
         settings = dataclasses.replace(settings, model=dataclasses.asdict(model), sampler=dataclasses.asdict(sampler))
@@ -72,7 +85,9 @@ def read_record(folder: Path) -> RunRecord:
             "huggingface": HubTokenizer(folder / "tokenizer", stop_tokens, plain),
         }
         tokenizer = tokenizers[saved["tokenizer"]["kind"]]
-        return RunRecord(settings, tokenizer, stop_tokens, saved["fingerprints"], saved["parameter_bytes_per_device"])
+        base = parse(Base, saved["lora_base"]) if settings.lora.rank else None
+        size = saved["parameter_bytes_per_device"]
+        return RunRecord(settings, tokenizer, stop_tokens, saved["fingerprints"], size, base)
     except (KeyError, TypeError, UsageError) as error:
         raise UsageError(f"{path} is damaged ({type(error).__name__}: {brief(error)}). Restore it.") from error
 
@@ -89,6 +104,7 @@ def _write_record(folder: Path, record: RunRecord) -> None:
         "stop_tokens": record.stop_tokens,
         "fingerprints": record.fingerprints,
         "parameter_bytes_per_device": record.parameter_bytes_per_device,
+        "lora_base": record.base and dataclasses.asdict(record.base),
     }
     write_atomically(folder / "config.json", json.dumps(saved, indent=2) + "\n")
 
@@ -112,15 +128,20 @@ def claim(folder: Path, record: RunRecord) -> Iterator[None]:
         lock.release()
 
 
-def begin(folder: Path, record: RunRecord, step: int) -> None:
-    """Records the settings under which a claimed run goes on from `step`."""
+def begin(folder: Path, record: RunRecord, step: int, origin: Callable[[], Origin | None]) -> None:
+    """Records the settings under which a claimed run goes on from `step`, and at its start copies what it keeps."""
     steps = record.settings.train.steps
     if step and (before := read_record(folder).settings.train.steps) != steps:
         log.info(f"train.steps grew from {before} to {steps}: warm-up and decay now stretch over {steps} steps.")
     _write_record(folder, record)
-    if not step and isinstance(record.tokenizer, HubTokenizer):
-        shutil.rmtree(folder / "tokenizer", ignore_errors=True)
+    if step:
+        return
+    for name in ("tokenizer", "origin"):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    if isinstance(record.tokenizer, HubTokenizer):
         record.tokenizer.save(folder / "tokenizer")
+    if record.base is None and (found := origin()):
+        found.copy(folder / "origin")
 
 
 def _check_belongs(folder: Path, record: RunRecord) -> None:
@@ -137,12 +158,16 @@ def _check_belongs(folder: Path, record: RunRecord) -> None:
         raise UsageError(f"{folder} holds a different run: {listed}. Choose another --workdir, or undo the change.")
 
 
+def _may_change(key: str) -> bool:
+    return any(key.startswith(free) if free.endswith((".", "_")) else key == free for free in _MAY_CHANGE)
+
+
 def _differences(old: RunRecord, new: RunRecord) -> list[str]:
     before, after = (flatten(json.loads(json.dumps(dataclasses.asdict(run.settings)))) for run in (old, new))
     differences = [
         f"{key} was {before.get(key)!r} and is now {after.get(key)!r}"
         for key in before | after
-        if before.get(key) != after.get(key) and not key.startswith(_MAY_CHANGE)
+        if before.get(key) != after.get(key) and not _may_change(key)
     ]
     if after["train.steps"] < before["train.steps"]:
         differences.append(f"train.steps was {before['train.steps']} and may only grow")

@@ -1,106 +1,165 @@
 """Opens a `SRC`: a run directory (`DIR`, `DIR@STEP`, `DIR@best`), a Hugging Face folder or a hub id."""
 
+import dataclasses
+import functools
 import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from diffusiongemma_jax.core.errors import UsageError, brief
+from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import fingerprint_weights, read_json_object, user_path
 from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.core.settings import DataSettings, SamplerSettings
-from diffusiongemma_jax.hub import config as hub_config
-from diffusiongemma_jax.hub import tensors
 from diffusiongemma_jax.hub.download import download
-from diffusiongemma_jax.hub.tokenizers import HubTokenizer, Tokenizer
+from diffusiongemma_jax.hub.folder import Folder
+from diffusiongemma_jax.hub.origin import Origin
+from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.model import ModelConfig
+from diffusiongemma_jax.model.lora import abstract_adapters, merge_adapters, scale_adapters
 from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model.weights import is_self_conditioning, join, select
 from diffusiongemma_jax.store import run
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
 
 
 @dataclass(frozen=True)
 class Source:
     """A checkpoint whose weights have not been read yet."""
 
+    id: str  # an absolute path or a hub id
+    revision: str  # a run's step or the hub's commit; a folder has none
     config: ModelConfig
     tokenizer: Tokenizer | None
     stop_tokens: tuple[int, ...]
     sampler: SamplerSettings
     data: DataSettings  # what a run was trained on
-    read_params: Callable[[Params], Params]  # from a template of shapes, types and shardings
+    denoises: bool  # False for an autoregressive model that has yet to be taught
+    # From a template of shapes, types and shardings for any part of the model. A LoRA run adds its adapters.
+    read_params: Callable[[Params], Params]
     fingerprint: Callable[[], str]
+    origin: Callable[[bool], Origin | None]  # with its tensors or without; None for a model trained from scratch
+    is_run: bool = False
+    is_lora: bool = False
+
+    def read_merged(self, template: Params) -> Params:
+        """Exactly the tree of `template`. Each layer is merged before the next is read, so none is held twice."""
+        if not self.is_lora:
+            return self.read_params(template)
+        return join(*(merge_adapters(self.read_params({name: part})) for name, part in template.items()))
 
 
-def open_source(src: str | os.PathLike[str], averaged: bool = True) -> Source:
-    name = os.fspath(src)
+def open_source(
+    src: str | os.PathLike[str], averaged: bool = True, base: str | os.PathLike[str] | None = None, weights: bool = True
+) -> Source:
+    """`base` says where a LoRA run's base is now. Without `weights`, a folder need not hold any."""
+    source = _open(os.fspath(src), averaged, os.fspath(base or ""), weights)
+    if base and not source.is_lora:
+        raise UsageError(f"{src} is not a LoRA run, so it has no base. Leave that out.")
+    return source
+
+
+def _open(name: str, averaged: bool, base: str, weights: bool) -> Source:
     folder, selector = user_path(name), None
     if not folder.exists() and "@" in folder.name:
         stem, _, selector = folder.name.rpartition("@")
         folder = folder.with_name(stem) if stem else folder.parent
     if not name or not folder.exists():
         # `runs/typo` is shaped like a hub id, but where `runs` exists it is a path.
-        if _HUB_ID.fullmatch(name) and not Path(name).parent.exists():
-            return _open_hugging_face(download(name, weights=False), lambda: download(name, weights=True))
+        if (match := _HUB_ID.fullmatch(name)) and not Path(match[1]).parent.exists():
+            path = download(match[1], match[2], weights=False)
+            return _from_folder(Folder(path, lambda: download(match[1], path.name, weights=True)), match[1], path.name)
         raise UsageError(
             f"There is no checkpoint at {name!r}. Give a run directory, a Hugging Face folder or a hub id."
         )
     if not (folder / "config.json").is_file():
         raise UsageError(f"{folder} has no config.json. Give the run directory or Hugging Face folder that holds one.")
     if run.is_run(read_json_object(folder / "config.json")):
-        return _open_run(folder, selector, averaged)
+        return _open_run(folder, selector, averaged, base)
     if selector is not None:
         raise UsageError(f"{folder} is a Hugging Face folder, which has no steps. Leave out @{selector}.")
-    source = _open_hugging_face(folder, lambda: folder)
-    tensors.read_headers(folder)  # A missing or truncated file is refused before data is read or a workdir made.
+    source = _from_folder(Folder(folder, lambda: folder), str(folder.resolve()), "")
+    if weights:
+        source.origin(True)  # A missing or truncated file is refused before data is read or a workdir made.
     return source
 
 
-def _open_hugging_face(folder: Path, with_weights: Callable[[], Path]) -> Source:
-    config, generation_file = read_json_object(folder / "config.json"), folder / "generation_config.json"
-    generation = read_json_object(generation_file) if generation_file.exists() else {}
-    try:
-        model, sampler = hub_config.model_config(config), hub_config.sampler_settings(generation)
-        stop_tokens = hub_config.stop_tokens(config, generation)
-    except UsageError as error:
-        raise UsageError(f"Cannot load {folder}: {error}") from error
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"The config in {folder} is malformed ({type(error).__name__}: {brief(error)}).") from error
-    has_tokenizer = any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model"))
+def _from_folder(folder: Folder, name: str, revision: str) -> Source:
     return Source(
-        config=model,
-        tokenizer=HubTokenizer(folder, stop_tokens) if has_tokenizer else None,
-        stop_tokens=stop_tokens,
-        sampler=sampler,
+        id=name,
+        revision=revision,
+        config=folder.config,
+        tokenizer=folder.tokenizer,
+        stop_tokens=folder.stop_tokens,
+        sampler=folder.sampler,
         data=DataSettings(),
-        read_params=lambda template: tensors.read_params(with_weights(), template),
-        fingerprint=lambda: fingerprint_weights(tensors.weight_files(with_weights())),
+        denoises=folder.denoises,
+        read_params=folder.read_params,
+        fingerprint=lambda: fingerprint_weights(folder.weight_files()),
+        origin=lambda tensors: Origin(folder.path, folder.stored if tensors else {}),
     )
 
 
-def _open_run(folder: Path, selector: str | None, averaged: bool) -> Source:
+def _open_run(folder: Path, selector: str | None, averaged: bool, base: str) -> Source:
     from diffusiongemma_jax.store import checkpoints  # Orbax takes seconds to import, and only runs need it.
 
-    record, steps = run.read_record(folder), checkpoints.saved_steps(folder)
-    if not steps:
-        raise UsageError(f"{folder} has no checkpoint yet. Train until one is saved.")
-    step: int | None = steps[-1]
-    if selector is not None:
-        numbered = int(selector) if selector.isdecimal() else None
-        step = checkpoints.read_progress(folder, steps[-1]).best_step if selector == "best" else numbered
-    if step is None or step not in steps:
-        why = " A best one needs train.keep_best and held-out data." if selector == "best" else ""
-        raise UsageError(f"{folder} has no checkpoint @{selector}. It has the steps {', '.join(map(str, steps))}.{why}")
+    record, step = run.read_record(folder), checkpoints.choose_step(folder, selector)
     item = "averaged" if averaged and record.settings.train.average_decay else "weights"
     files = [path for path in checkpoints.item_folder(folder, step, item).rglob("[!.]*") if path.is_file()]
-    return Source(
+    source = Source(
+        id=str(folder.resolve()),
+        revision=str(step),
         config=parse(ModelConfig, record.settings.model, "model."),
         tokenizer=record.tokenizer,
         stop_tokens=record.stop_tokens,
         sampler=parse(SamplerSettings, record.settings.sampler, "sampler."),
         data=record.settings.data,
+        denoises=True,
         read_params=lambda template: checkpoints.read_item(folder, step, item, template),
         fingerprint=lambda: fingerprint_weights(files),
+        origin=lambda tensors: Origin.from_copy(folder / "origin"),
+        is_run=True,
+    )
+    return _on_its_base(source, record, base) if record.base else source
+
+
+def _on_its_base(stored: Source, record: run.RunRecord, moved_to: str) -> Source:
+    """A LoRA run as a whole model. `stored` reads only what the run trained."""
+    base, lora = functools.cache(lambda: _open_base(stored.id, record, moved_to)), record.settings.lora
+
+    def read_params(template: Params) -> Params:
+        # Converting trains the self-conditioning weights too, so those are the run's and not the base's.
+        own = select(template, lambda path: is_self_conditioning(path) and not base().denoises)
+        trained = join(own, abstract_adapters(template, lora))
+        inherited = base().read_merged(select(template, lambda path: path[0] not in own))
+        return join(inherited, scale_adapters(stored.read_params(trained), lora) if trained else {})
+
+    def fingerprint() -> str:
+        base()  # So that training from this run is refused before it writes anything.
+        return stored.fingerprint()
+
+    return dataclasses.replace(
+        stored,
+        read_params=read_params,
+        fingerprint=fingerprint,
+        origin=lambda tensors: base().origin(tensors),
+        is_lora=True,
+    )
+
+
+def _open_base(name: str, record: run.RunRecord, moved_to: str) -> Source:
+    assert record.base is not None
+    recorded = record.base.id + (f"@{record.base.revision}" if record.base.revision else "")
+    try:
+        base = open_source(moved_to or recorded)
+        if base.fingerprint() == record.base.fingerprint:
+            return base
+    except UsageError as error:
+        advice = "" if moved_to else " If the base has moved, give --base=SRC (in training, --config.base=SRC)."
+        raise UsageError(f"{name} holds only adapters, and its base cannot be opened. {error}{advice}") from error
+    raise UsageError(
+        f"{moved_to or recorded} is a different base: its weights are not those that {name} was trained on, which "
+        f"came from {recorded}. Give those with --base=SRC."
     )

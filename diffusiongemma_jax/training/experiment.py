@@ -1,31 +1,36 @@
 """Builds everything that a run needs from its settings, and refuses what is wrong before anything is written."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import logging
+import math
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.schema import check, parse
-from diffusiongemma_jax.core.settings import DType, SamplerSettings, Settings
-from diffusiongemma_jax.data.datasets import Dataset, DatasetBuilder
-from diffusiongemma_jax.hub.tokenizers import ByteTokenizer, HubTokenizer
+from diffusiongemma_jax.core.schema import check
+from diffusiongemma_jax.core.settings import DType, SamplerSettings, Settings, TrainSettings
+from diffusiongemma_jax.data.datasets import Dataset
+from diffusiongemma_jax.hub.origin import Origin
+from diffusiongemma_jax.hub.tokenizers import HubTokenizer
 from diffusiongemma_jax.model import Backend, ModelConfig, Transformer, init_params
+from diffusiongemma_jax.model.lora import init_adapters
 from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.model.weights import bytes_per_device
+from diffusiongemma_jax.model.weights import bytes_per_device, join
 from diffusiongemma_jax.objectives import Sft
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
 from diffusiongemma_jax.sampling.options import apply_options, build_sampler
-from diffusiongemma_jax.store.run import RunRecord
-from diffusiongemma_jax.store.sources import Source, open_source
+from diffusiongemma_jax.store.run import Base, RunRecord
+from diffusiongemma_jax.store.sources import Source
 from diffusiongemma_jax.training.optimizers import build_optimizer, learning_rate, with_default_rate
+from diffusiongemma_jax.training.start import dataset_builder, open_init
 from diffusiongemma_jax.training.step import Trainer
+from diffusiongemma_jax.training.tuning import Tuning
 
-# The model's keys that no weight depends on, and that may therefore differ from `init`'s.
-_FREE_MODEL_KEYS = ("canvas_length", "max_context")
+log = logging.getLogger(__name__)
 
 
 class Experiment(NamedTuple):
@@ -35,82 +40,92 @@ class Experiment(NamedTuple):
     trainer: Trainer
     rate: optax.Schedule
     sampler: SamplerSettings
-    initial_weights: Callable[[], Params]
+    source: Source | None
+
+    def starting_weights(self) -> tuple[Params, Params]:
+        """The trainable ones and the frozen ones."""
+        trainer, key = self.trainer, jax.random.key(self.record.settings.seed)
+        if self.source is None or not self.record.settings.init_weights:
+            return trainer.tuning.split(init_params(trainer.model, key))
+        whole, adapters = trainer.tuning.split(trainer.abstract_state.weights)
+        trainable, frozen = trainer.tuning.split(self.source.read_merged(join(trainer.abstract_frozen, whole)))
+        return join(trainable, init_adapters(adapters, key) if adapters else {}), frozen
+
+    def origin(self) -> Origin | None:
+        return self.source.origin(self.record.settings.init_weights) if self.source else None
 
 
 def build_experiment(settings: Settings) -> Experiment:
-    settings = dataclasses.replace(settings, optimizer=with_default_rate(settings.optimizer, bool(settings.init)))
-    train, noise = settings.train, settings.noise
-    source = open_source(settings.init) if settings.init else None
-    tokenizer, stop_tokens = (
-        (source.tokenizer, source.stop_tokens) if source else (ByteTokenizer(), (ByteTokenizer.EOS,))
-    )
-    if tokenizer is None or not stop_tokens:
-        raise UsageError(f"{settings.init} has no tokenizer or no EOS token, and training on text needs both.")
-    config = _model_config(settings.model, source)
-    backend = Backend.create(settings.mesh)
-    if train.batch_size % train.microbatches:
-        raise UsageError(
-            f"train.microbatches ({train.microbatches}) must divide train.batch_size ({train.batch_size})."
-        )
-    backend.check_divides("batch", train.batch_size // train.microbatches, "train.batch_size / train.microbatches")
-    dtype = resolve_dtype(train.dtype, backend.platform)
-    model = Transformer(config, backend, dtype, train.remat)
-
+    source = open_init(settings)
+    pretrained = source if settings.init_weights else None
+    builder = dataset_builder(settings, source)
+    config, stop_tokens, noise = builder.model, builder.tokenizer.stop_tokens, settings.noise
+    model = _model(settings, config)
+    tuning = Tuning(settings.lora, settings.train.freeze, converting=source is not None and not source.denoises)
+    tuning.check(config)
     objective = Sft(
         schedule=registry.build("schedule", noise.schedule, noise.schedule_args, "noise.schedule_args"),
         times=registry.build("times", noise.times, noise.times_args, "noise.times_args"),
         encoder_weight=settings.sft.encoder_weight,
         self_conditioning_rate=settings.sft.self_conditioning_rate,
     )
-    rate = learning_rate(settings.optimizer, train.steps)
-    trainer = Trainer(
-        model, objective, build_optimizer(settings.optimizer, rate), train.microbatches, train.average_decay
-    )
-    sampler = apply_options(source.sampler if source else SamplerSettings(), settings.sampler, "sampler.")
-    build_sampler(sampler, stop_tokens)  # So that a bad rule is refused now, and not at the first evaluation.
+    optimizer = with_default_rate(settings.optimizer, pretrained is not None, settings.lora.rank > 0)
+    inherited = source.sampler if source else SamplerSettings()
+    inherited = dataclasses.replace(inherited, mode="diffusion") if tuning.converting else inherited
+    sampler = apply_options(inherited, settings.sampler, "sampler.")
+    # So that a mistake is refused now, and not after a corpus has been tokenised.
+    build_sampler(sampler, stop_tokens)
+    build_optimizer(optimizer, learning_rate(optimizer, settings.train.steps))
+    tuning.abstract(model)
 
-    builder = DatasetBuilder(
-        settings.data, tokenizer, config.canvas_length, stop_tokens[0], train.eval_examples, settings.seed
-    )
     dataset = builder.build()
     if "max_new_tokens" not in settings.sampler and not dataset.tokenizer.plain:
         sampler = dataclasses.replace(sampler, max_new_tokens=dataset.layout.canvases * config.canvas_length)
     _check_context(dataset, config, sampler)
-
-    def initial_weights() -> Params:
-        if source is not None:
-            return source.read_params(trainer.abstract_state.weights)
-        return init_params(model, jax.random.key(settings.seed))
+    train = dataclasses.replace(
+        settings.train,
+        steps=_steps(settings.train, dataset),
+        dtype=check("train.dtype", jnp.dtype(model.dtype).name, DType),
+    )
+    rate = learning_rate(optimizer, train.steps)
+    trainer = Trainer(
+        model, objective, build_optimizer(optimizer, rate), train.microbatches, train.average_decay, tuning
+    )
 
     resolved = dataclasses.replace(
         settings,
-        train=dataclasses.replace(train, dtype=check("train.dtype", dtype.name, DType)),
+        optimizer=optimizer,
+        train=train,
         model=dataclasses.asdict(config),
         sampler=dataclasses.asdict(sampler),
     )
-    fingerprints = {"data": dataset.fingerprint, **({"init": source.fingerprint()} if source else {})}
-    if isinstance(tokenizer, HubTokenizer):
-        fingerprints["init's tokenizer"] = tokenizer.fingerprint()
+    fingerprints = {"data": dataset.fingerprint, **({"init": pretrained.fingerprint()} if pretrained else {})}
+    if isinstance(builder.tokenizer, HubTokenizer):
+        fingerprints["init's tokenizer"] = builder.tokenizer.fingerprint()
     fingerprints |= _part_fingerprints(settings, sampler)
-    record = RunRecord(
-        resolved, dataset.tokenizer, stop_tokens, fingerprints, bytes_per_device(trainer.abstract_state.weights)
-    )
-    return Experiment(record, dataset, objective, trainer, rate, sampler, initial_weights)
+    base = Base(source.id, source.revision, fingerprints["init"]) if source and settings.lora.rank else None
+    size = bytes_per_device((trainer.abstract_state.weights, trainer.abstract_frozen))
+    record = RunRecord(resolved, dataset.tokenizer, stop_tokens, fingerprints, size, base)
+    return Experiment(record, dataset, objective, trainer, rate, sampler, source)
 
 
-def _model_config(given: dict[str, Any], source: Source | None) -> ModelConfig:
-    inherited = dataclasses.asdict(source.config) if source else {}
-    for key, value in given.items():
-        value = tuple(value) if isinstance(value, list) else value
-        if inherited.get(key, value) != value and key not in _FREE_MODEL_KEYS:
-            raise UsageError(
-                f"model.{key} is {value!r}, but init has {inherited[key]!r}. Leave the model's shape to init."
-            )
-    config = parse(ModelConfig, inherited | given, "model.")
-    if source is None and config.vocab_size < ByteTokenizer.VOCAB_SIZE:
-        raise UsageError(f"model.vocab_size must be at least {ByteTokenizer.VOCAB_SIZE} for a byte-level model.")
-    return config
+def _model(settings: Settings, config: ModelConfig) -> Transformer:
+    train, backend = settings.train, Backend.create(settings.mesh)
+    if train.batch_size % train.microbatches:
+        raise UsageError(
+            f"train.microbatches ({train.microbatches}) must divide train.batch_size ({train.batch_size})."
+        )
+    backend.check_divides("batch", train.batch_size // train.microbatches, "train.batch_size / train.microbatches")
+    return Transformer(config, backend, resolve_dtype(train.dtype, backend.platform), train.remat)
+
+
+def _steps(train: TrainSettings, dataset: Dataset) -> int:
+    if not train.tokens:
+        return train.steps
+    per_step = train.batch_size * dataset.tokens_per_row
+    steps = check("The steps for train.tokens", math.ceil(train.tokens / per_step), int)
+    log.info(f"train.tokens={train.tokens:,.0f} is {steps:,} steps, at {per_step:,.0f} supervised tokens a step.")
+    return steps
 
 
 def _check_context(dataset: Dataset, config: ModelConfig, sampler: SamplerSettings) -> None:

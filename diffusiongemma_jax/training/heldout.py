@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from diffusiongemma_jax.data.batches import Batch, Example, collate
+from diffusiongemma_jax.data.batches import Batch, Row, collate
 from diffusiongemma_jax.diffusion import UniformTimes
 from diffusiongemma_jax.evaluation.scores import evaluate
 from diffusiongemma_jax.lm import LanguageModel
@@ -30,7 +30,7 @@ def heldout_metrics(experiment: Experiment, weights: Params) -> dict[str, float]
     """The same examples and the same noise every time, in batches no larger than training's."""
     dataset, model, record = experiment.dataset, experiment.trainer.model, experiment.record
     rows = record.settings.train.batch_size // record.settings.train.microbatches
-    padding = [Example([dataset.layout.fill], [])] * (-len(dataset.heldout) % rows)  # No reply, so no weight.
+    padding = list[Row]([()] * (-len(dataset.heldout) % rows))  # No reply, so no weight.
     whole = collate([*dataset.heldout, *padding], dataset.layout)
     totals = experiment.objective.totals(whole)
     parts = [Batch(*(array[first : first + rows] for array in whole)) for first in range(0, len(whole.index), rows)]
@@ -43,7 +43,7 @@ def heldout_metrics(experiment: Experiment, weights: Params) -> dict[str, float]
         **{f"loss_at_noise_{level}": loss for level, loss in zip(NOISE_LEVELS, by_level, strict=True)},
         "encoder_loss": sum(share["encoder_loss"] for share in shares[0]),
     }
-    if dataset.task is not None:
+    if dataset.task is not None and dataset.problems:
         lm = LanguageModel(model, weights, record.tokenizer, record.stop_tokens, experiment.sampler)
         scores = evaluate(lm, dataset.task, dataset.problems, batch_size=rows)
         metrics |= {key: scores[key] for key in ("accuracy", "effective_steps", "tokens_per_forward", "loop_rate")}

@@ -19,8 +19,8 @@ from diffusiongemma_jax.core.config import to_settings
 from diffusiongemma_jax.core.errors import NonFiniteError, UsageError
 from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.data.pipeline import batches
+from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import count_values
-from diffusiongemma_jax.objectives.objective import Metrics
 from diffusiongemma_jax.parallel.runtime import cache_compilations
 from diffusiongemma_jax.store import checkpoints, run
 from diffusiongemma_jax.store.checkpoints import CheckpointWriter, Progress
@@ -48,13 +48,13 @@ def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
         if saved and saved[-1] >= steps:
             log.info(f"{workdir} has already finished its {steps} steps. Raise --config.train.steps to go on.")
         else:
-            state, progress = _restore(experiment, workdir, saved[-1]) if saved else _start(experiment, workdir)
-            run.begin(workdir, experiment.record, progress.step)
-            _train_from(experiment, workdir, state, progress)
+            state, frozen, progress = _restore(experiment, workdir, saved[-1]) if saved else _start(experiment, workdir)
+            run.begin(workdir, experiment.record, progress.step, experiment.origin)
+            _train_from(experiment, workdir, state, frozen, progress)
         return (read_metrics(workdir, steps) or [{"step": steps}])[-1]
 
 
-def _start(experiment: Experiment, workdir: Path) -> tuple[TrainState, Progress]:
+def _start(experiment: Experiment, workdir: Path) -> tuple[TrainState, Params, Progress]:
     # A run that was killed before its first save starts again. One whose checkpoints were taken away must not.
     steps, folder = experiment.record.settings.train.steps, workdir / "checkpoints"
     logged = [row["step"] for row in read_metrics(workdir, steps)]
@@ -63,22 +63,27 @@ def _start(experiment: Experiment, workdir: Path) -> tuple[TrainState, Progress]
             f"{workdir} has a log up to step {logged[-1]}, but its checkpoints are missing. "
             "Restore them, or choose another --workdir."
         )
-    backend, weights = experiment.trainer.model.backend, experiment.initial_weights()
+    backend, (weights, frozen) = experiment.trainer.model.backend, experiment.starting_weights()
     devices = backend.mesh.size if backend.mesh else 1
-    log.info(f"Training {count_values(weights):,} parameters on {devices} × {backend.platform}.")
-    return experiment.trainer.init(weights), Progress()
+    beside = f", beside {count_values(frozen):,} frozen," if frozen else ""
+    log.info(f"Training {count_values(weights):,} parameters{beside} on {devices} × {backend.platform}.")
+    return experiment.trainer.init(weights), frozen, Progress()
 
 
-def _restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainState, Progress]:
-    templates = experiment.trainer.abstract_state._asdict()
+def _restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainState, Params, Progress]:
+    templates, frozen = experiment.trainer.abstract_state._asdict(), experiment.trainer.abstract_frozen
     items = {name: shapes and checkpoints.read_item(workdir, step, name, shapes) for name, shapes in templates.items()}
+    if experiment.source and experiment.record.base:
+        frozen = experiment.source.read_merged(frozen)
+    elif frozen:
+        frozen = checkpoints.read_item(workdir, step, "weights", frozen)
     log.info(f"Resuming {workdir} from step {step}.")
-    return TrainState(**items), checkpoints.read_progress(workdir, step)
+    return TrainState(**items), frozen, checkpoints.read_progress(workdir, step)
 
 
-def _train_from(experiment: Experiment, workdir: Path, state: TrainState, progress: Progress) -> None:
+def _train_from(experiment: Experiment, workdir: Path, state: TrainState, frozen: Params, progress: Progress) -> None:
     settings, trainer = experiment.record.settings, experiment.trainer
-    options = settings.train
+    options, tuning = settings.train, trainer.tuning
     with contextlib.ExitStack() as stack:
         interrupted = stack.enter_context(_interruptions())
         saver = stack.enter_context(contextlib.closing(CheckpointWriter(workdir, options.keep_last)))
@@ -89,23 +94,25 @@ def _train_from(experiment: Experiment, workdir: Path, state: TrainState, progre
         def due(step: int, every: int) -> bool:
             return step == options.steps or (every > 0 and step % every == 0)
 
-        def report(step: int, on_device: Metrics, evaluated: TrainState | None = None) -> dict[str, float]:
+        def report(step: int, on_device: Mapping[str, Any], evaluated: TrainState | None = None) -> dict[str, float]:
             metrics = _scalars(jax.device_get(on_device))
             _check_finite(metrics, step, last_saved)
             bar.advance(step, metrics["loss"])
             if evaluated is not None:
-                metrics |= heldout_metrics(experiment, evaluated.averaged or evaluated.weights)
+                metrics |= heldout_metrics(experiment, tuning.params(evaluated.averaged or evaluated.weights, frozen))
                 _check_finite(metrics, step, last_saved)
                 log.info(_describe(step, metrics))
             if evaluated is not None or step == 1 or due(step, options.log_every):
                 writer.write(step, metrics | {"learning_rate": float(experiment.rate(step - 1))})
             return metrics
 
-        unread: tuple[int, Metrics] | None = None
+        unread: tuple[int, Mapping[str, Any]] | None = None
         stream = batches(experiment.dataset, options.batch_size, settings.seed, skip=progress.examples)
         for step, batch in zip(range(progress.step + 1, options.steps + 1), stream, strict=False):
-            state, metrics = trainer.update(state, batch, trainer.objective.totals(batch), settings.seed, step)
-            progress = dataclasses.replace(progress, step=step, examples=progress.examples + options.batch_size)
+            state, losses = trainer.update(state, frozen, batch, trainer.objective.totals(batch), settings.seed, step)
+            examples, tokens = progress.examples + options.batch_size, progress.tokens + int(batch.lengths.sum())
+            progress = dataclasses.replace(progress, step=step, examples=examples, tokens=tokens)
+            metrics = {**losses, "tokens": tokens}
             # The last step's metrics are read while this one runs, so the device never waits for the host.
             if unread:
                 report(*unread)
@@ -121,7 +128,9 @@ def _train_from(experiment: Experiment, workdir: Path, state: TrainState, progre
             if options.keep_every and step % options.keep_every == 0:
                 progress = dataclasses.replace(progress, kept_steps=(*progress.kept_steps, step))
             if saving:
-                saver.save(progress, {name: item for name, item in state._asdict().items() if item})
+                trees = {"weights": state.weights, "averaged": state.averaged}
+                items = {name: tuning.to_save(tree, frozen) for name, tree in trees.items() if tree}
+                saver.save(progress, items | ({"optimizer": state.optimizer} if state.optimizer else {}))
                 last_saved = step
             if stopping and step < options.steps:
                 log.info(f"Saving step {step}. The same command resumes from there.")

@@ -37,7 +37,7 @@ class Muon:
 
     def __call__(self, rate: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
         def axes(path: jax.tree_util.KeyPath, weight: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
-            if weight.ndim < 2 or {"embedding", "router"} & {step.key for step in path}:
+            if weight.ndim < 2 or {"embedding", "head", "router"} & {step.key for step in path}:
                 return None
             return optax.contrib.MuonDimensionNumbers(weight.ndim - 2, weight.ndim - 1)
 
@@ -63,13 +63,10 @@ class Adafactor:
         )
 
 
-def with_default_rate(settings: OptimizerSettings, pretrained: bool) -> OptimizerSettings:
-    """A rate that suits new weights would wreck pretrained ones. Both defaults are meant for AdamW."""
-    return (
-        settings
-        if settings.learning_rate is not None
-        else replace(settings, learning_rate=1e-4 if pretrained else 2e-3)
-    )
+def with_default_rate(settings: OptimizerSettings, pretrained: bool, lora: bool) -> OptimizerSettings:
+    """A rate that suits new weights would wreck pretrained ones. The defaults are meant for AdamW."""
+    default = 3e-4 if lora else 1e-4 if pretrained else 2e-3
+    return settings if settings.learning_rate is not None else replace(settings, learning_rate=default)
 
 
 def learning_rate(settings: OptimizerSettings, steps: int) -> optax.Schedule:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -11,16 +11,17 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from diffusiongemma_jax.diffusion.keys import fold
-from diffusiongemma_jax.model import Transformer, abstract_params
+from diffusiongemma_jax.model import Transformer
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import shardings_of
 from diffusiongemma_jax.objectives.objective import Metrics, Objective, Totals
+from diffusiongemma_jax.training.tuning import Tuning
 
 
 class TrainState(NamedTuple):
     """Each field is an item of a checkpoint."""
 
-    weights: Params  # float32, whatever the model computes in
+    weights: Params  # the trainable ones; float32, whatever the model computes in
     optimizer: list[Any]  # the leaves of optax's state, whose classes are not ours to keep stable
     averaged: Params | None
 
@@ -32,11 +33,12 @@ class Trainer:
     optimizer: optax.GradientTransformation
     microbatches: int = 1
     average_decay: float = 0.0
+    tuning: Tuning = field(default_factory=Tuning)
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
         """Shapes and shardings, with nothing allocated. An optimiser's buffer lies as the weight that it follows."""
-        weights = self._abstract_weights
+        weights, _ = self._abstract_weights
         by_path = dict(jax.tree.leaves_with_path(weights))
 
         def place(path: jax.tree_util.KeyPath, buffer: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -49,12 +51,16 @@ class Trainer:
         return TrainState(weights, buffers, weights if self.average_decay else None)
 
     @functools.cached_property
-    def _abstract_weights(self) -> Params:
-        return abstract_params(self.model)
+    def _abstract_weights(self) -> tuple[Params, Params]:
+        return self.tuning.abstract(self.model)
+
+    @property
+    def abstract_frozen(self) -> Params:
+        return self._abstract_weights[1]
 
     @functools.cached_property
     def _abstract_optimizer(self) -> optax.OptState:
-        return jax.eval_shape(self.optimizer.init, self._abstract_weights)
+        return jax.eval_shape(self.optimizer.init, self._abstract_weights[0])
 
     def init(self, weights: Params) -> TrainState:
         def others(weights: Params) -> tuple[list[Array], Params | None]:
@@ -65,19 +71,22 @@ class Trainer:
 
     @functools.cached_property
     def update(self) -> Callable[..., tuple[TrainState, Metrics]]:
-        """`(state, batch, totals, seed, step) → (state, metrics)`, with steps from 1. It reuses the state's buffers."""
+        """`(state, frozen, batch, totals, seed, step) → (state, metrics)`, from step 1, in the state's buffers."""
         state, replicated = shardings_of(self.abstract_state), self.model.backend.sharding()
-        return jax.jit(
-            self._update, in_shardings=(state, *[replicated] * 4), out_shardings=(state, replicated), donate_argnums=0
-        )
+        inputs = (state, shardings_of(self.abstract_frozen), *[replicated] * 4)
+        return jax.jit(self._update, in_shardings=inputs, out_shardings=(state, replicated), donate_argnums=0)
 
-    def gradients(self, weights: Params, batch: Any, totals: Totals, key: PRNGKeyArray) -> tuple[Params, Metrics]:
+    def gradients(
+        self, weights: Params, frozen: Params, batch: Any, totals: Totals, key: PRNGKeyArray
+    ) -> tuple[Params, Metrics]:
         """Sums over microbatches. Each divides by the whole batch's totals, so the cut changes nothing."""
+
+        def loss_of(weights: Params, part: Any) -> tuple[Array, Metrics]:
+            return self.objective.loss(self.tuning.params(weights, frozen), self.model, part, totals, key)
 
         def share(part: Any) -> tuple[Params, Metrics]:
             part = jax.tree.map(lambda rows: self.model.backend.constrain(rows, "batch"), part)
-            differentiate = jax.value_and_grad(self.objective.loss, has_aux=True)
-            (loss, metrics), gradients = differentiate(weights, self.model, part, totals, key)
+            (loss, metrics), gradients = jax.value_and_grad(loss_of, has_aux=True)(weights, part)
             return gradients, {"loss": loss, **metrics}
 
         if self.microbatches == 1:
@@ -88,9 +97,9 @@ class Trainer:
         return jax.lax.scan(lambda total, part: (optax.tree.add(total, share(part)), None), zeros, parts)[0]
 
     def _update(
-        self, state: TrainState, batch: Any, totals: Totals, seed: Array, step: Array
+        self, state: TrainState, frozen: Params, batch: Any, totals: Totals, seed: Array, step: Array
     ) -> tuple[TrainState, Metrics]:
-        gradients, metrics = self.gradients(state.weights, batch, totals, fold(jax.random.key(seed), step))
+        gradients, metrics = self.gradients(state.weights, frozen, batch, totals, fold(jax.random.key(seed), step))
         buffers = jax.tree.unflatten(jax.tree.structure(self._abstract_optimizer), state.optimizer)
         updates, buffers = self.optimizer.update(gradients, buffers, state.weights)
         weights: Any = optax.apply_updates(state.weights, updates)

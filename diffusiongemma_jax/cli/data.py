@@ -1,0 +1,61 @@
+"""`diffusiongemma data`."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+
+from diffusiongemma_jax.cli import config_flags
+from diffusiongemma_jax.cli.arguments import Command, Overrides
+from diffusiongemma_jax.cli.display import print_example
+from diffusiongemma_jax.core.schema import check
+
+if TYPE_CHECKING:
+    from diffusiongemma_jax.data.batches import Example
+    from diffusiongemma_jax.hub.tokenizers import Tokenizer
+
+
+def _define(values: flags.FlagValues) -> None:
+    config_flags.define(values)
+    flags.DEFINE_integer("limit", 5, "The most examples to show from each source (default 5).", flag_values=values)
+
+
+def _run(values: flags.FlagValues, overrides: Overrides) -> None:
+    settings, limit = config_flags.settings(values, overrides), check("--limit", values.limit, int, at_least=1)
+
+    from diffusiongemma_jax.data.preview import preview
+    from diffusiongemma_jax.training.start import dataset_builder, open_init
+
+    builder = dataset_builder(settings, open_init(settings, weights=False))
+    for place, example in preview(builder, limit):
+        if values.json:
+            print(json.dumps({"place": place, **_describe(builder.tokenizer, example)}))
+        else:
+            title = f"{place}: {len(example.prompt):,} tokens of prompt, {len(example.reply):,} supervised"
+            print_example(title, *(builder.tokenizer.spell(list(map(int, part))) for part in example))
+
+
+def _describe(tokenizer: "Tokenizer", example: "Example") -> dict[str, Any]:
+    from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
+
+    prompt, reply = (list(map(int, part)) for part in example)
+    stops = reply[-1] in tokenizer.stop_tokens
+    # The marks around a byte-level prompt are not text, as those of a chat template are.
+    marks = (ByteTokenizer.BOS, ByteTokenizer.REPLY) if isinstance(tokenizer, ByteTokenizer) else ()
+    first, last = prompt[0] in marks, len(prompt) > 1 and prompt[-1] in marks
+    return {
+        "prompt": tokenizer.spell(prompt[first : len(prompt) - last]),
+        "response": tokenizer.spell(reply[: len(reply) - stops]),
+        "stops": stops,
+        "prompt_tokens": prompt,
+        "response_tokens": reply,
+    }
+
+
+COMMAND = Command(
+    summary="Show examples as the model gets them, with the supervised span marked.",
+    examples=["--config=sft --config.data.path=chats.jsonl --config.init=HuggingFaceTB/SmolLM2-135M-Instruct"],
+    define=_define,
+    run=_run,
+    required=["config"],
+)

@@ -1,0 +1,65 @@
+"""A cell as text, or as a conversation."""
+
+from typing import Any, NamedTuple
+
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.data.tables import JSON_DECODER, column_name
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "model", "gpt", "bot"), "assistant"),
+}
+# Leaving these out would train the model on a turn that says something else.
+_UNSUPPORTED = ("tool_calls", "function_call", "reasoning", "reasoning_content", "thinking")
+
+
+class Turn(NamedTuple):
+    role: str
+    content: str
+    supervised: bool = False
+
+
+def as_text(place: str, name: str, value: Any) -> str:
+    if isinstance(value, int | float):  # From Parquet. In JSON, numbers are text already.
+        if value != value:
+            raise UsageError(f"{place}: {name} must be text, not NaN.")
+        return str(value).lower()
+    if not isinstance(value, str):
+        raise UsageError(f"{place}: {name} must be text, not {'null' if value is None else repr(value)[:60]}.")
+    if not value.isascii() and value != value.encode(errors="replace").decode():
+        raise UsageError(f"{place}: {name} holds half of a Unicode surrogate pair. Remove it.")
+    return str(value)
+
+
+def holds_turns(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
+
+
+def as_turns(place: str, name: str, value: Any) -> list[Turn]:
+    """From a list of messages, or from its JSON in a spreadsheet's cell. ShareGPT's `from` and `value` work too."""
+    if isinstance(value, str):
+        try:
+            value = JSON_DECODER.decode(value)
+        except (ValueError, RecursionError):
+            value = None
+    if not isinstance(value, list) or not value or not all(isinstance(message, dict) for message in value):
+        raise UsageError(f'{place}: {name} must be a list of messages, such as [{{"role": "user", "content": "…"}}].')
+    return [_turn(f"{place}, message {number}", message) for number, message in enumerate(value, 1)]
+
+
+def _turn(place: str, message: dict[str, Any]) -> Turn:
+    message = {column_name(key): value for key, value in message.items() if value is not None}
+    named, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
+    if (role := _ROLES.get(column_name(str(named)))) is None:
+        raise UsageError(f"{place}: the role must be system, user or assistant, not {named!r:.40}.")
+    for key in _UNSUPPORTED:
+        if message.get(key):
+            raise UsageError(f"{place}: {key} is not supported. Write it into the content, or remove it.")
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+            raise UsageError(f"{place}: only text is supported in a message's content.")
+        content = "".join(as_text(place, "text", part.get("text")) for part in content)
+    if (weight := as_text(place, "weight", message.get("weight", 1))) not in ("0", "1", "0.0", "1.0"):
+        raise UsageError(f"{place}: weight must be 1, or 0 for a turn that is not trained on.")
+    return Turn(role, as_text(place, "content", content), role == "assistant" and float(weight) == 1)

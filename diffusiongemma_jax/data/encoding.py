@@ -1,0 +1,102 @@
+"""Turns a file's records or documents into tokens."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.data.batches import Example
+from diffusiongemma_jax.data.records import Columns, Document, Record, read_file
+from diffusiongemma_jax.hub.tokenizers import Tokenizer
+from diffusiongemma_jax.tasks import Problem, Task
+
+_CHARACTERS_AT_ONCE = 1 << 20
+
+
+class Reply(NamedTuple):
+    """A record's tokens."""
+
+    place: str
+    problem: Problem
+    example: Example
+
+
+class Passage(NamedTuple):
+    """A document's tokens, or some of a long one's. The first has BOS if the model uses it, and the last has EOS."""
+
+    place: str
+    text: str
+    tokens: np.ndarray
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Tokenizer
+    columns: Columns
+    task: Task | None = None
+
+    def encode(self, file: str) -> Iterator[Reply | Passage]:
+        items: Iterator[Any] = read_file(file, self.columns)
+        first = next(items)
+        items = itertools.chain([first], items)
+        return self._passages(items) if isinstance(first, Document) else self._replies(items)
+
+    def _replies(self, records: Iterable[Record]) -> Iterator[Reply]:
+        tokenizer = self.tokenizer.for_plain_text(False)
+        for record in records:
+            problem = record.problem(self.task)
+            if self.task is not None and not self.task.is_correct(problem, problem.answer or ""):
+                raise UsageError(f"{record.place}: the task rejects this record's own response. Mend or remove it.")
+            try:
+                yield Reply(record.place, problem, tokenise(tokenizer, problem))
+            except UsageError as error:
+                raise UsageError(f"{record.place}: {error}") from error
+
+    def _passages(self, documents: Iterable[Document]) -> Iterator[Passage]:
+        opening, ending = self.tokenizer.for_plain_text(True).prompt(""), self.tokenizer.stop_tokens[:1]
+        pieces = ((document.place, *piece) for document in documents for piece in _pieces(document.chunks))
+        is_first = True
+        while group := _take(pieces):
+            encoded = self.tokenizer.documents([text for _, text, _ in group])
+            for (place, text, is_last), tokens in zip(group, encoded, strict=True):
+                parts = (opening if is_first else (), tokens, ending if is_last else ())
+                yield Passage(place, text, np.concatenate([np.asarray(part, np.int32) for part in parts]), is_last)
+                is_first = is_last
+
+
+def tokenise(tokenizer: Tokenizer, problem: Problem) -> Example:
+    prompt, reply = tokenizer.prompt(problem.prompt), tokenizer.reply(problem.prompt, problem.answer or "")
+    return Example(np.array(prompt, np.int32), np.array(reply, np.int32))
+
+
+def topic(prompt: Any) -> str:
+    """What all the turns of a conversation share: the messages up to its first question."""
+    if isinstance(prompt, str):
+        return prompt
+    asked = next(index for index, message in enumerate(prompt) if message["role"] == "user")
+    return json.dumps(prompt[: asked + 1]) if asked else prompt[0]["content"]
+
+
+def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """Cuts a long text before a space, where tokenizers cut anyway. The cuts do not depend on how it was read."""
+    held = ""
+    for chunk in chunks:
+        held += chunk
+        while len(held) > _CHARACTERS_AT_ONCE:
+            cut = len(held[: max(0, held.rfind(" ", 0, _CHARACTERS_AT_ONCE))].rstrip()) or _CHARACTERS_AT_ONCE
+            yield held[:cut], False
+            held = held[cut:]
+    yield held, True
+
+
+def _take(pieces: Iterator[tuple[str, str, bool]]) -> list[tuple[str, str, bool]]:
+    group, size = [], 0
+    while size < _CHARACTERS_AT_ONCE and (piece := next(pieces, None)):
+        group.append(piece)
+        size += len(piece[1]) + 100  # Even an empty one takes memory.
+    return group

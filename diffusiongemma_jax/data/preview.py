@@ -1,0 +1,47 @@
+"""Examples as training gets them, in file order and before any split. Only as much is read as is asked for."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from diffusiongemma_jax.data.batches import Example
+from diffusiongemma_jax.data.datasets import DatasetBuilder
+from diffusiongemma_jax.data.encoding import Passage, Reply
+from diffusiongemma_jax.data.files import find_files
+from diffusiongemma_jax.data.pairs import report
+from diffusiongemma_jax.data.parts import within
+
+
+class Shown(NamedTuple):
+    place: str
+    example: Example
+
+
+def preview(builder: DatasetBuilder, limit: int) -> list[Shown]:
+    """The first `limit` of each source. A document is one example here; training cuts it into rows."""
+    if not builder.sources:
+        (rows,) = builder.build().sources
+        return [Shown(f"problem {index + 1}", rows[index][0]) for index in range(limit)]
+    shown: list[Shown] = []
+    for source in builder.sources:
+        encoder, counts = builder.encoder(source), Counter[str]()
+        items = (item for file in find_files(source.path) for item in encoder.encode(file))
+        shown += itertools.islice(_kept(items, builder, counts), limit)
+        report(source.path, counts, counts["read"], builder.limits)
+    return shown
+
+
+def _kept(items: Iterator[Reply | Passage], builder: DatasetBuilder, counts: Counter[str]) -> Iterator[Shown]:
+    is_first = True
+    for item in items:
+        if isinstance(item, Passage):
+            if is_first and item.text.strip():
+                yield Shown(item.place, Example(item.tokens[:1], item.tokens[1:]))
+            is_first = item.is_last
+            continue
+        example = within(builder.limits, item.example)
+        counts.update(read=1, dropped=example is None, empty=not (item.problem.answer or "").strip())
+        if example is not None:
+            counts.update(cut=len(example.reply) < len(item.example.reply))
+            yield Shown(item.place, example)

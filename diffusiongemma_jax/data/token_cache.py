@@ -1,0 +1,192 @@
+"""Each data file is tokenised once, onto disk. Training then reads any example of any file without holding the rest."""
+
+import bisect
+import dataclasses
+import hashlib
+import itertools
+import json
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from diffusiongemma_jax import __version__
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.files import user_path, write_atomically
+from diffusiongemma_jax.data.encoding import Encoder, Passage, Reply, topic
+from diffusiongemma_jax.data.files import extension
+
+# One entry for each reply or document. A document's prompt is its first token.
+ENTRY = np.dtype([("start", "<i8"), ("prompt", "<i8"), ("reply", "<i8"), ("topic", "<u8")])
+_TOKEN = np.dtype("<i4")
+_ENTRIES_AT_ONCE = 1 << 16
+_SECONDS_BETWEEN_LINES = 20
+_SETTLED_SECONDS = 2  # A file that changed more recently could change again within one tick of its clock.
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    file: str
+    folder: Path
+    holds_documents: bool
+    entries: int
+    empty: int  # responses, which are kept, or documents, which are not
+    highest_token: int
+    fingerprint: str  # of the text that was read, however the file was saved
+
+
+class Tokens:
+    """Several token files as one. Each read opens its file, so thousands of shards hold no descriptors."""
+
+    def __init__(self, files: Sequence[TokenFile]) -> None:
+        self.files = files
+        self._firsts = [0, *itertools.accumulate(file.entries for file in files)]
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """All the entries with their numbers, some at a time."""
+        for file, first in zip(self.files, self._firsts, strict=False):
+            for offset in range(0, file.entries, _ENTRIES_AT_ONCE):
+                entries = _read(file.folder / "index", ENTRY, offset, min(_ENTRIES_AT_ONCE, file.entries - offset))
+                yield first + offset + np.arange(len(entries)), entries
+
+    def locate(self, number: int) -> tuple[TokenFile, int]:
+        index = bisect.bisect_right(self._firsts, number) - 1
+        return self.files[index], number - self._firsts[index]
+
+    def entry(self, number: int) -> Any:
+        file, offset = self.locate(number)
+        return _read(file.folder / "index", ENTRY, offset, 1)[0]
+
+    def read(self, number: int, start: int, stop: int) -> np.ndarray:
+        """Some of an entry's tokens, counted from the start of its prompt."""
+        first, prompt, reply, _ = self.entry(number)
+        path = self.locate(number)[0].folder / "tokens"
+        return _read(path, _TOKEN, first + start, min(stop, prompt + reply) - start)
+
+
+class DiskArray:
+    """Whole numbers in a nameless file: one for each entry would otherwise make memory grow with the data."""
+
+    def __init__(self, parts: Iterable[np.ndarray], folder: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives as long as the array)
+        self._length = sum(self._file.write(part.astype("<i8").tobytes()) for part in parts) // 8
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> int:
+        with self._lock:
+            self._file.seek(8 * range(self._length)[index])
+            return int.from_bytes(self._file.read(8), "little")
+
+    def __del__(self) -> None:
+        self._file.close()
+
+
+def _read(path: Path, dtype: np.dtype, start: int, count: int) -> np.ndarray:
+    return np.fromfile(path, dtype, count, offset=start * dtype.itemsize)
+
+
+def token_file(file: str, encoder: Encoder, rules: str, cache: Path) -> TokenFile:
+    """From `cache` if it is there. `rules` stands for all that `encoder` would do differently."""
+    key = _digest(json.dumps([__version__, rules, extension(file), _content_digest(file, cache)]).encode())
+    folder = cache / key
+    with filelock.FileLock(cache / f"{key}.lock"):
+        if not _is_whole(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            try:
+                _write(file, encoder.encode(file), folder)
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+    summary = json.loads((folder / "summary.json").read_text())
+    return TokenFile(file, folder, **{field.name: summary[field.name] for field in dataclasses.fields(TokenFile)[2:]})
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / "summary.json").read_text())["sizes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def _content_digest(file: str, cache: Path) -> str:
+    """Remembered by the file's size and times, so that a launch does not even read a corpus that has not changed."""
+    path = user_path(file)
+    try:
+        status = path.stat()
+        if not path.is_file():
+            raise UsageError(f"{file} is a pipe or a device, and a run must be able to read its data again. Save it.")
+        stamp = (os.fspath(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        note = cache / f"{_digest(ascii(stamp).encode())}.digest"
+        if note.exists() and (remembered := note.read_text()):
+            return remembered
+        is_settled = time.time() - max(status.st_mtime, status.st_ctime) > _SETTLED_SECONDS
+        with path.open("rb") as stream:
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}. Give a file, a folder or a quoted glob.") from error
+    if is_settled:
+        with filelock.FileLock(note.with_suffix(".lock")):
+            write_atomically(note, digest)
+    return digest
+
+
+def _write(file: str, items: Iterator[Reply | Passage], folder: Path) -> None:
+    content, entries, empty, highest = hashlib.sha256(), 0, 0, 0
+    start, written, last_line = 0, 0, time.monotonic()
+    with (folder / "tokens").open("wb") as tokens_file, (folder / "index").open("wb") as index_file:
+        for item in items:
+            if isinstance(item, Reply):
+                tokens, prompt, is_last = np.concatenate(item.example), len(item.example.prompt), True
+                label = int(_digest(topic(item.problem.prompt).encode())[:16], 16)
+                content.update(json.dumps(item.problem).encode())
+                empty += not (item.problem.answer or "").strip()
+            else:
+                tokens, prompt, is_last, label = item.tokens, 1, item.is_last, 0
+                if is_last and written == start and (len(tokens) < 2 or not item.text.strip()):
+                    empty += 1
+                    continue
+                content.update(json.dumps([item.text, is_last]).encode())
+            tokens_file.write(tokens.astype(_TOKEN).tobytes())
+            written, highest = written + len(tokens), max(highest, int(tokens.max(initial=0)))
+            if is_last:
+                index_file.write(np.array((start, prompt, written - start - prompt, label), ENTRY).tobytes())
+                start, entries = written, entries + 1
+            if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                log.info(f"Tokenising {file}: {written:,} tokens so far.")
+                last_line = time.monotonic()
+        for stream in (tokens_file, index_file):
+            stream.flush()
+            os.fsync(stream.fileno())
+    summary = {
+        "holds_documents": isinstance(item, Passage),
+        "entries": entries,
+        "empty": empty,
+        "highest_token": highest,
+        "fingerprint": content.hexdigest(),
+        "sizes": {name: (folder / name).stat().st_size for name in ("tokens", "index")},
+    }
+    write_atomically(folder / "summary.json", json.dumps(summary))  # Last: it marks the folder as whole.
+    log.info(f"Tokenised {file}: {written:,} tokens.")
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]

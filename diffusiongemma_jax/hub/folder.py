@@ -1,0 +1,94 @@
+"""A Hugging Face folder: what it says of its model, and where its tensors are. docs/formats.md has the layout."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from diffusiongemma_jax.core.errors import UsageError, brief
+from diffusiongemma_jax.core.files import read_json_object
+from diffusiongemma_jax.core.schema import bounded, parse
+from diffusiongemma_jax.core.settings import SamplerSettings
+from diffusiongemma_jax.hub import generation, tensors
+from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
+from diffusiongemma_jax.hub.config import model_config
+from diffusiongemma_jax.hub.families import family_of
+from diffusiongemma_jax.hub.names import Naming
+from diffusiongemma_jax.hub.tokenizers import HubTokenizer, Tokenizer
+from diffusiongemma_jax.model import ModelConfig, Transformer, abstract_params
+from diffusiongemma_jax.model.transformer import Params
+
+# In a folder of their own, because some servers load every safetensors file beside config.json.
+EXTRA_CONFIG, EXTRA_WEIGHTS = "diffusion/config.json", "diffusion/weights.safetensors"
+FORMAT, FORMAT_VERSION = "diffusiongemma-jax-export", 1
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What an export holds that the files of `transformers` cannot say."""
+
+    canvas_length: int = bounded(1, at_least=1)
+    sampler: dict[str, Any] = field(default_factory=dict)  # on top of generation_config.json
+    plain_text: bool = False
+    byte_tokenizer: bool = False
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+
+
+class Folder:
+    """Reads the small files at once. `with_weights` is called, and may download, only when tensors are needed."""
+
+    def __init__(self, path: Path, with_weights: Callable[[], Path]) -> None:
+        self.path, self._with_weights = path, functools.cache(with_weights)
+        self._json = read_json_object(path / "config.json")
+        generation_json = read_optional(path / "generation_config.json")
+        extra_json = read_optional(path / EXTRA_CONFIG)
+        try:
+            self.config: ModelConfig = model_config(self._json)
+            self.sampler = generation.sampler_settings(generation_json)
+            self.stop_tokens = generation.stop_tokens(self._json, generation_json)
+            self._has_extra_weights = bool(extra_json) and not family_of(self._json).denoises
+            self.denoises = bool(extra_json) or family_of(self._json).denoises
+            self._extras = _extras(extra_json)
+            if self._has_extra_weights:
+                self.config = dataclasses.replace(self.config, canvas_length=self._extras.canvas_length)
+            changes = self._extras.sampler if self.denoises else {"mode": "ar"}
+            self.sampler = parse(SamplerSettings, dataclasses.asdict(self.sampler) | changes, "sampler.")
+        except UsageError as error:
+            raise UsageError(f"Cannot load {path}: {error}") from error
+        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"The config in {path} is malformed ({type(error).__name__}: {brief(error)}).") from error
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        if self._extras.byte_tokenizer:
+            return ByteTokenizer(self._extras.plain_text)
+        if any((self.path / file).exists() for file in ("tokenizer.json", "tokenizer.model")):
+            return HubTokenizer(self.path, self.stop_tokens, self._extras.plain_text)
+        return None
+
+    def weight_files(self) -> list[Path]:
+        folder = self._with_weights()
+        return [*tensors.weight_files(folder), *([folder / EXTRA_WEIGHTS] if self._has_extra_weights else [])]
+
+    @functools.cached_property
+    def stored(self) -> dict[str, tensors.Stored]:
+        """Every tensor's header, checked against the config."""
+        stored, shapes = tensors.read_headers(self.weight_files()), abstract_params(Transformer(self.config))
+        tensors.check_match(self.path, stored, Naming.of(self._json, stored), shapes, self.denoises)
+        return stored
+
+    def read_params(self, template: Params) -> Params:
+        return tensors.read_params(self.stored, Naming.of(self._json, self.stored), template)
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if path.exists() else {}
+
+
+def _extras(saved: dict[str, Any]) -> Extras:
+    if saved and (saved.get("format"), saved.get("format_version")) != (FORMAT, FORMAT_VERSION):
+        raise UsageError(f"{EXTRA_CONFIG} is not version {FORMAT_VERSION} of {FORMAT}. Upgrade diffusiongemma-jax.")
+    return parse(Extras, saved)

@@ -1,0 +1,38 @@
+"""What a Hugging Face checkpoint holds besides its language model, and an export must give back."""
+
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors.numpy import save_file
+
+from diffusiongemma_jax.hub.names import is_other_modality
+from diffusiongemma_jax.hub.tensors import Stored, read_headers
+
+_CONFIGS = ("config.json", "generation_config.json")
+_PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_TENSORS = "other_modalities.safetensors"
+
+
+class Origin(NamedTuple):
+    folder: Path
+    stored: dict[str, Stored]
+
+    @classmethod
+    def from_copy(cls, folder: Path) -> "Origin | None":
+        return cls(folder, read_headers([folder / _TENSORS])) if folder.exists() else None
+
+    @property
+    def other_modalities(self) -> dict[str, Stored]:
+        return {name: tensor for name, tensor in self.stored.items() if is_other_modality(name)}
+
+    def copy_files(self, folder: Path) -> None:
+        for name in (*_CONFIGS, *_PROCESSORS):
+            if (self.folder / name).exists():
+                shutil.copyfile(self.folder / name, folder / name)
+
+    def copy(self, folder: Path) -> None:
+        """For a run directory, which must export without its `init`."""
+        folder.mkdir()
+        self.copy_files(folder)
+        save_file({name: tensor.read() for name, tensor in self.other_modalities.items()}, folder / _TENSORS)

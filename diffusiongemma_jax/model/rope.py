@@ -1,0 +1,60 @@
+"""Rotary position embeddings, and the ways in which long-context models slow them down."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.schema import bounded
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Divides frequencies by `factor`: all of them, or only the slow ones (Llama 3; YaRN, arXiv 2309.00071)."""
+
+    kind: Literal["linear", "llama3", "yarn"] = "linear"
+    factor: float = bounded(1.0, above=0)
+    original_context: int = bounded(8192, at_least=1)
+    # Turns within the original context. Fewer than the first are slowed in full, and more than the second not at all.
+    slow_turns: float = bounded(1.0, above=0)
+    fast_turns: float = bounded(4.0, above=0)
+    amplitude: float = bounded(1.0, above=0)  # of the rotated queries and keys
+
+    def __post_init__(self) -> None:
+        if self.slow_turns >= self.fast_turns:
+            raise UsageError(f"RoPE scaling needs slow_turns < fast_turns, not {self.slow_turns}, {self.fast_turns}.")
+
+    def apply(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        turns, pairs = self.original_context * frequencies / (2 * math.pi), len(frequencies)
+        slowed = np.ones(pairs)
+        if self.kind == "llama3":
+            slowed = np.interp(turns, [self.slow_turns, self.fast_turns], [1, 0])
+        elif self.kind == "yarn":  # Its ramp is linear in a pair's index, between whole numbers.
+            fast, slow = (pairs * math.log(turns[0] / count, theta) for count in (self.fast_turns, self.slow_turns))
+            first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
+            slowed = np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
+        return frequencies * (1 - slowed + slowed / self.factor)
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    fraction: float
+    scaling: RopeScaling
+
+    def __call__(self, x: Float[Array, "batch length heads head_dim"], positions: Int[Array, "batch length"]) -> Array:
+        """The usual frequencies for this head size, with all but the fastest `fraction` set to 0."""
+        head_dim = x.shape[-1]
+        pairs = np.arange(head_dim // 2)
+        frequencies = self.scaling.apply(self.theta ** (-2 * pairs / head_dim), self.theta)
+        turning = pairs < int(self.fraction * head_dim // 2)
+        angles = positions[:, :, None, None] * np.where(turning, frequencies, 0).astype(np.float32)
+        # The barrier stops XLA from fusing the sines into their users, which computes them again for every head.
+        cos, sin = jax.lax.optimization_barrier([self.scaling.amplitude * wave(angles) for wave in (jnp.cos, jnp.sin)])
+        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)

@@ -1,0 +1,49 @@
+"""What a run starts from: `init`, the model's shape and the data. `data` needs these and no more."""
+
+import dataclasses
+from typing import Any
+
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.schema import flatten, parse
+from diffusiongemma_jax.core.settings import Settings
+from diffusiongemma_jax.data.datasets import DatasetBuilder
+from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
+from diffusiongemma_jax.model import ModelConfig
+from diffusiongemma_jax.store.sources import Source, open_source
+
+# The model's keys that no weight depends on, and that may therefore differ from `init`'s.
+_FREE_MODEL_KEYS = ("canvas_length", "max_context")
+
+
+def open_init(settings: Settings, weights: bool = True) -> Source | None:
+    if settings.lora.rank and not (settings.init and settings.init_weights):
+        raise UsageError("LoRA adapts pretrained weights. Give them with --config.init=SRC, or set lora.rank to 0.")
+    if not settings.init:
+        if settings.base or not settings.init_weights:
+            raise UsageError("base and init_weights do not apply without init. Leave them at their defaults.")
+        return None
+    return open_source(settings.init, base=settings.base, weights=weights and settings.init_weights)
+
+
+def dataset_builder(settings: Settings, source: Source | None) -> DatasetBuilder:
+    tokenizer = source.tokenizer if source else ByteTokenizer()
+    if tokenizer is None or not tokenizer.stop_tokens:
+        raise UsageError(f"{settings.init} has no tokenizer or no EOS token, and training on text needs both.")
+    config = _model_config(settings.model, source)
+    return DatasetBuilder(settings.data, tokenizer.for_training(), config, settings.train.eval_examples, settings.seed)
+
+
+def _model_config(given: dict[str, Any], source: Source | None) -> ModelConfig:
+    if source is None:
+        config = parse(ModelConfig, given, "model.")
+        if config.vocab_size < ByteTokenizer.VOCAB_SIZE:
+            raise UsageError(f"model.vocab_size must be at least {ByteTokenizer.VOCAB_SIZE} for a byte-level model.")
+        return config
+    inherited = dataclasses.asdict(source.config)
+    flat = flatten(inherited)
+    for key, value in flatten(given).items():
+        value = tuple(value) if isinstance(value, list) else value
+        if flat.get(key, value) != value and key not in _FREE_MODEL_KEYS:
+            raise UsageError(f"model.{key} is {value!r}, but init has {flat[key]!r}. Leave the model's shape to init.")
+    parse(ModelConfig, inherited | given, "model.")  # Refuses a key that no model has.
+    return parse(ModelConfig, inherited | {key: given[key] for key in _FREE_MODEL_KEYS if key in given}, "model.")

@@ -1,0 +1,57 @@
+"""Which weights a run trains. The rest are frozen: they get no gradient and no optimiser state."""
+
+from dataclasses import dataclass, field
+
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.settings import LoraSettings
+from diffusiongemma_jax.model import ModelConfig, Transformer, abstract_params
+from diffusiongemma_jax.model.lora import abstract_adapters, scale_adapters
+from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model.weights import is_self_conditioning, join, select
+
+
+@dataclass(frozen=True)
+class Tuning:
+    lora: LoraSettings = field(default_factory=LoraSettings)
+    freeze: tuple[str, ...] = ()
+    converting: bool = False  # The self-conditioning weights are then new, and LoRA trains them whole.
+
+    def check(self, config: ModelConfig) -> None:
+        if not self.lora.rank and self.lora != LoraSettings():
+            raise UsageError("lora.alpha and lora.targets do not apply without LoRA. Set lora.rank.")
+        if self.lora.rank and self.freeze:
+            raise UsageError("train.freeze does not apply with LoRA, which freezes every weight. Use lora.targets.")
+        if not self.lora.targets:
+            raise UsageError("lora.targets is empty. Name attention, mlp or experts.")
+        targets = () if self.lora.targets == LoraSettings.targets else self.lora.targets
+        for key, groups in {"train.freeze": self.freeze, "lora.targets": targets}.items():
+            if not config.num_experts and (absent := {"router", "experts"} & set(groups)):
+                raise UsageError(f"{key} names {min(absent)}, which a dense model does not have.")
+
+    def abstract(self, model: Transformer) -> tuple[Params, Params]:
+        """The trainable weights, in float32, and the frozen ones. LoRA's base is in the type that it computes in."""
+        weights = abstract_params(model)
+        trainable, frozen = self.split(weights)
+        if not self.lora.rank:
+            return trainable, frozen
+        return join(trainable, abstract_adapters(weights, self.lora)), self.split(abstract_params(model, model.dtype))[
+            1
+        ]
+
+    def split(self, tree: Params) -> tuple[Params, Params]:
+        """The model's own weights that are trained, and the rest."""
+        return select(tree, self._trains), select(tree, lambda path: not self._trains(path))
+
+    def params(self, trainable: Params, frozen: Params) -> Params:
+        """What the model takes."""
+        return join(frozen, scale_adapters(trainable, self.lora))
+
+    def to_save(self, trainable: Params, frozen: Params) -> Params:
+        """A LoRA run leaves its base where it is. Any other holds a whole model."""
+        return trainable if self.lora.rank else join(frozen, trainable)
+
+    def _trains(self, path: tuple[str, ...]) -> bool:
+        if self.lora.rank:
+            return self.converting and is_self_conditioning(path)
+        groups = {"embedding"} if path == ("head",) else set(path)
+        return not groups.intersection(self.freeze)
