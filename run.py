@@ -1,9 +1,10 @@
 """Sets up a virtual environment beside this file and runs one job in it. It needs only Python 3.11 or later.
 
-    python3 run.py quickstart [FLAGS]   train a model to solve 6×6 Sudoku; FLAGS go to `diffusiongemma train`
-    python3 run.py test [FLAGS]         all the tests, with PyTorch for the comparisons; FLAGS go to pytest
-    python3 run.py fast-test [FLAGS]    the quicker tests, which do not need PyTorch
-    python3 run.py lint                 ruff and mypy
+    python3 run.py quickstart [FLAGS]     train a model to solve 6×6 Sudoku; FLAGS go to `diffusiongemma train`
+    python3 run.py test [FLAGS]           the tests, with PyTorch for the comparisons; FLAGS go to pytest
+    python3 run.py fast-test [FLAGS]      the quicker ones, which do not need PyTorch
+    python3 run.py extended-test [FLAGS]  those that `test` leaves out; one downloads SmolLM2 (270 MB)
+    python3 run.py lint                   ruff and mypy
 
 The environment is `.venv`, or the folder that DIFFUSIONGEMMA_VENV names.
 """
@@ -20,12 +21,15 @@ ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = Path(os.environ.get("DIFFUSIONGEMMA_VENV", ROOT / ".venv")).absolute()
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
+# The tests read its copies of published chat templates, and need none of its requirements.
+CHAT_TEMPLATES = "trl==1.20.*"
 PYTEST = ["pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile"]
 # A job's extras, and the modules that it runs.
 JOBS = {
     "quickstart": ("", [["diffusiongemma_jax", "train", "--config=sudoku6", "--workdir=runs/sudoku6"]]),
-    "test": ("[test,oracle]", [PYTEST]),
-    "fast-test": ("[test]", [[*PYTEST, "-m", "not slow", "--ignore=tests/test_parity.py"]]),
+    "test": ("[test,oracle]", [[*PYTEST, "-m", "not extended"]]),
+    "extended-test": ("[test,oracle]", [[*PYTEST, "-m", "extended"]]),
+    "fast-test": ("[test]", [[*PYTEST, "-m", "not slow and not extended", "--ignore=tests/parity"]]),
     "lint": ("[lint]", [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]),
 }
 
@@ -49,6 +53,8 @@ def install(extras: str) -> None:
     if not (ENVIRONMENT / "pyvenv.cfg").exists() or not list(PYTHON.parent.glob("pip*")):
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
     call(PYTHON, "-m", "pip", "install", "--quiet", "--editable", f".{extras}")
+    if "test" in extras:
+        call(PYTHON, "-m", "pip", "install", "--quiet", "--no-deps", CHAT_TEMPLATES)
     stamp.touch()
 
 

@@ -1,9 +1,14 @@
 import os
 
 # Before JAX starts: four simulated devices, and no LLVM optimisation, as compiling takes longer than running.
-os.environ["JAX_PLATFORMS"] = "cpu"
+PLATFORM = os.environ["JAX_PLATFORMS"] = os.environ.get("DIFFUSIONGEMMA_TEST_PLATFORM", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if PLATFORM != "cpu":
+    # The workers share one accelerator, a resumed run is compared bit for bit, and the references need full float32.
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_deterministic_ops=true"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 
@@ -12,8 +17,10 @@ import json
 import jax
 import pytest
 
+from diffusiongemma_jax import UsageError
 from diffusiongemma_jax.cli.main import main
-from diffusiongemma_jax.parallel.runtime import cache_compilations
+from diffusiongemma_jax.parallel.mesh import Backend
+from diffusiongemma_jax.parallel.runtime import AUTOMATIC_DTYPES, cache_compilations
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -24,6 +31,23 @@ def compilation_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     os.environ["XDG_CACHE_HOME"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
     cache_compilations()
+
+
+@pytest.fixture(scope="session", autouse=PLATFORM != "cpu")
+def on_an_accelerator():
+    """Keeps the tests in float32, which their tolerances assume, and skips those that need more devices."""
+    create = Backend.create
+
+    def create_or_skip(settings):
+        try:
+            return create(settings)
+        except UsageError as error:
+            pytest.skip(str(error))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Backend, "create", create_or_skip)
+        patch.setitem(AUTOMATIC_DTYPES, jax.default_backend(), "float32")
+        yield
 
 
 @pytest.fixture

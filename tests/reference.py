@@ -22,7 +22,7 @@ def entropy(tempered_logits):
 def experts(x, chosen, shares, weights):
     """Every expert on every token, keeping the answers that were asked for."""
     total = jnp.zeros_like(x)
-    for expert, (gate, up, down) in enumerate(zip(*weights, strict=True)):
+    for expert, (gate, up, down) in enumerate(zip(*(matrix.weight for matrix in weights), strict=True)):
         share = jnp.where(chosen == expert, shares, 0).sum(-1, keepdims=True)
         total += share * ((jax.nn.gelu(x @ gate) * (x @ up)) @ down)
     return total

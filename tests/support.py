@@ -102,6 +102,15 @@ def tiny_train_flags(workdir, changes=None):
     return ["train", "--config=sudoku4", f"--workdir={workdir}", *config_flags(TINY_RUN | (changes or {}))]
 
 
+def tuning_flags(workdir, init, changes=None):
+    """Four large steps on two replies. The data is written beside `workdir`."""
+    data = workdir.parent / "replies.csv"
+    data.write_text("prompt,response\nHi,Hello you\nBye,So long\n")
+    keys = {"init": init, "data.path": data, "mesh.data": 1, "optimizer.learning_rate": 0.02, "train.steps": 4}
+    keys |= {"train.batch_size": 2, "train.checkpoint_every": 2, "train.log_every": 1, "sft.self_conditioning_rate": 1}
+    return ["train", "--config=sft", f"--workdir={workdir}", *config_flags(keys | (changes or {}))]
+
+
 def metrics_of(workdir):
     return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
 

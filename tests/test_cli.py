@@ -113,12 +113,12 @@ def test_choosing_another_part_drops_the_old_ones_arguments():
     assert (settings.optimizer.args, settings.noise.times_args) == ({"b1": 0.8}, {"skew": 4.0})
 
 
-@pytest.mark.parametrize("name", [name for name in config_names() if name != "sft"])
+@pytest.mark.parametrize("name", [name for name in config_names() if name.startswith("sudoku")])
 def test_a_sudoku_reply_fits_one_canvas_and_the_config_fits_a_2x2_mesh(name):
     config = dg.load_config(name)
     config.mesh.update(fsdp=2, tensor=2)
     dataset = build_experiment(to_settings(config)).dataset
-    assert dataset.layout.canvases == 1 and dataset.train[0].reply[-1] == dataset.layout.fill
+    assert dataset.layout.canvases == 1 and dataset.sources[0][0][0].reply[-1] == dataset.layout.fill
 
 
 def test_the_docs_name_every_key():

@@ -1,78 +1,168 @@
 import dataclasses
 import itertools
 import json
+import os
+import random
 
 import numpy as np
 import pytest
 
 import diffusiongemma_jax as dg
-from diffusiongemma_jax.core.settings import DataSettings
+from diffusiongemma_jax.core.config import apply_overrides, to_settings
+from diffusiongemma_jax.core.settings import DataSettings, SourceSettings
+from diffusiongemma_jax.data.batches import Example, Layout, collate
 from diffusiongemma_jax.data.datasets import DatasetBuilder
+from diffusiongemma_jax.data.encoding import Encoder
 from diffusiongemma_jax.data.pipeline import batches
-from diffusiongemma_jax.hub.tokenizers import ByteTokenizer
+from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
+from diffusiongemma_jax.hub.tokenizers import HubTokenizer
+from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.tasks import ExactMatch, Problem
+from diffusiongemma_jax.training.experiment import build_experiment
+from tests.checkpoints import write_tokenizer
 
-EOS = ByteTokenizer.EOS
-decode = ByteTokenizer().decode
+BYTES = ByteTokenizer()
+BOS, EOS, decode = BYTES.BOS, BYTES.EOS, BYTES.decode
 
 
-def build(path="", **settings):
-    return DatasetBuilder(DataSettings(path=str(path), **settings), ByteTokenizer(), 4, EOS, 8, seed=0).build()
+def build(path="", tokenizer=BYTES, **settings):
+    model = ModelConfig(vocab_size=300, canvas_length=4)
+    return DatasetBuilder(DataSettings(path=str(path), **settings), tokenizer, model, 8, seed=0).build()
+
+
+def write(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
 
 
 def from_records(tmp_path, pairs, **settings):
-    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"prompt": p, "response": r}) for p, r in pairs))
-    return build(tmp_path / "a.jsonl", **settings)
+    return build(write(tmp_path / "a.jsonl", ({"prompt": p, "response": r} for p, r in pairs)), **settings)
+
+
+def examples(rows):
+    return [Example(*(list(map(int, part)) for part in example)) for row in rows for example in row]
+
+
+def first(dataset, index=0):
+    return examples([dataset.sources[0][index]])[0]
+
+
+def first_letters(dataset, count, batch_size=6, seed=0, skip=0):
+    stream = itertools.islice(batches(dataset, batch_size, seed, skip), count)
+    return decode(np.concatenate([batch.canvases[:, 0, 0] for batch in stream]).tolist())
 
 
 def test_long_and_empty_examples_are_handled_and_reported(tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr("diffusiongemma_jax.data.datasets.log.warning", warnings.append)
+    monkeypatch.setattr("diffusiongemma_jax.data.pairs.log.warning", warnings.append)
     pairs = [("a", "1234567"), ("b", "12345678"), ("c", ""), ("long prompt", "1")]
     dataset = from_records(tmp_path, pairs, max_canvases=2, max_prompt_tokens=5)
-    fits, cut, empty = (list(dataset.train[index].reply) for index in range(len(dataset.train)))
+    fits, cut, empty = (example.reply for example in examples(dataset.sources[0]))
     assert (decode(fits[:-1]), fits[-1], decode(cut), empty) == ("1234567", EOS, "12345678", [EOS])
-    assert list(dataset.train[0].prompt) == dataset.tokenizer.prompt("a")
+    assert first(dataset).prompt == dataset.tokenizer.prompt("a")
     assert [warning.split(": ")[1].split()[:5] for warning in warnings] == [
-        ["1", "of", "4", "records", fate] for fate in ("cut", "kept", "dropped,")
+        ["1", "of", "4", "examples", fate] for fate in ("dropped,", "cut", "kept")
     ]
 
 
-def test_a_repeated_prompt_is_never_on_both_sides(tmp_path):
-    dataset = from_records(tmp_path, [(str(n % 40), str(n)) for n in range(120)], heldout_fraction=0.1)
-    train = {tuple(dataset.train[index].prompt) for index in range(len(dataset.train))}
-    assert (len(dataset.train), len(dataset.heldout)) == (108, 4)
-    assert not train & {tuple(example.prompt) for example in dataset.heldout}
+def test_neither_a_repeated_prompt_nor_a_conversation_is_on_both_sides(tmp_path):
+    def chat(number):
+        turns = [f"{number % 40:02}", str(number), "more", "yes"]
+        return [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, turns, strict=True)]
+
+    dataset = build(write(tmp_path / "a.jsonl", ({"messages": chat(n)} for n in range(120))), heldout_fraction=0.1)
+    train, held = ({decode(e.prompt[1:3]) for e in examples(rows)} for rows in (dataset.sources[0], dataset.heldout))
+    assert (len(train), len(held), len(dataset.sources[0])) == (36, 4, 216) and not train & held
 
 
-@pytest.mark.parametrize("heldout_fraction", [0.0, 0.3])
-def test_text_windows_are_contiguous_and_eos_marks_only_the_true_end(tmp_path, heldout_fraction):
-    text = "".join(map(chr, range(40, 120)))
-    (tmp_path / "a.txt").write_text(text)
-    dataset = build(tmp_path / "a.txt", text_canvases=2, text_prompt_tokens=6, heldout_fraction=heldout_fraction)
-    seen = []
-    for examples in ([dataset.train[index] for index in range(len(dataset.train))], dataset.heldout):
-        seen.append(set())
-        for prompt, reply in examples:
-            window = decode([token for token in [*prompt[1:], *reply] if token != EOS])
-            assert prompt[0] == ByteTokenizer.BOS and len(prompt) <= 6 and window in text
-            assert text.endswith(window) if EOS in reply else len(reply) == 8
-            seen[-1] |= set(window)
-    assert seen == ([set(text[:56]), set(text[56:])] if heldout_fraction else [set(text), set()])
-    assert dataset.tokenizer.prompt("(") == [ByteTokenizer.BOS, 44]
+@pytest.mark.parametrize("seed", range(12))
+def test_packing_trains_on_every_token_of_every_document_once_after_its_own_text(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr("diffusiongemma_jax.data.encoding._CHARACTERS_AT_ONCE", 16)
+    monkeypatch.setattr("diffusiongemma_jax.data.token_cache._ENTRIES_AT_ONCE", 3)
+    rng = random.Random(seed)
+    texts = ["x" + "".join(rng.choices("abc de", k=rng.choice([0, 2, 3, 7, 60]))) for _ in range(20)]
+    for shard in range(3):
+        write(tmp_path / f"{shard}.jsonl", ({"text": text} for text in ["", *texts[7 * shard : 7 * shard + 7]]))
+    dataset = build(tmp_path, text_canvases=3, text_prompt_tokens=6, heldout_fraction=rng.choice([0, 0.2]))
+    rows, read = [*dataset.sources[0], *dataset.heldout], [[]]
+    for prompt, reply in examples(rows):
+        context = prompt[1:]
+        assert prompt[0] == BOS and len(prompt) <= 6 and bool(context) == bool(read[-1])
+        assert read[-1][len(read[-1]) - len(context) :] == context
+        read[-1] += reply
+        read += [[]] if reply[-1] == EOS else []
+    assert [decode(tokens[:-1]) for tokens in read[:-1]] == texts
+    assert (collate(rows, dataset.layout).lengths == 0).any(1).sum() <= 2  # Only a split's last row has room left.
+    assert dataset.tokenizer.prompt("(") == [BOS, 44]
 
 
-def test_each_epoch_is_shuffled_anew_and_skipping_resumes_exactly(tmp_path):
-    dataset = from_records(tmp_path, [("p", chr(65 + n)) for n in range(15)])
+def test_each_epoch_is_shuffled_anew_across_files_and_skipping_resumes_exactly(tmp_path):
+    for shard in ("ABCDE", "FGHIJ", "KLMNO"):
+        write(tmp_path / f"{shard}.jsonl", ({"prompt": "p", "response": letter} for letter in shard))
+    dataset = build(f"{tmp_path}/*.jsonl")
+    order = first_letters(dataset, 5)
+    assert sorted(order[:15]) == sorted(order[15:]) == list("ABCDEFGHIJKLMNO") and order[:15] != order[15:]
+    assert len({(ord(letter) - 65) // 5 for letter in order[:5]}) > 1
+    assert first_letters(dataset, 3, skip=12) == order[12:] and first_letters(dataset, 5, seed=1) != order
+    assert first_letters(dataset, 2, batch_size=1, skip=5) == order[5:7]
 
-    def order(skip=0, seed=0):
-        return np.concatenate(
-            [batch.canvases[:, 0, 0] for batch in itertools.islice(batches(dataset, 6, seed, skip), 5)]
-        ).tolist()
 
-    first, second = order()[:15], order()[15:]
-    assert sorted(first) == sorted(second) == list(range(69, 84)) and first != second
-    assert order(skip=12)[:18] == order()[12:] and order(seed=1) != order()
+def test_sources_mix_by_weight_and_resume(tmp_path):
+    pairs = write(tmp_path / "pairs.jsonl", ({"de": str(n), "en": "ABC"[n % 3]} for n in range(9)))
+    corpus = write(tmp_path / "corpus.jsonl", ({"body": "xxx"} for _ in range(900)))
+    sources = SourceSettings(str(pairs), 3.0, "de", "en"), SourceSettings(str(corpus), text_column="body")
+    dataset = build(sources=sources)
+    order = first_letters(dataset, 10, batch_size=8)
+    assert order.count("x") == 20 and first_letters(dataset, 2, batch_size=8, skip=13) == order[13:29]
+    assert dataset.tokens_per_row == 0.75 * 2 + 0.25 * 16 and not dataset.tokenizer.plain
+    with pytest.raises(dg.UsageError, match=r"mix them with data\.sources"):
+        write(pairs, [{"prompt": "a", "response": "b"}]), write(corpus, [{"text": "a"}])
+        build(tmp_path)
+
+
+def test_a_token_budget_sets_the_steps(tmp_path):
+    path = write(tmp_path / "a.jsonl", ({"prompt": "a", "response": "b" * size} for size in (3, 5)))
+    config = dg.load_config("sft")
+    apply_overrides(config, [("data.path", str(path)), ("train.tokens", "2e10")])
+    assert build_experiment(to_settings(config)).record.settings.train.steps == 2e10 / (8 * 5)
+    apply_overrides(config, [("train.steps", "3")])
+    assert build_experiment(to_settings(config)).record.settings.train.steps == 3
+
+
+def test_a_file_is_tokenised_again_only_if_it_or_the_tokenizer_changed(tmp_path, monkeypatch):
+    read, encode = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda self, file: read.append(file[-7]) or encode(self, file))
+    monkeypatch.setattr("diffusiongemma_jax.data.token_cache._SETTLED_SECONDS", -1)
+
+    def tokenised(**options):
+        read.clear()
+        dataset = build(f"{tmp_path}/*.jsonl", cache=str(tmp_path / "cache"), **options)
+        return "".join(read), dataset.fingerprint
+
+    _, edited = (write(tmp_path / f"{name}.jsonl", [{"text": name}]) for name in "ab")
+    files, fingerprint = tokenised()
+    assert files == "ab" and tokenised() == tokenised(text_canvases=1) == ("", fingerprint)
+    edited = edited.rename(tmp_path / "c.jsonl")
+    assert tokenised() == ("", fingerprint)
+    for tokens in (tmp_path / "cache").glob("*/tokens"):
+        tokens.write_bytes(b"")
+    assert tokenised() == ("ac", fingerprint)
+    os.utime(write(edited, [{"text": "z"}]), (1, 1))
+    files, changed = tokenised()
+    assert files == "c" and changed != fingerprint
+    write_tokenizer(tmp_path)
+    assert tokenised(tokenizer=HubTokenizer(tmp_path, (1,)))[0] == "ac"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_batch_is_only_as_large_as_its_rows_need_in_one_of_four_shapes(seed):
+    rng, layout, shapes = random.Random(seed), Layout(100, 9, 4, EOS), set()
+    for _ in range(100):
+        rows = [[Example([7] * int(100 ** rng.random()), [8] * int(37 ** rng.random()))] for _ in range(2)]
+        fitted, whole = collate(rows, layout.fitted_to(rows)), collate(rows, layout)
+        assert (fitted.tokens.sum(), fitted.lengths.sum()) == (whole.tokens.sum(), whole.lengths.sum())
+        shapes.add(fitted.tokens.shape + fitted.canvases.shape)
+    assert len(shapes) == 4
 
 
 def test_a_users_generator_may_vary_in_length():
@@ -91,20 +181,15 @@ def test_a_users_generator_may_vary_in_length():
 
 
 def test_excluded_puzzles_leave_the_stream(tmp_path):
-    first = build(task="sudoku4")
-    (tmp_path / "test.txt").write_text(decode(first.train[0].prompt[1:-1]).replace("0", "."))
-    second = build(task="sudoku4", exclude=str(tmp_path / "test.txt"))
-    assert list(second.train[0].prompt) != list(first.train[0].prompt) and second.fingerprint != first.fingerprint
-    assert list(second.train[1].prompt) == list(first.train[1].prompt)
-
-
-@pytest.mark.parametrize("skip", [0, 5])
-def test_batches_of_one(tmp_path, skip):
-    assert next(batches(from_records(tmp_path, [("a", "b")]), 1, 0, skip)).prompt.shape == (1, 3)
+    before = build(task="sudoku4")
+    (tmp_path / "test.txt").write_text(decode(first(before).prompt[1:-1]).replace("0", "."))
+    after = build(task="sudoku4", exclude=str(tmp_path / "test.txt"))
+    assert first(after) != first(before) and after.fingerprint != before.fingerprint
+    assert first(after, 1) == first(before, 1)
 
 
 def test_a_task_tidies_and_checks_the_responses_that_it_trains_on(tmp_path):
     dataset = from_records(tmp_path, [("3102200002100320", "3142 2431 4213 1324")], task="sudoku")
-    assert decode(dataset.train[0].reply[:-1]) == "3142243142131324"
-    with pytest.raises(dg.UsageError, match="line 1: sudoku rejects"):
+    assert decode(first(dataset).reply[:-1]) == "3142243142131324"
+    with pytest.raises(dg.UsageError, match="line 1: the task rejects"):
         from_records(tmp_path, [("3102200002100320", "3.14224E+15")], task="sudoku")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import diffusiongemma_jax as dg
-from diffusiongemma_jax.hub.config import model_config, sampler_settings, stop_tokens
-from diffusiongemma_jax.hub.tokenizers import ByteTokenizer, HubTokenizer
-from tests.checkpoints import CONFIG, END_OF_TURN, text_tensors, write_checkpoint, write_tokenizer
+from diffusiongemma_jax.hub.config import model_config
+from diffusiongemma_jax.hub.generation import sampler_settings, stop_tokens
+from tests.checkpoints import CONFIG, END_OF_TURN, LLAMA_CONFIG, text_tensors, write_checkpoint
 
 # The dimensions of google/diffusiongemma-26B-A4B-it.
 RELEASED = {
@@ -37,19 +37,36 @@ def test_the_released_size():
 @pytest.mark.parametrize(
     "change",
     [
-        {"hidden_activation": "silu"},
+        {"hidden_activation": "relu"},
         {"attention_bias": True},
-        {"tie_word_embeddings": False},
+        {"attn_logit_softcapping": 50.0},
+        {"hidden_size_per_layer_input": 8},
+        {"num_kv_shared_layers": 1},
         {"use_bidirectional_attention": "all"},
         {"quantization_config": {"bits": 4}},
         {"per_layer_config": {"0": {"intermediate_size": 8}}},
-        {"rope_parameters": {"sliding_attention": {"rope_type": "yarn", "rope_theta": 1e4}}},
+        {"rope_parameters": {"sliding_attention": {"rope_type": "default", "rope_theta": 1e4, "mscale": 2}}},
     ],
     ids=lambda change: next(iter(change)),
 )
 def test_an_option_that_we_do_not_compute_is_refused_by_name(change):
     with pytest.raises(dg.UsageError, match=next(iter(change))):
         model_config(CONFIG | {"text_config": CONFIG["text_config"] | change})
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+    ],
+)
+def test_so_is_one_of_another_family(change, name):
+    with pytest.raises(dg.UsageError, match=name):
+        model_config(LLAMA_CONFIG | change)
 
 
 def test_sampler_defaults_come_from_the_generation_config():
@@ -99,17 +116,36 @@ def test_a_shard_must_be_in_the_folder(tmp_path, shard):
 def test_a_hub_id_is_checked_before_its_weights_are_fetched(tmp_path, monkeypatch):
     requests = []
 
-    def snapshot_download(hub_id, allow_patterns):
+    def snapshot_download(hub_id, revision, allow_patterns):
         requests.append(any("safetensors" in pattern for pattern in allow_patterns))
         return str(tmp_path)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     write_checkpoint(tmp_path)
     assert dg.load("owner/model").config.width == 32
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    with pytest.raises(dg.UsageError, match="llama"):
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    with pytest.raises(dg.UsageError, match=r"'mamba' is not supported.*llama"):
         dg.load("owner/model")
     assert requests == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        ("GatedRepoError", "Accept its terms at https://huggingface.co/owner/model, then run `hf auth login`"),
+        ("RepositoryNotFoundError", "Check the spelling"),
+        ("RevisionNotFoundError", "has no revision v2"),
+        ("LocalEntryNotFoundError", "your connection"),
+    ],
+)
+def test_a_model_that_the_hub_withholds_gets_advice(cli, tmp_path, monkeypatch, error, advice):
+    def snapshot_download(hub_id, **options):
+        kind = getattr(huggingface_hub.errors, error)
+        raise kind.__new__(kind)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    cli.refuses("train", "--config=sft", "--config.init=owner/model@v2", f"--workdir={tmp_path}/run", saying=advice)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_folder_without_a_tokenizer_takes_ids(tmp_path, cli):
@@ -120,23 +156,3 @@ def test_a_folder_without_a_tokenizer_takes_ids(tmp_path, cli):
         "sample", f"--checkpoint={folder}", f"--prompts={tmp_path}/ids.jsonl", "--max_new_tokens=4", "--max_steps=2"
     )
     assert row["tokens"] == dg.load(folder).generate([[2, 9, 8]], max_new_tokens=4, max_steps=2)[0].tokens
-
-
-@pytest.mark.parametrize("thought", ["", "<|channel>thought\n<channel|>"])
-def test_the_supervised_span_comes_from_the_template(tmp_path, thought):
-    raw = write_tokenizer(tmp_path, thought)
-    tokenizer = HubTokenizer(tmp_path, (1, END_OF_TURN))
-    prompt, reply = tokenizer.prompt("Hi"), tokenizer.reply("Hi", " model ")
-    assert raw.decode(prompt, skip_special_tokens=False) == f"<bos><|turn>user\nHi<turn|>\n<|turn>model\n{thought}"
-    assert raw.decode(reply, skip_special_tokens=False) == "model<turn|>"
-    assert tokenizer.prompt([{"role": "user", "content": "Hi"}]) == prompt
-    assert tokenizer.reply("Hi", "") == [END_OF_TURN]
-    assert tokenizer.decode(raw.encode("<|channel>thought\nhmm<channel|>Yes").ids) == "Yes"
-    unclosed = raw.encode("<|channel>thought\n42", add_special_tokens=False).ids
-    assert (tokenizer.decode(unclosed), tokenizer.decode(unclosed, cut=True)) == ("42", "")
-
-
-def test_bytes_survive_a_round_trip_and_special_tokens_cannot_hide():
-    tokenizer = ByteTokenizer()
-    assert tokenizer.decode(tokenizer.reply("", "naïve 日本\x00")[:-1]) == "naïve 日本\x00"
-    assert tokenizer.decode([tokenizer.PAD, *tokenizer.document("1").tolist()]) == "\ufffd1"

@@ -8,6 +8,7 @@ from scipy import stats
 from scipy.special import log_softmax
 
 from diffusiongemma_jax.kernels.belief import draw, stream_belief
+from diffusiongemma_jax.kernels.dot import Matrix
 from diffusiongemma_jax.kernels.experts import ExpertWeights, routed_experts
 from diffusiongemma_jax.kernels.vocabulary import cross_entropy
 from diffusiongemma_jax.model import Backend
@@ -21,7 +22,7 @@ def normal(seed, *shape, scale=1.0):
 
 def expert_weights(experts, width=8, hidden=6):
     shapes = [(width, hidden), (width, hidden), (hidden, width)]
-    return ExpertWeights(*(normal(seed, experts, *shape, scale=0.4) for seed, shape in enumerate(shapes)))
+    return ExpertWeights(*(Matrix(normal(seed, experts, *shape, scale=0.4)) for seed, shape in enumerate(shapes)))
 
 
 def value_and_gradients(function, argnums):
@@ -32,7 +33,7 @@ def value_and_gradients(function, argnums):
 def test_experts_and_their_gradients_equal_a_plain_loop(where):
     """Each platform's algorithm runs here on the CPU."""
     placed = Backend(where) if isinstance(where, str) else backend(**where)
-    tuned = value_and_gradients(functools.partial(routed_experts, backend=placed), (0, 2, 3))
+    tuned = value_and_gradients(functools.partial(routed_experts, activation="gelu", backend=placed), (0, 2, 3))
     plain = value_and_gradients(reference.experts, (0, 2, 3))
     rng = np.random.default_rng(0)
     alike = np.tile([39, 4, 0], (50, 1))
@@ -44,7 +45,9 @@ def test_experts_and_their_gradients_equal_a_plain_loop(where):
 
 def test_an_expert_that_no_token_chose_is_never_multiplied():
     weights = jax.tree.map(lambda weight: weight.at[1].set(jnp.nan).at[4].set(jnp.nan), expert_weights(5))
-    mixed = routed_experts(normal(1, 9, 8), jnp.tile(jnp.array([0, 3]), (9, 1)), jnp.ones((9, 2)), weights, Backend())
+    mixed = routed_experts(
+        normal(1, 9, 8), jnp.tile(jnp.array([0, 3]), (9, 1)), jnp.ones((9, 2)), weights, "gelu", Backend()
+    )
     assert jnp.isfinite(mixed).all()
 
 
@@ -115,5 +118,5 @@ def test_a_sure_predictions_small_gradient_is_accurate_in_bfloat16():
 def test_experts_can_be_vmapped():
     x, chosen = normal(0, 2, 5, 8), jnp.array([[[0, 1]] * 5, [[2, 3], [1, 0], [3, 1], [2, 0], [0, 3]]])
     arguments = x, chosen, jnp.ones((2, 5, 2)), expert_weights(4)
-    mapped = jax.vmap(functools.partial(routed_experts, backend=Backend()), (0, 0, 0, None))
+    mapped = jax.vmap(functools.partial(routed_experts, activation="gelu", backend=Backend()), (0, 0, 0, None))
     assert_trees_close(jax.jit(mapped)(*arguments), jax.vmap(reference.experts, (0, 0, 0, None))(*arguments))

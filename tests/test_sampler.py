@@ -143,7 +143,7 @@ def test_no_program_holds_a_canvas_by_vocabulary_array(job, platform):
         program = sampling.run.lower(model, params, Diffusion(), state).as_text()
         assert "stablehlo.while" in program and "callback" not in program
     else:
-        batch = collate([Example([1], [2])], Layout(1, 1, 256, 1))
+        batch = collate([[Example([1], [2])]], Layout(1, 1, 256, 1))
         gradient = jax.grad(lambda params: Sft().loss(params, model, batch, Sft().totals(batch), jax.random.key(0))[0])
         program = jax.jit(gradient).lower(params).as_text()
     sizes = [

@@ -25,7 +25,7 @@ EXAMPLES = [
     Example([2], [*random_tokens(C - 1, 3), EOS]),
     Example(random_tokens(8, 4), [*random_tokens(C, 5), EOS]),
 ]
-BATCH = collate(EXAMPLES, Layout(12, 3, C, EOS))
+BATCH = collate([[example] for example in EXAMPLES], Layout(12, 3, C, EOS))
 KEY = jax.random.key(7)
 
 
@@ -66,29 +66,31 @@ def test_corruption_keeps_a_token_or_draws_any_uniformly(alpha):
 
 
 def test_each_canvas_has_a_time_of_its_own():
-    batch = collate([Example([1], [5] * 8000)], Layout(1, 40, 200, EOS))
+    batch = collate([[Example([1], [5] * 8000)]], Layout(1, 40, 200, EOS))
     rates = (Sft().noisy_canvases(batch, KEY[None], 1, 10_000).reshape(40, 200) != 5).mean(1)
     assert stats.kstest(rates, "uniform").pvalue > 0.001
 
 
-@pytest.mark.parametrize("rate", [0.0, 1.0])
-def test_the_loss_equals_one_made_of_the_samplers_passes(rate):
-    """Canvas by canvas, with no padding and no other canvas in sight."""
+@pytest.mark.parametrize(("rate", "rows"), [(0.0, [EXAMPLES[:1], EXAMPLES[1:]]), (1.0, [[one] for one in EXAMPLES])])
+def test_the_loss_equals_one_made_of_the_samplers_passes(rate, rows):
+    """Canvas by canvas, with no padding, no other canvas and no other document of a packed row in sight."""
+    batch = collate(rows, Layout(22, 5, C, EOS))
     lm, objective = random_lm(), Sft(encoder_weight=0.3, self_conditioning_rate=rate)
-    keys = jax.vmap(functools.partial(jax.random.fold_in, KEY))(BATCH.index)
-    noisy = np.asarray(objective.noisy_canvases(BATCH, keys, 4, MOE.vocab_size)).reshape(4, 3, C)
+    keys = jax.vmap(functools.partial(jax.random.fold_in, KEY))(batch.index)
+    noisy = np.asarray(objective.noisy_canvases(batch, keys, len(rows), MOE.vocab_size)).reshape(len(rows), -1, C)
+    canvases = iter(noisy[batch.lengths > 0])
     denoising, next_token = [], []
-    for (prompt, reply), canvases in zip(EXAMPLES, noisy, strict=True):
+    for prompt, reply in EXAMPLES:
         filled = reply + [EOS] * (-len(reply) % C)
         for start in range(0, len(filled), C):
-            decode = functools.partial(lm.decoder_logits, prompt + filled[:start], canvases[start // C])
+            decode = functools.partial(lm.decoder_logits, prompt + filled[:start], next(canvases))
             logits = decode(decode()) if rate else decode()
             denoising += list(-log_softmax(logits, -1)[np.arange(C), filled[start : start + C]])
         next_token += list(
             -log_softmax(lm.encoder_logits(prompt + reply), -1)[len(prompt) - 1 + np.arange(len(reply)), reply]
         )
 
-    loss, metrics = jax.jit(objective.loss, static_argnums=1)(lm.params, lm.model, BATCH, objective.totals(BATCH), KEY)
+    loss, metrics = jax.jit(objective.loss, static_argnums=1)(lm.params, lm.model, batch, objective.totals(batch), KEY)
     np.testing.assert_allclose(metrics["denoising_loss"], np.mean(denoising), rtol=1e-5)
     np.testing.assert_allclose(loss, np.mean(denoising) + 0.3 * np.mean(next_token), rtol=1e-5)
     assert metrics["expert_tokens"].sum(1).tolist() == [len(denoising) * MOE.experts_per_token] * MOE.num_layers
@@ -96,7 +98,7 @@ def test_the_loss_equals_one_made_of_the_samplers_passes(rate):
 
 def test_self_conditioning_reaches_its_share_of_examples_and_carries_no_gradient():
     lm = random_lm(DENSE)
-    batch = collate([Example([2], [3])] * 400, Layout(1, 1, C, EOS))
+    batch = collate([[Example([2], [3])]] * 400, Layout(1, 1, C, EOS))
 
     def size(params):
         z = Sft(self_conditioning_rate=0.25).conditioning(
@@ -113,7 +115,7 @@ def gradients(microbatches=1, remat=False, dtype="float32", **axes):
     model = Transformer(MOE, backend(**axes), jnp.dtype(dtype), remat)
     objective = Sft(times=diffusion.StratifiedTimes())
     trainer = Trainer(model, objective, optax.sgd(1), microbatches)
-    return jax.device_get(jax.jit(trainer.gradients)(random_params(model), BATCH, objective.totals(BATCH), KEY))
+    return jax.device_get(jax.jit(trainer.gradients)(random_params(model), {}, BATCH, objective.totals(BATCH), KEY))
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,16 @@ DType = Literal["auto", "float32", "bfloat16"]
 
 @dataclass(frozen=True)
 class MeshSettings:
-    data: int = bounded(-1, at_least=-1)  # -1 takes the devices that the other axes leave
-    fsdp: int = bounded(1, at_least=1)
+    # -1 takes the devices that the other axes leave. If both have it, they go to fsdp.
+    data: int = bounded(-1, at_least=-1)
+    fsdp: int = bounded(1, at_least=-1)
     tensor: int = bounded(1, at_least=1)
     expert: int = bounded(1, at_least=1)
 
     def __post_init__(self) -> None:
-        if self.data == 0:
-            raise UsageError("mesh.data must be at least 1, or -1 for all the remaining devices.")
+        for axis in ("data", "fsdp"):
+            if getattr(self, axis) == 0:
+                raise UsageError(f"mesh.{axis} must be at least 1, or -1 for all the remaining devices.")
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,13 @@ def download(hub_id: str, revision: str | None, *, weights: bool) -> Path:
     """The cached folder, which is named after its commit. Without `weights` it is quick, so a config can be refused
     before 50 GB come."""
     import huggingface_hub
-    from huggingface_hub import errors
+    from huggingface_hub import errors, utils
 
     patterns = [*_SMALL_FILES, *_WEIGHTS] if weights else _SMALL_FILES
+    quiet = not weights and not utils.are_progress_bars_disabled()  # The small files come too quickly for a bar.
     try:
+        if quiet:
+            utils.disable_progress_bars()
         return Path(huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
     except errors.GatedRepoError as error:
         raise UsageError(
@@ -33,3 +36,6 @@ def download(hub_id: str, revision: str | None, *, weights: bool) -> Path:
             f"There is no folder {hub_id}, and the Hugging Face Hub did not give it ({brief(error, 100)}). "
             "Check the path, or the id and your connection. A gated or private model needs `hf auth login`."
         ) from error
+    finally:
+        if quiet:
+            utils.enable_progress_bars()

@@ -36,8 +36,9 @@ class Backend:
         """A mesh over the attached devices."""
         devices = jax.devices()
         sizes = dataclasses.asdict(settings)
-        if settings.data == -1:
-            sizes["data"] = max(1, len(devices) // (settings.fsdp * settings.tensor * settings.expert))
+        for axis in ("fsdp", "data"):
+            if sizes[axis] == -1:
+                sizes[axis] = max(1, len(devices) // abs(math.prod(sizes.values())))
         needed = math.prod(sizes.values())
         if needed > len(devices):
             shape = " × ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size > 1)

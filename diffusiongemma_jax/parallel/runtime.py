@@ -10,11 +10,13 @@ from diffusiongemma_jax.core.files import cache_folder
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import DType
 
+AUTOMATIC_DTYPES = {"cpu": "float32"}  # On a CPU, bfloat16 is the slower.
+
 
 def resolve_dtype(name: str, platform: str) -> jnp.dtype:
-    """`auto` is bfloat16 on accelerators, and float32 on CPUs, where bfloat16 is the slower."""
+    """`auto` is the faster type: bfloat16 on accelerators."""
     if check("dtype", name, DType) == "auto":
-        name = "float32" if platform == "cpu" else "bfloat16"
+        name = AUTOMATIC_DTYPES.get(platform, "bfloat16")
     return jnp.dtype(name)
 
 

@@ -34,9 +34,8 @@ class Tuning:
         trainable, frozen = self.split(weights)
         if not self.lora.rank:
             return trainable, frozen
-        return join(trainable, abstract_adapters(weights, self.lora)), self.split(abstract_params(model, model.dtype))[
-            1
-        ]
+        _, frozen = self.split(abstract_params(model, model.dtype))
+        return join(trainable, abstract_adapters(weights, self.lora)), frozen
 
     def split(self, tree: Params) -> tuple[Params, Params]:
         """The model's own weights that are trained, and the rest."""

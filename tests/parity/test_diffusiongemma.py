@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import diffusiongemma_jax as dg
-from tests import oracle, reference
+from tests import reference
+from tests.parity import oracle
 from tests.support import assert_trees_close, random_tokens
 
 pytestmark = pytest.mark.oracle
@@ -98,22 +99,6 @@ def test_many_files_in_bfloat16_load_straight_onto_a_mesh(tmp_path):
     assert {str(weight.dtype) for weight in jax.tree.leaves(narrow.params) if weight.ndim > 1} == {"bfloat16"}
     assert np.median(np.abs(narrow.decoder_logits(context, canvas) - expected)) < 0.1 * expected.std()
     assert len(narrow.generate([context], max_steps=2, max_new_tokens=12)[0].tokens) == 12
-
-
-def test_dense_layers_equal_gemma_4(tmp_path):
-    from safetensors.torch import save_file
-
-    dense = oracle.dense_gemma4()
-    tensors = {name: tensor for name, tensor in oracle.diffusion_gemma().state_dict().items() if "self_cond" in name}
-    for name, tensor in dense.model.state_dict().items():
-        tensors[f"model.decoder.{name}"] = tensor
-        if name.endswith("layer_scalar"):
-            tensors[f"model.encoder.language_model.{name}"] = tensor.clone()
-    save_file(tensors, tmp_path / "model.safetensors")
-    # This is also the released file's spelling of the full layers' heads.
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "diffusion_gemma", "text_config": oracle.TEXT}))
-    expected = dense(oracle.torch.tensor([tokens(23)])).logits[0].detach().numpy()
-    assert_close(dg.load(tmp_path).encoder_logits(tokens(23)), expected)
 
 
 def test_the_released_config_names_exactly_their_text_tensors():

@@ -1,0 +1,107 @@
+"""Which tokens of a conversation are the prompt, and which are supervised."""
+
+import json
+
+import pytest
+
+import diffusiongemma_jax as dg
+from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
+from diffusiongemma_jax.hub.tokenizers import HubTokenizer
+from tests.checkpoints import END_OF_TURN, LLAMA_CONFIG, SPECIALS, published_template, write_model, write_tokenizer
+
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Who is the model?"},
+    {"role": "assistant", "content": "model"},
+    {"role": "user", "content": "And 2 + 2?"},
+    {"role": "assistant", "content": "Four, naïvely."},
+]
+GEMMA4 = SPECIALS[3:]
+CHATML = ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]
+
+
+def shown(cli, tmp_path, model, *records):
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return cli.json("data", "--config=sft", f"--config.init={model}", f"--config.data.path={tmp_path}/a.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("name", "marks", "header"),
+    [
+        ("diffusion_gemma", GEMMA4, "<|turn>model\n"),
+        ("gemma4_v5", GEMMA4, "<|turn>model\n"),
+        ("gemma4_v10", GEMMA4, "<|turn>model\n<|channel>thought\n<channel|>"),  # the 26B parent's
+        ("gemma3", ["<start_of_turn>", "<end_of_turn>"], "<start_of_turn>model\n"),
+        ("llama3_2", ["<|start_header_id|>", "<|eot_id|>", "<|end_header_id|>"], "assistant<|end_header_id|>\n\n"),
+        ("smollm2", CHATML, "<|im_start|>assistant\n"),
+        ("qwen3", CHATML, "<|im_start|>assistant\n"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value[0] != "<" and "|" not in value else "",
+)
+def test_each_of_the_assistants_turns_is_trained_after_its_inference_prompt(cli, tmp_path, name, marks, header):
+    import transformers
+
+    template = published_template(name)
+    model = write_model(tmp_path / "model", LLAMA_CONFIG, template=template, specials=SPECIALS[:3] + marks)
+    theirs = transformers.AutoTokenizer.from_pretrained(model)
+    examples = shown(cli, tmp_path, model, {"messages": CHAT})
+    thought = "<think>\n\n</think>\n\n" if name == "qwen3" else ""
+    for example, turn in zip(examples, (2, 4), strict=True):
+        expected = theirs.apply_chat_template(CHAT[:turn], add_generation_prompt=True, return_dict=False)
+        assert example["prompt_tokens"] == expected and example["prompt"].endswith(header)
+        assert expected.count(theirs.bos_token_id) == (marks is not CHATML)
+        assert theirs.decode(example["response_tokens"]) == thought + CHAT[turn]["content"] + marks[1]
+        # The model's own config names only the end of a document.
+        assert example["stops"]
+
+
+def test_a_turn_of_weight_zero_and_the_turns_of_a_prompt_are_not_trained(cli, tmp_path):
+    model = write_model(tmp_path / "model")
+    unweighted = [message | {"weight": 0} if index == 2 else message for index, message in enumerate(CHAT)]
+    share_gpt = [
+        {"from": {"user": "human", "assistant": "gpt"}.get(m["role"], "system"), "value": m["content"]} for m in CHAT
+    ]
+    records = {"messages": unweighted}, {"prompt": CHAT[:4], "completion": CHAT[4:]}, {"conversations": share_gpt}
+    examples = shown(cli, tmp_path, model, *records)
+    assert [example["response"] for example in examples] == ["Four, naïvely."] * 2 + ["model", "Four, naïvely."]
+    assert len({examples[index]["prompt"] for index in (0, 1, 3)}) == 1
+
+
+def test_a_base_model_without_a_template_takes_pairs_and_refuses_conversations(cli, tmp_path):
+    model = write_model(tmp_path / "model", LLAMA_CONFIG, template=None)
+    (example,) = shown(cli, tmp_path, model, {"prompt": "2+2=", "completion": "4"})
+    assert (example["prompt"], example["response"], example["response_tokens"][-1]) == ("<bos>2+2=", "4", 1)
+    with pytest.raises(AssertionError, match=r"line 1: .*no chat template"):
+        shown(cli, tmp_path, model, {"messages": CHAT})
+
+
+def test_a_template_that_refuses_a_conversation_is_quoted(tmp_path):
+    write_tokenizer(tmp_path, template=published_template("gemma3"))
+    with pytest.raises(dg.UsageError, match="roles must alternate"):
+        HubTokenizer(tmp_path, (1,)).prompt([CHAT[1], CHAT[3]])
+
+
+def test_data_marks_the_supervised_span_and_escapes_control_codes(cli, tmp_path):
+    (tmp_path / "a.csv").write_text("Question,Answer\n[red]Hi,\x1b[2J0042\nsecond,x\n")
+    code, out, _ = cli("data", "--config=sft", f"--config.data.path={tmp_path}/a.csv", "--limit=1")
+    assert code == 0 and "line 2" in out and "[red]Hi" in out and "⟦\\x1b[2J0042<eos>⟧" in out and "second" not in out
+
+
+@pytest.mark.parametrize("thought", ["", "<|channel>thought\n<channel|>"])
+def test_the_supervised_span_comes_from_the_template(tmp_path, thought):
+    raw = write_tokenizer(tmp_path, thought)
+    tokenizer = HubTokenizer(tmp_path, (1, END_OF_TURN))
+    prompt, reply = tokenizer.prompt("Hi"), tokenizer.reply("Hi", " model ")
+    assert raw.decode(prompt, skip_special_tokens=False) == f"<bos><|turn>user\nHi<turn|>\n<|turn>model\n{thought}"
+    assert raw.decode(reply, skip_special_tokens=False) == "model<turn|>"
+    assert tokenizer.prompt([{"role": "user", "content": "Hi"}]) == prompt
+    assert tokenizer.reply("Hi", "") == [END_OF_TURN]
+    assert tokenizer.decode(raw.encode("<|channel>thought\nhmm<channel|>Yes").ids) == "Yes"
+    unclosed = raw.encode("<|channel>thought\n42", add_special_tokens=False).ids
+    assert (tokenizer.decode(unclosed), tokenizer.decode(unclosed, cut=True)) == ("42", "")
+
+
+def test_bytes_survive_a_round_trip_and_special_tokens_cannot_hide():
+    tokenizer = ByteTokenizer()
+    assert tokenizer.decode(tokenizer.reply("", "naïve 日本\x00")[:-1]) == "naïve 日本\x00"
+    assert tokenizer.decode([tokenizer.PAD, *tokenizer.document("1").tolist()]) == "\ufffd1"
