@@ -164,7 +164,7 @@ def test_a_converted_llama_learns_both_turns_of_a_chat_in_gemmas_template(cli, t
     roles, turns = ["system", "user", "assistant", "user", "assistant"], ["Greet.", "Hi", "Hello you", "Bye", "So long"]
     chat = [{"role": role, "content": content} for role, content in zip(roles, turns, strict=True)]
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": chat}))
-    keys = {"data.path": tmp_path / "chat.jsonl", "model.canvas_length": 4, "lora.rank": 16, "train.steps": 400}
+    keys = {"data.path": tmp_path / "chat.jsonl", "model.canvas_length": 4, "train.steps": 200}
     keys |= {"train.checkpoint_every": 0, "train.batch_size": 4, "sft.self_conditioning_rate": 0.5}
     cli.json(*tuning_flags(tmp_path / "run", base, keys))
     for mode in ("diffusion", "ar"):

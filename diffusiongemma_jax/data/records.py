@@ -155,7 +155,9 @@ def _looks_like_a_table(start: str, columns: Columns) -> bool:
 def _from_rows(rows: Iterator[Row], file: str, columns: Columns) -> Iterator[Record | Document]:
     first_places, unread = dict[str, str](), set[str]()
     for place, row in rows:
-        if (found := columns.find(name for name in row if name not in _CONVERSATIONS or row[name])) is None:
+        # In a table of mixed records, a pair has an empty cell for its conversation.
+        found = columns.find(name for name in row if name not in _CONVERSATIONS or row[name]) or columns.find(row)
+        if found is None:
             raise columns.missing(place, ", ".join(row) or "none")
         first_places.setdefault(found.prompt or found.conversation, place)
         if "" in first_places and len(first_places) > 1:

@@ -58,7 +58,7 @@ def diffusion_gemma(**changes):
 _SIZES = {key: TEXT[key] for key in TEXT.keys() - {"layer_types", "num_global_key_value_heads", "global_head_dim"}}
 _GEMMA4 = TEXT | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "final_logit_softcapping": 30.0}
 _MOE = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 5}
-_GEMMA3 = _SIZES | {"layer_types": TEXT["layer_types"], "query_pre_attn_scalar": 7}
+_GEMMA3 = _SIZES | {"layer_types": TEXT["layer_types"], "query_pre_attn_scalar": 7, "hidden_size": 24}
 _LLAMA = {key: value for key, value in _SIZES.items() if key != "sliding_window"} | {"hidden_size": 24}
 _SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 _LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
