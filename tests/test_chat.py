@@ -75,6 +75,19 @@ def test_a_base_model_without_a_template_takes_pairs_and_refuses_conversations(c
         shown(cli, tmp_path, model, {"messages": CHAT})
 
 
+def test_a_thought_that_the_template_drops_is_reported(cli, tmp_path):
+    model = write_model(tmp_path / "model", template=published_template("gemma4_v10"))
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "Why?", "response": "<|channel>thought\nHm<channel|>So"}))
+    _, out, err = cli("data", "--config=sft", f"--config.init={model}", f"--config.data.path={tmp_path}/a.jsonl")
+    assert "⟦So<turn|>⟧" in out and "changes a response" in err
+
+
+def test_training_on_documents_leaves_the_template_for_messages(tmp_path):
+    write_tokenizer(tmp_path)
+    chatting, plain = (HubTokenizer(tmp_path, (1,), plain) for plain in (False, True))
+    assert plain.spell(plain.prompt("Hi")) == "<bos>Hi" and plain.prompt(CHAT[:2]) == chatting.prompt(CHAT[:2])
+
+
 def test_a_template_that_refuses_a_conversation_is_quoted(tmp_path):
     write_tokenizer(tmp_path, template=published_template("gemma3"))
     with pytest.raises(dg.UsageError, match="roles must alternate"):

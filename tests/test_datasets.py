@@ -55,14 +55,28 @@ def first_letters(dataset, count, batch_size=6, seed=0, skip=0):
 def test_long_and_empty_examples_are_handled_and_reported(tmp_path, monkeypatch):
     warnings = []
     monkeypatch.setattr("diffusiongemma_jax.data.pairs.log.warning", warnings.append)
-    pairs = [("a", "1234567"), ("b", "12345678"), ("c", ""), ("long prompt", "1")]
+    pairs = [("a", "1234567"), ("b", "12345678"), ("c", ""), ("long prompt", "1"), (" ", "1")]
     dataset = from_records(tmp_path, pairs, max_canvases=2, max_prompt_tokens=5)
-    fits, cut, empty = (example.reply for example in examples(dataset.sources[0]))
+    fits, cut, empty, _ = (example.reply for example in examples(dataset.sources[0]))
     assert (decode(fits[:-1]), fits[-1], decode(cut), empty) == ("1234567", EOS, "12345678", [EOS])
     assert first(dataset).prompt == dataset.tokenizer.prompt("a")
     assert [warning.split(": ")[1].split()[:5] for warning in warnings] == [
-        ["1", "of", "4", "examples", fate] for fate in ("dropped,", "cut", "kept")
+        [count, "of", "5", "examples", fate] for count, fate in (("1", "dropped,"), ("1", "cut"), ("2", "kept"))
     ]
+
+
+def test_what_the_reader_noticed_is_reported_at_every_launch(cli, tmp_path, monkeypatch):
+    write(tmp_path / "a.jsonl", [{"instruction": "Who?", "context": "Bob did.", "response": "Bob"}] * 2)
+    (tmp_path / "b.tsv").write_text('prompt\tresponse\nq1\t"Hello\nq2\t5"\n')
+    (tmp_path / "c.csv").write_text("\n")
+    assert "'context' is not read" in cli("data", "--config=sft", f"--config.data.path={tmp_path}", "--limit=1")[2]
+    warnings = []
+    monkeypatch.setattr("diffusiongemma_jax.data.notes.log.warning", warnings.append)
+    build(tmp_path), build(tmp_path)
+    expected = ["'context' is not read (2 times)", "stray quote", "an empty file is skipped"] * 2
+    assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
+    with pytest.raises(dg.UsageError, match=r"c\.csv is empty"):
+        build(f"{tmp_path}/*.csv")
 
 
 def test_neither_a_repeated_prompt_nor_a_conversation_is_on_both_sides(tmp_path):
@@ -131,7 +145,7 @@ def test_a_token_budget_sets_the_steps(tmp_path):
 
 def test_a_file_is_tokenised_again_only_if_it_or_the_tokenizer_changed(tmp_path, monkeypatch):
     read, encode = [], Encoder.encode
-    monkeypatch.setattr(Encoder, "encode", lambda self, file: read.append(file[-7]) or encode(self, file))
+    monkeypatch.setattr(Encoder, "encode", lambda self, file, notes: read.append(file[-7]) or encode(self, file, notes))
     monkeypatch.setattr("diffusiongemma_jax.data.token_cache._SETTLED_SECONDS", -1)
 
     def tokenised(**options):

@@ -122,6 +122,9 @@ def test_a_run_finds_its_moved_base_and_refuses_another(cli, trained, tmp_path):
     for command in (["sample", "--prompt=Hi"], ["export", f"--to={tmp_path}/out"]):
         cli.refuses(*command, f"--checkpoint={run}", f"--base={other}", saying="a different base")
     cli.refuses(*tuning_flags(run, other, LORA), saying="the content of init has changed")
+    edited = GEMMA4_CONFIG | {"text_config": GEMMA4_CONFIG["text_config"] | {"rms_norm_eps": 0.1}}
+    with pytest.raises(dg.UsageError, match=r"different base: its model\.norm_eps is 0\.1"):
+        dg.export(run, tmp_path / "out", base=write_model(other, edited))
     assert snapshot(run) == before and not (tmp_path / "out").exists()
 
 
@@ -141,6 +144,11 @@ def test_a_lora_run_resumes_on_any_mesh(cli, trained, tmp_path, mesh):
 def test_a_lora_run_is_the_start_of_another_and_leaves_self_conditioning_alone(cli, trained, tmp_path):
     cli.json(*tuning_flags(tmp_path / "run", trained[1], {"lora.rank": 1, "lora.targets": '["attention"]'}))
     assert changed(tmp_path / "run", trained[1]) == ATTENTION
+    expected, moved = weights(tmp_path / "run"), trained[0].rename(tmp_path / "moved")
+    try:
+        assert_trees_close(weights(tmp_path / "run", base=moved), expected, 0)
+    finally:
+        moved.rename(trained[0])
 
 
 @pytest.mark.extended

@@ -10,6 +10,7 @@ import pytest
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.data import text_files
 from diffusiongemma_jax.data.files import find_files
+from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.records import Columns, Record, read_file, read_prompts
 
 PAIRS = Columns(needs_response=True)
@@ -18,7 +19,8 @@ PIECES = ["0042", "NA", "1.50", "é", "“q”", '"', ",", ";", "\t", "\n", " ",
 
 def read(tmp_path, name, content, columns=PAIRS):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    records = (read_file if columns.needs_response else read_prompts)(str(tmp_path / name), columns)
+    path = str(tmp_path / name)
+    records = read_file(path, columns, Notes()) if columns.needs_response else read_prompts(path, columns)
     return [tuple(record[1:]) if isinstance(record, Record) else "".join(record.chunks) for record in records]
 
 
@@ -94,7 +96,7 @@ def test_documents_survive_however_they_are_saved(tmp_path, small_chunks, seed):
     texts = [cell(rng) for _ in range(6)]
     name, content = saved(rng, ("url", " Text"), [("a", text) for text in texts])
     (tmp_path / name).write_bytes(content)
-    assert ["".join(document.chunks) for document in read_file(str(tmp_path / name), PAIRS)] == texts
+    assert ["".join(document.chunks) for document in read_file(str(tmp_path / name), PAIRS, Notes())] == texts
 
 
 @pytest.mark.parametrize("pack", [gzip.compress, zstd])
@@ -145,7 +147,7 @@ def test_text_has_one_prompt_a_line_unless_it_is_a_spreadsheets_table(tmp_path):
         ("a.jsonl", '{"prompt": "a", "response": "b"}\n\n{"prompt": "a"', "line 3: this record is not valid JSON"),
         ("a.jsonl", '{"prompt": "a", "response": "b"}\n{"prompt": "a"}', "line 2: expected a prompt column"),
         ("a.jsonl", '{"prompt": "a", "response": null}', "line 1: response must be text"),
-        ("a.jsonl", '{"prompt": "a", "Prompt": "b"}', "two values"),
+        ("a.jsonl", '{"prompt": "a", "Prompt": "b", "response": "c"}', "two values"),
         ("a.jsonl", '{"prompt": "\\ud83d", "response": "b"}', "surrogate"),
         ("a.json", '[{"prompt": "a", "response": "b"},', "truncated"),
         ("a.jsonl", '{"input": "a", "output": "b"}\n{"instruction": "a", "output": "b"}', "line 1: .* lacks"),
@@ -158,6 +160,8 @@ def test_text_has_one_prompt_a_line_unless_it_is_a_spreadsheets_table(tmp_path):
         ("a.json", "[]", "no records"),
         ("a.json", "[\n1]", "line 2: a record is a JSON object"),
         ("a.csv", 'prompt,response\n"a\nb",c\nd,e,f\n', "line 4: more cells"),
+        ("a.csv", "prompt,response,notes\nCapital?,Paris, France,\na,b,\n", "line 2: more cells"),
+        ("a.txt", "привет".encode() + b"\xff", "not valid utf-8"),
         ("a.csv", "prompt,response\na\n", "line 2: expected"),
         ("a.csv", 'prompt,response\na,"b\nc,d\n', "line 2"),
         ("a.csv", "prompt,response,Prompt\na,b,c\n", "two columns"),
@@ -188,8 +192,43 @@ def test_a_table_inside_a_cell_is_not_the_header(tmp_path, cell):
     assert read(tmp_path, "a.csv", f'prompt\n"{cell}"\n', Columns()) == [(cell, None)]
 
 
-def test_columns_that_are_not_read_are_named(tmp_path, monkeypatch):
-    notes = []
-    monkeypatch.setattr("diffusiongemma_jax.data.records.log.info", notes.append)
-    read(tmp_path, "a.jsonl", '{"instruction": "Who?", "input": "", "context": "Bob did.", "response": "Bob"}')
-    assert [note.split(": ")[-1] for note in notes] == ["'context'."]
+ASKED = [{"role": "user", "content": "q"}]
+ANSWERED = [*ASKED, {"role": "assistant", "content": "a"}]
+
+
+def quoted(value):
+    return '"' + json.dumps(value).replace('"', '""') + '"'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", "My FAQ\t\r\n\t\r\nQuestion\tAnswer\r\nq\ta\r\n".encode("utf-16"), [("q", "a")]),
+        ("a.txt", f"Messages\n{quoted(ANSWERED)}\n", [("q", "a")]),
+        ("a.txt", "Messages\nfrom the front\n", ["Messages\nfrom the front\n"]),
+        ("a.csv", "prompt,response\nq,a\nresponse,prompt\nb,r\n", [("q", "a"), ("r", "b")]),
+        ("a.csv", "prompt,response\nq,a,\nr,b,\n", [("q", "a"), ("r", "b")]),
+        ("a.csv", f"prompt,completion\n{quoted(ASKED)},{quoted(ANSWERED[1:])}\n", [("q", "a")]),
+        ("a.csv", f"prompt,completion\nq,{quoted(ASKED)}\n", [("q", json.dumps(ASKED))]),
+        ("a.csv", "System Prompt,prompt,response\ns,q,a\n", [([{"role": "system", "content": "s"}, *ASKED], "a")]),
+        ("a.csv", "prompt,response\n“CAFÉ”,naïve\n".encode("cp1252"), [("“CAFÉ”", "naïve")]),
+        ("a.tsv", "text\nDear Sir,\nHello, world\n", ["Dear Sir,", "Hello, world"]),
+        ("a.jsonl", '{"text": "abc", "meta": {"Title": "a", "title": "b"}}', ["abc"]),
+    ],
+)
+def test_awkward_files_give_what_their_author_meant(tmp_path, name, content, expected):
+    assert read(tmp_path, name, content) == expected
+
+
+def test_parquet_numbers_are_as_short_as_their_type_allows(tmp_path):
+    table = pyarrow.table({"question": [7], "answer": pyarrow.array([0.1], "float32")})
+    pyarrow.parquet.write_table(table, stream := io.BytesIO())
+    assert read(tmp_path, "a.parquet", stream.getvalue()) == [("7", "0.1")]
+
+
+def test_named_columns_may_hold_a_conversation_and_a_better_last_turn(tmp_path):
+    record = json.dumps({"chat": ANSWERED, "better": "b"})
+    assert read(tmp_path, "a.jsonl", record, Columns("chat", "", True)) == [("q", "a")]
+    assert read(tmp_path, "a.jsonl", record, Columns("chat", "better", True)) == [("q", "b")]
+    with pytest.raises(dg.UsageError, match="and a response column"):
+        read(tmp_path, "a.jsonl", record, Columns("better", "", True))

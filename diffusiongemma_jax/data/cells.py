@@ -1,9 +1,10 @@
 """A cell as text, or as a conversation."""
 
+import re
 from typing import Any, NamedTuple
 
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.data.tables import JSON_DECODER, column_name
+from diffusiongemma_jax.data.tables import AMBIGUOUS, JSON_DECODER, column_name
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -12,6 +13,7 @@ _ROLES = {
 }
 # Leaving these out would train the model on a turn that says something else.
 _UNSUPPORTED = ("tool_calls", "function_call", "reasoning", "reasoning_content", "thinking")
+_OPENS_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
 class Turn(NamedTuple):
@@ -21,6 +23,8 @@ class Turn(NamedTuple):
 
 
 def as_text(place: str, name: str, value: Any) -> str:
+    if value is AMBIGUOUS:
+        raise UsageError(f"{place}: {name} has two values. Remove one.")
     if isinstance(value, int | float):  # From Parquet. In JSON, numbers are text already.
         if value != value:
             raise UsageError(f"{place}: {name} must be text, not NaN.")
@@ -36,13 +40,19 @@ def holds_turns(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
+def parsed_turns(value: Any) -> Any:
+    """The list of messages whose JSON is in a spreadsheet's cell. Any other value stays as it is."""
+    if not isinstance(value, str) or not _OPENS_OBJECTS.match(value):
+        return value
+    try:
+        parsed = JSON_DECODER.decode(value)
+    except (ValueError, RecursionError):
+        return value
+    return parsed if parsed[0].keys() >= {"role", "content"} or parsed[0].keys() >= {"from", "value"} else value
+
+
 def as_turns(place: str, name: str, value: Any) -> list[Turn]:
-    """From a list of messages, or from its JSON in a spreadsheet's cell. ShareGPT's `from` and `value` work too."""
-    if isinstance(value, str):
-        try:
-            value = JSON_DECODER.decode(value)
-        except (ValueError, RecursionError):
-            value = None
+    """ShareGPT's `from` and `value` work too."""
     if not isinstance(value, list) or not value or not all(isinstance(message, dict) for message in value):
         raise UsageError(f'{place}: {name} must be a list of messages, such as [{{"role": "user", "content": "…"}}].')
     return [_turn(f"{place}, message {number}", message) for number, message in enumerate(value, 1)]
@@ -55,7 +65,7 @@ def _turn(place: str, message: dict[str, Any]) -> Turn:
         raise UsageError(f"{place}: the role must be system, user or assistant, not {named!r:.40}.")
     for key in _UNSUPPORTED:
         if message.get(key):
-            raise UsageError(f"{place}: {key} is not supported. Write it into the content, or remove it.")
+            raise UsageError(f"{place}: {key} is not supported. Remove it, to train on the content alone.")
     if isinstance(content, list):
         if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
             raise UsageError(f"{place}: only text is supported in a message's content.")

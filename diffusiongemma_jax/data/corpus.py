@@ -76,6 +76,11 @@ def corpus_rows(
         log.warning(f"{name}: {empty:,} of {empty + len(tokens):,} documents dropped, as they are empty.")
     if not (total := counts["canvases"]):
         raise UsageError(f"{name} holds no text to train on.")
+    if (filled := 1 - counts["tokens"] / (total * limits.canvas_length)) > 0.5:
+        log.warning(
+            f"{name}: {filled:.0%} of the canvases' positions are EOS fill, as each document starts a new canvas. "
+            "Lower model.canvas_length, or join short documents."
+        )
     allowed = int(held_share * total)
     cut = total - min(allowed // limits.canvases, most) * limits.canvases
     if cut < total:  # A document stays on one side, unless it alone is more than may be held out.

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import logging
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,11 +17,11 @@ from diffusiongemma_jax.core.settings import DataSettings, SourceSettings
 from diffusiongemma_jax.data.batches import Layout, Row
 from diffusiongemma_jax.data.corpus import corpus_rows
 from diffusiongemma_jax.data.encoding import Encoder
-from diffusiongemma_jax.data.files import find_files
 from diffusiongemma_jax.data.generated import generated_rows
+from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.pairs import heldout_topics, pair_rows
 from diffusiongemma_jax.data.parts import Part, Rows
-from diffusiongemma_jax.data.records import Columns, read_problems
+from diffusiongemma_jax.data.records import Columns, from_each_file, read_problems
 from diffusiongemma_jax.data.token_cache import Tokens, token_file
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.model import ModelConfig
@@ -29,6 +30,9 @@ from diffusiongemma_jax.tasks import GeneratedTask, Problem, Task
 _TEXT_KEYS = ("text_prompt_tokens", "text_canvases")
 _COLUMN_KEYS = ("prompt_column", "response_column", "text_column")
 _AUTOMATIC_PROMPT_TOKENS, _AUTOMATIC_REPLY_TOKENS = 1024, 2048
+_MANY_FILES = 2000
+
+log = logging.getLogger(__name__)
 
 
 class Dataset(NamedTuple):
@@ -128,9 +132,10 @@ class DatasetBuilder:
         data, encoder = self.settings, self.encoder(source)
         task = [data.task, data.task_args, registry.source_fingerprint("task", data.task)] if data.task else None
         rules = json.dumps([self.tokenizer.cache_key(), repr(encoder.columns), task])
-        files = []
-        for name in find_files(source.path):
-            files.append(file := token_file(name, encoder, rules, self._cache))
+        files, notes = [], Notes()
+        for file in from_each_file(source.path, lambda name: [token_file(name, encoder, rules, self._cache)], notes):
+            files.append(file)
+            notes.update(file.notes)
             if file.holds_documents != files[0].holds_documents:
                 text, records = (one.file for one in sorted((files[0], file), key=lambda one: not one.holds_documents))
                 raise UsageError(
@@ -138,7 +143,10 @@ class DatasetBuilder:
                     "Choose one kind with a glob, or mix them with data.sources."
                 )
             if file.highest_token >= self.model.vocab_size:
-                raise UsageError(f"{name} has the token {file.highest_token}, which the model's vocabulary lacks.")
+                raise UsageError(f"{file.file} has the token {file.highest_token}, which the model's vocabulary lacks.")
+            if len(files) == _MANY_FILES and all(one.entries == 1 for one in files):
+                log.warning(f"{source.path}: a file for each document is slow to tokenise. Join them as JSONL.")
+        notes.report(source.path)
         return Tokens(files)
 
     @functools.cached_property

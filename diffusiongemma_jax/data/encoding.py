@@ -10,8 +10,9 @@ import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data.batches import Example
+from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.records import Columns, Document, Record, read_file
-from diffusiongemma_jax.hub.tokenizers import Tokenizer
+from diffusiongemma_jax.hub.tokenizers import HubTokenizer, Tokenizer
 from diffusiongemma_jax.tasks import Problem, Task
 
 _CHARACTERS_AT_ONCE = 1 << 20
@@ -23,6 +24,11 @@ class Reply(NamedTuple):
     place: str
     problem: Problem
     example: Example
+
+    @property
+    def has_blank(self) -> bool:
+        prompt, answer = self.problem
+        return not (answer or "").strip() or not (prompt if isinstance(prompt, str) else prompt[-1]["content"]).strip()
 
 
 class Passage(NamedTuple):
@@ -40,22 +46,29 @@ class Encoder:
     columns: Columns
     task: Task | None = None
 
-    def encode(self, file: str) -> Iterator[Reply | Passage]:
-        items: Iterator[Any] = read_file(file, self.columns)
+    def encode(self, file: str, notes: Notes) -> Iterator[Reply | Passage]:
+        items: Iterator[Any] = read_file(file, self.columns, notes)
         first = next(items)
         items = itertools.chain([first], items)
-        return self._passages(items) if isinstance(first, Document) else self._replies(items)
+        return self._passages(items) if isinstance(first, Document) else self._replies(items, notes)
 
-    def _replies(self, records: Iterable[Record]) -> Iterator[Reply]:
+    def _replies(self, records: Iterable[Record], notes: Notes) -> Iterator[Reply]:
         tokenizer = self.tokenizer.for_plain_text(False)
         for record in records:
             problem = record.problem(self.task)
             if self.task is not None and not self.task.is_correct(problem, problem.answer or ""):
                 raise UsageError(f"{record.place}: the task rejects this record's own response. Mend or remove it.")
             try:
-                yield Reply(record.place, problem, tokenise(tokenizer, problem))
+                example = tokenise(tokenizer, problem)
             except UsageError as error:
                 raise UsageError(f"{record.place}: {error}") from error
+            if isinstance(tokenizer, HubTokenizer) and (problem.answer or "").strip() not in tokenizer.spell(
+                example.reply
+            ):
+                notes.add(
+                    "the template or tokenizer changes a response, as by dropping a thought, before it is trained on"
+                )
+            yield Reply(record.place, problem, example)
 
     def _passages(self, documents: Iterable[Document]) -> Iterator[Passage]:
         opening, ending = self.tokenizer.for_plain_text(True).prompt(""), self.tokenizer.stop_tokens[:1]

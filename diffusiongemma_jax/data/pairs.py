@@ -11,6 +11,7 @@ import numpy as np
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data.batches import Example, Layout, Row
 from diffusiongemma_jax.data.encoding import Encoder
+from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.parts import Part, Rows
 from diffusiongemma_jax.data.records import Record, read_file
 from diffusiongemma_jax.data.token_cache import DiskArray, Tokens
@@ -72,7 +73,7 @@ def report(name: str, counts: Counter[str], total: int, limits: Layout) -> None:
     fates = {
         "dropped": f"dropped, as the prompt is empty or passes {limits.prompt_tokens} tokens (data.max_prompt_tokens)",
         "cut": f"cut at {room} reply tokens, with no stop token (data.max_canvases)",
-        "empty": "kept with an empty response",
+        "empty": "kept with an empty prompt or response",
     }
     for key, fate in fates.items():
         if counts[key]:
@@ -88,6 +89,6 @@ def _problems(tokens: Tokens, encoder: Encoder, numbers: Sequence[int]) -> Itera
     places = {tokens.locate(number) for number in numbers}
     for file in tokens.files:
         if any(file is other for other, _ in places):
-            for offset, record in enumerate(read_file(file.file, encoder.columns)):
+            for offset, record in enumerate(read_file(file.file, encoder.columns, Notes())):
                 if (file, offset) in places and isinstance(record, Record):
                     yield record.problem(encoder.task)

@@ -1,5 +1,6 @@
 """Examples as training gets them, in file order and before any split. Only as much is read as is asked for."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -8,9 +9,10 @@ from typing import NamedTuple
 from diffusiongemma_jax.data.batches import Example
 from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.data.encoding import Passage, Reply
-from diffusiongemma_jax.data.files import find_files
+from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.pairs import report
 from diffusiongemma_jax.data.parts import within
+from diffusiongemma_jax.data.records import from_each_file
 
 
 class Shown(NamedTuple):
@@ -25,9 +27,10 @@ def preview(builder: DatasetBuilder, limit: int) -> list[Shown]:
         return [Shown(f"problem {index + 1}", rows[index][0]) for index in range(limit)]
     shown: list[Shown] = []
     for source in builder.sources:
-        encoder, counts = builder.encoder(source), Counter[str]()
-        items = (item for file in find_files(source.path) for item in encoder.encode(file))
+        encoder, counts, notes = builder.encoder(source), Counter[str](), Notes()
+        items = from_each_file(source.path, functools.partial(encoder.encode, notes=notes), notes)
         shown += itertools.islice(_kept(items, builder, counts), limit)
+        notes.report(source.path)
         report(source.path, counts, counts["read"], builder.limits)
     return shown
 
@@ -41,7 +44,7 @@ def _kept(items: Iterator[Reply | Passage], builder: DatasetBuilder, counts: Cou
             is_first = item.is_last
             continue
         example = within(builder.limits, item.example)
-        counts.update(read=1, dropped=example is None, empty=not (item.problem.answer or "").strip())
+        counts.update(read=1, dropped=example is None, empty=item.has_blank)
         if example is not None:
             counts.update(cut=len(example.reply) < len(item.example.reply))
             yield Shown(item.place, example)

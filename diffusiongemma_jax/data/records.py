@@ -1,14 +1,14 @@
 """Prompts with their responses, conversations and documents, from a user's files."""
 
 import itertools
-import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data import files, tables, text_files
-from diffusiongemma_jax.data.cells import Turn, as_text, as_turns, holds_turns
+from diffusiongemma_jax.data.cells import Turn, as_text, as_turns, holds_turns, parsed_turns
+from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.tables import Number, Row, column_name
 from diffusiongemma_jax.tasks import ExactMatch, Problem, Task
 
@@ -18,8 +18,9 @@ _RESPONSES = ("response", "completion", "answer", "solution", "output")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _SYSTEM = ("system", "system_prompt")
 _TEXT = "text"
+_TITLE_LINES = 2
 
-log = logging.getLogger(__name__)
+_Item = TypeVar("_Item")
 
 
 class Record(NamedTuple):
@@ -75,6 +76,8 @@ class Columns:
             return _Found(response=response, conversation=conversation)
         if prompt and (response or not (self.needs_response or self.response)):
             return _Found(prompt, response)
+        if prompt and self.prompt and not self.response:
+            return _Found(conversation=prompt)
         is_document = self.needs_response and _TEXT in present and not (response or self.prompt or self.response)
         return _Found(text=_TEXT) if is_document else None
 
@@ -95,7 +98,7 @@ class Columns:
         )
 
 
-def read_file(file: str, columns: Columns) -> Iterator[Record | Document]:
+def read_file(file: str, columns: Columns, notes: Notes) -> Iterator[Record | Document]:
     """Streams one file, which holds records or documents and never both."""
     with files.open_bytes(file) as stream:
         rows: Iterator[Row] | str
@@ -108,26 +111,38 @@ def read_file(file: str, columns: Columns) -> Iterator[Record | Document]:
             if files.extension(file) in files.JSON or _looks_like_json_records(start, columns):
                 rows = tables.json_rows(chunks, file)
             elif files.extension(file) in files.DELIMITED or _looks_like_a_table(start, columns):
-                rows = tables.delimited_rows(
-                    text_files.lines(chunks, file), file, lambda names: bool(columns.find(names))
-                )
+                lines = text_files.lines(chunks, file)
+                rows = tables.delimited_rows(lines, file, lambda names: bool(columns.find(names)), notes)
             else:
                 yield Document(file, chunks)
                 return
         if isinstance(rows, str):
             raise columns.missing(file, f"the header {rows!r}")
-        yield from _from_rows(rows, file, columns)
+        yield from _from_rows(rows, file, columns, notes)
+
+
+def from_each_file(path: str, read: Callable[[str], Iterable[_Item]], notes: Notes) -> Iterator[_Item]:
+    """What `read` gives for each file that `path` means. Empty files are refused only if there is no other."""
+    names, empty = files.find_files(path), 0
+    for name in names:
+        try:
+            yield from read(name)
+        except text_files.EmptyFileError:
+            if (empty := empty + 1) == len(names):
+                raise
+            notes.add("an empty file is skipped")
 
 
 def read_prompts(path: str, columns: Columns) -> list[Record]:
     """Records, or text with one prompt a line. Blank lines are skipped."""
-    records = []
-    for item in itertools.chain.from_iterable(read_file(file, columns) for file in files.find_files(path)):
+    records, notes = [], Notes()
+    for item in from_each_file(path, lambda file: read_file(file, columns, notes), notes):
         if isinstance(item, Record):
             records.append(item)
         else:
             lines = enumerate(text_files.lines(item.chunks, item.place), 1)
             records += [Record(f"{item.place}, line {n}", line.rstrip("\n"), None) for n, line in lines if line.strip()]
+    notes.report(path)
     return records
 
 
@@ -145,43 +160,52 @@ def _looks_like_json_records(start: str, columns: Columns) -> bool:
 
 
 def _looks_like_a_table(start: str, columns: Columns) -> bool:
-    """A column is named, or the first line is the header of a spreadsheet's `.txt`."""
-    first_line = start[:1000].lstrip("\n").partition("\n")[0]
-    headers = ([column_name(cell.strip(' "')) for cell in first_line.split(mark)] for mark in "\t,;")
-    found = (Columns(needs_response=True).find(header) for header in headers)
-    return bool(columns.prompt or columns.response or columns.text) or any(one and one.prompt for one in found)
+    """A column is named, or a spreadsheet's `.txt` has its header on top or under a title."""
+    top = [line for line in start[:4000].split("\n") if line.strip(' \t,;"')]
+    for number, line in enumerate(top[: _TITLE_LINES + 1], 1):
+        for mark in "\t,;":
+            found = Columns(needs_response=True).find(column_name(cell.strip(' "')) for cell in line.split(mark))
+            if found and (found.prompt or (found.conversation and "[{" in "".join(top[number : number + 1]))):
+                return True
+    return bool(columns.prompt or columns.response or columns.text)
 
 
-def _from_rows(rows: Iterator[Row], file: str, columns: Columns) -> Iterator[Record | Document]:
-    first_places, unread = dict[str, str](), set[str]()
+def _from_rows(rows: Iterator[Row], file: str, columns: Columns, notes: Notes) -> Iterator[Record | Document]:
+    first_places = dict[str, str]()
     for place, row in rows:
         # In a table of mixed records, a pair has an empty cell for its conversation.
         found = columns.find(name for name in row if name not in _CONVERSATIONS or row[name]) or columns.find(row)
-        if found is None:
+        # A prompt column that the user named, with no response beside it, must hold conversations.
+        if found is None or (found.conversation not in ("", *_CONVERSATIONS) and not _is_chat(row[found.conversation])):
             raise columns.missing(place, ", ".join(row) or "none")
         first_places.setdefault(found.prompt or found.conversation, place)
         if "" in first_places and len(first_places) > 1:
             raise UsageError(f"{first_places['']}: this record has only text, and others have a prompt and a response.")
         if {"instruction", "input"} <= first_places.keys():
             raise UsageError(f"{first_places['input']}: this record lacks the instruction that others have.")
-        if found.text:
-            read, text = {found.text}, row[found.text]
-            yield Document(place, ["" if text is None else as_text(place, found.text, text)])
-        else:
-            read = {*found, *_SYSTEM, *(["input"] if found.prompt == "instruction" and not columns.prompt else [])}
-            yield from _records(place, {name: row[name] for name in read & row.keys()}, found, columns.needs_response)
-        unread.update(itertools.islice(row.keys() - read - {""}, max(0, 100 - len(unread))))
+        if found.text:  # A corpus's other columns are about its documents, and are not missed.
+            yield Document(place, ["" if (text := row[found.text]) is None else as_text(place, found.text, text)])
+            continue
+        read = {*found, *_SYSTEM, *(["input"] if found.prompt == "instruction" and not columns.prompt else [])}
+        for name in sorted(row.keys() - read - {""}):
+            notes.add(f"the column {name[:60]!r} is not read")
+        yield from _records(place, {name: row[name] for name in read & row.keys()}, found, columns)
     if not first_places:
-        raise UsageError(f"{file} holds no records.")
-    if unread:
-        log.info(f"{file}: these columns are not read: {', '.join(map(repr, sorted(unread)[:10]))}.")
+        raise text_files.EmptyFileError(f"{file} holds no records.")
 
 
-def _records(place: str, row: dict[str, Any], found: _Found, training: bool) -> Iterator[Record]:
+def _is_chat(cell: Any) -> bool:
+    return holds_turns(parsed_turns(cell))
+
+
+def _records(place: str, row: dict[str, Any], found: _Found, columns: Columns) -> Iterator[Record]:
     """Training takes each of the assistant's turns after the turns before it. Sampling takes only the last."""
-    prompt, response = row[found.prompt or found.conversation], row.get(found.response)
+    prompt, response = parsed_turns(row[found.prompt or found.conversation]), row.get(found.response)
+    training = columns.needs_response
     if found.conversation or holds_turns(prompt):
-        turns = as_turns(place, found.prompt or found.conversation, prompt)
+        turns, response = as_turns(place, found.prompt or found.conversation, prompt), parsed_turns(response)
+        if columns.response and turns[-1].role == "assistant" and len(turns) > 1:
+            turns.pop()  # A response that the user named takes its place.
     elif isinstance(prompt, list):
         yield Record(place, [int(id) if isinstance(id, Number) and id.isdecimal() else id for id in prompt], None)
         return

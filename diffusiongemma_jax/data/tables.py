@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.data import text_files
+from diffusiongemma_jax.data.files import extension
+from diffusiongemma_jax.data.notes import Notes
 
 Row = tuple[str, dict[str, Any]]
 
 _HEADER_SEARCH_ROWS = 20
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _PARQUET_BATCH_ROWS = 64
+
+AMBIGUOUS = object()  # The value of a key that a record gives twice. It is refused only if it is read.
 
 
 class Number(str):
@@ -33,15 +37,15 @@ class _Header(NamedTuple):
 
 
 def column_name(name: str) -> str:
-    """Letter case, and spaces at the ends, do not tell columns apart."""
-    return name.strip().casefold()
+    """Letter case does not tell columns apart, nor do spaces at the ends or in place of underscores."""
+    return "_".join(name.split()).casefold()
 
 
 def _named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for name, value in pairs:
-        if named.setdefault(column_name(name), value) is not value and named[column_name(name)] != value:
-            raise ValueError(f"the key {name!r} has two values")
+        if named.setdefault(key := column_name(name), value) is not value and named[key] != value:
+            named[key] = AMBIGUOUS
     return named
 
 
@@ -100,10 +104,13 @@ def parquet_rows(stream: io.BufferedReader, file: str, is_wanted: Callable[[str]
     try:
         # With a buffer, pages are read as they are needed. Without one, a whole row group would be.
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        names = _named((name, (place, name)) for place, name in enumerate(table.schema_arrow.names))
-        wanted = [name for _, name in names.values() if is_wanted(column_name(name))]
+        names = [column_name(name) for name in table.schema_arrow.names]
+        wanted = [name for name in table.schema_arrow.names if is_wanted(column_name(name))]
+        _refuse_repeated([column_name(name) for name in wanted], file)
         for batch in table.iter_batches(_PARQUET_BATCH_ROWS, columns=wanted or None, use_threads=False):
-            for row in batch.to_pylist():
+            # Through text, a float32 0.1 stays 0.1 and does not become 0.10000000149.
+            columns = [one.cast("string").cast("double") if one.type == "float32" else one for one in batch.columns]
+            for row in pyarrow.record_batch(columns, batch.schema.names).to_pylist():
                 number += 1
                 if _characters(row) > text_files.MAX_RECORD_CHARACTERS:
                     raise text_files.too_large(f"{file}, row {number}")
@@ -123,13 +130,21 @@ def _characters(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes) else 1
 
 
-def delimited_rows(lines: Iterator[str], file: str, is_header: Callable[[Iterable[str]], bool]) -> Iterator[Row] | str:
+def _refuse_repeated(names: list[str], place: str) -> None:
+    for name in filter(None, names):
+        if names.count(name) > 1:
+            raise UsageError(f"{place}: two columns are called {name!r}. Rename one.")
+
+
+def delimited_rows(
+    lines: Iterator[str], file: str, is_header: Callable[[Iterable[str]], bool], notes: Notes
+) -> Iterator[Row] | str:
     """The rows under the first line that `is_header` accepts. If the top has no such line, the first that it has."""
     csv.field_size_limit(max(csv.field_size_limit(), text_files.MAX_RECORD_CHARACTERS))
     top = list(itertools.islice(lines, _HEADER_SEARCH_ROWS))
     candidates = []
     for number, line in enumerate(top, 1):
-        for delimiter in ",;\t|":
+        for delimiter in "\t,;|" if extension(file) == ".tsv" else ",;\t|":  # The first settles a tie.
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if is_header(names := [column_name(cell) for cell in cells]):
                 candidates.append(_Header(number, names, delimiter, f"{delimiter} " in line))
@@ -142,15 +157,12 @@ def delimited_rows(lines: Iterator[str], file: str, is_header: Callable[[Iterabl
         below = enumerate(top[header.line :], header.line + 1)
         following = next((number for number, line in below if line.strip(' \n,;\t|"')), 0)
         header = max([header, *(one for one in candidates if one.line == following)], key=_Header.columns)
-    return _rows_under(itertools.chain(top[header.line :], lines), file, *header)
+    return _rows_under(itertools.chain(top[header.line :], lines), file, header, notes)
 
 
-def _rows_under(
-    lines: Iterator[str], file: str, header_line: int, names: list[str], delimiter: str, padded: bool
-) -> Iterator[Row]:
-    for name in filter(None, names):
-        if names.count(name) > 1:
-            raise UsageError(f"{file}, line {header_line}: two columns are called {name!r}. Rename one.")
+def _rows_under(lines: Iterator[str], file: str, header: _Header, notes: Notes) -> Iterator[Row]:
+    header_line, names, delimiter, padded = header
+    _refuse_repeated(names, f"{file}, line {header_line}")
     place, size = f"{file}, line {header_line + 1}", 0
 
     def bounded() -> Iterator[str]:
@@ -161,13 +173,19 @@ def _rows_under(
             yield line
 
     reader = csv.reader(bounded(), delimiter=delimiter, skipinitialspace=padded, strict=True)
-    width = max(column for column, name in enumerate(names) if name) + 1
+    width, first_places = max(column for column, name in enumerate(names) if name) + 1, dict[int, str]()
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells[width:]):
-                raise UsageError(f"{place}: more cells than the header has. Quote any that hold {delimiter!r}.")
-            # Joined files repeat their header.
-            if any(cell.strip() for cell in cells) and [column_name(cell.lstrip("\ufeff")) for cell in cells] != names:
+            if sorted(spelt := [column_name(cell.lstrip("\ufeff")) for cell in cells]) == sorted(names):
+                names = spelt  # Joined files repeat their header, and not always in the same order.
+            elif any(cell.strip() for cell in cells):
+                # Spare empty cells are harmless if every row has them. In one row, they mean that its cells shifted.
+                first_places.setdefault(max(len(cells), len(names)), place)
+                if len(first_places) > 1 or any(cell.strip() for cell in cells[width:]):
+                    widest = first_places[max(first_places)] if len(first_places) > 1 else place
+                    raise UsageError(f"{widest}: more cells than the header has. Quote any that hold {delimiter!r}.")
+                if delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+                    notes.add("a quoted cell holds tabs and line breaks, and may be rows that a stray quote has joined")
                 yield place, dict(zip(names, cells, strict=False))
             place, size = f"{file}, line {header_line + reader.line_num + 1}", 0
     except csv.Error as error:

@@ -30,9 +30,15 @@ _BINARY = {
 }
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte that is not UTF-8
 _BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
+# An accented capital before a curly quote, as in CAFÉ”, happens to be valid UTF-8 for a character in this range.
+_BY_CHANCE = re.compile("[\u0180-\u07ff]")
 _NOT_WINDOWS_1252 = re.compile("[\udc81\udc8d\udc8f\udc90\udc9d]")
 
 log = logging.getLogger(__name__)
+
+
+class EmptyFileError(UsageError):
+    """Among several files, an empty one is only counted."""
 
 
 def too_large(place: str) -> UsageError:
@@ -60,7 +66,7 @@ def text_chunks(stream: io.BufferedReader, file: str) -> Iterator[str]:
             is_blank = is_blank and text.isspace()
             yield text
     if is_blank:
-        raise UsageError(f"{file} is empty.")
+        raise EmptyFileError(f"{file} is empty.")
 
 
 def lines(chunks: Iterable[str], file: str) -> Iterator[str]:
@@ -94,14 +100,21 @@ def _decode(blocks: Iterable[bytes], declared: str | None, file: str) -> Iterato
             raise damaged(error.object[: error.start].decode(encoding, "ignore")) from error
         if not text.isascii():
             escaped = _ESCAPED_BYTE.search(text)
-            if is_windows is None and (is_windows := bool(escaped) and not _BEYOND_ASCII.search(text)):
+            if is_windows is None and (is_windows := bool(escaped) and not _sure_utf8(text)):
                 log.warning(f"{file} is not UTF-8, so it is read as Windows-1252. If it is not that, save it as UTF-8.")
             # Windows-1252 text hardly ever holds valid UTF-8 beyond ASCII, so a file with both is damaged or mixed.
-            if wrong := (_BEYOND_ASCII.search(text) or _NOT_WINDOWS_1252.search(text)) if is_windows else escaped:
+            if wrong := (_sure_utf8(text) or _NOT_WINDOWS_1252.search(text)) if is_windows else escaped:
                 raise damaged(text[: wrong.start()])
             text = text.encode(errors="surrogateescape").decode("cp1252") if is_windows else text
         line += text.count("\n")
         yield text
+
+
+def _sure_utf8(text: str) -> re.Match[str] | None:
+    """The first character beyond ASCII, unless all could be chance pairs among more bytes that are not UTF-8."""
+    valid = len(_BEYOND_ASCII.findall(text))
+    by_chance = valid == len(_BY_CHANCE.findall(text)) and valid < len(_ESCAPED_BYTE.findall(text))
+    return None if by_chance else _BEYOND_ASCII.search(text)
 
 
 def _unmarked_utf16(data: bytes) -> str | None:

@@ -24,12 +24,13 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import user_path, write_atomically
 from diffusiongemma_jax.data.encoding import Encoder, Passage, Reply, topic
 from diffusiongemma_jax.data.files import extension
+from diffusiongemma_jax.data.notes import Notes
 
 # One entry for each reply or document. A document's prompt is its first token.
 ENTRY = np.dtype([("start", "<i8"), ("prompt", "<i8"), ("reply", "<i8"), ("topic", "<u8")])
 _TOKEN = np.dtype("<i4")
 _ENTRIES_AT_ONCE = 1 << 16
-_SECONDS_BETWEEN_LINES = 20
+_SECONDS_BETWEEN_LINES, _TOKENS_WORTH_A_LINE = 20, 100_000
 _SETTLED_SECONDS = 2  # A file that changed more recently could change again within one tick of its clock.
 
 log = logging.getLogger(__name__)
@@ -41,9 +42,10 @@ class TokenFile:
     folder: Path
     holds_documents: bool
     entries: int
-    empty: int  # responses, which are kept, or documents, which are not
+    empty: int  # prompts or responses, which are kept, or documents, which are not
     highest_token: int
     fingerprint: str  # of the text that was read, however the file was saved
+    notes: dict[str, int] = dataclasses.field(compare=False)
 
 
 class Tokens:
@@ -111,7 +113,7 @@ def token_file(file: str, encoder: Encoder, rules: str, cache: Path) -> TokenFil
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             try:
-                _write(file, encoder.encode(file), folder)
+                _write(file, encoder, folder)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
@@ -149,16 +151,16 @@ def _content_digest(file: str, cache: Path) -> str:
     return digest
 
 
-def _write(file: str, items: Iterator[Reply | Passage], folder: Path) -> None:
+def _write(file: str, encoder: Encoder, folder: Path) -> None:
     content, entries, empty, highest = hashlib.sha256(), 0, 0, 0
-    start, written, last_line = 0, 0, time.monotonic()
+    start, written, last_line, notes = 0, 0, time.monotonic(), Notes()
     with (folder / "tokens").open("wb") as tokens_file, (folder / "index").open("wb") as index_file:
-        for item in items:
+        for item in encoder.encode(file, notes):
             if isinstance(item, Reply):
                 tokens, prompt, is_last = np.concatenate(item.example), len(item.example.prompt), True
                 label = int(_digest(topic(item.problem.prompt).encode())[:16], 16)
                 content.update(json.dumps(item.problem).encode())
-                empty += not (item.problem.answer or "").strip()
+                empty += item.has_blank
             else:
                 tokens, prompt, is_last, label = item.tokens, 1, item.is_last, 0
                 if is_last and written == start and (len(tokens) < 2 or not item.text.strip()):
@@ -182,10 +184,12 @@ def _write(file: str, items: Iterator[Reply | Passage], folder: Path) -> None:
         "empty": empty,
         "highest_token": highest,
         "fingerprint": content.hexdigest(),
+        "notes": notes,
         "sizes": {name: (folder / name).stat().st_size for name in ("tokens", "index")},
     }
     write_atomically(folder / "summary.json", json.dumps(summary))  # Last: it marks the folder as whole.
-    log.info(f"Tokenised {file}: {written:,} tokens.")
+    if written >= _TOKENS_WORTH_A_LINE:
+        log.info(f"Tokenised {file}: {written:,} tokens.")
 
 
 def _digest(data: bytes) -> str:

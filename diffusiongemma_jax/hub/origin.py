@@ -4,10 +4,8 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from safetensors.numpy import save_file
-
 from diffusiongemma_jax.hub.names import is_other_modality
-from diffusiongemma_jax.hub.tensors import Stored, read_headers
+from diffusiongemma_jax.hub.tensors import Stored, read_headers, write_tensors
 
 _CONFIGS = ("config.json", "generation_config.json")
 _PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -35,4 +33,4 @@ class Origin(NamedTuple):
         """For a run directory, which must export without its `init`."""
         folder.mkdir()
         self.copy_files(folder)
-        save_file({name: tensor.read() for name, tensor in self.other_modalities.items()}, folder / _TENSORS)
+        write_tensors({name: tensor.read() for name, tensor in self.other_modalities.items()}, folder / _TENSORS)

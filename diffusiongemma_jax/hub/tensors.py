@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
+import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from diffusiongemma_jax.core.errors import UsageError, brief
@@ -31,6 +31,14 @@ class Stored(NamedTuple):
         # Opened for each tensor, so that the pages of those already read are unmapped.
         with safetensors.safe_open(self.file, "numpy") as tensors:
             return tensors.get_tensor(self.name) if index is None else np.asarray(tensors.get_slice(self.name)[index])
+
+
+def write_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
+    """With the permissions of any new file. `safetensors` would let only the owner read it."""
+    path.touch()
+    mode = path.stat().st_mode
+    safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(mode)
 
 
 def weight_files(folder: Path) -> list[Path]:

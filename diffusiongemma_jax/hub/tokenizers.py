@@ -2,9 +2,8 @@
 
 import functools
 import hashlib
-import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,8 +15,6 @@ from diffusiongemma_jax.hub.byte_tokenizer import Messages, as_messages, only_tu
 
 _MARK = "\ue000"  # A private-use character, to find a reply in what a template renders.
 _THOUGHT_MARKS = (("<|channel>", "<channel|>"), ("<think>", "</think>"))
-
-_warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 
 class Tokenizer(Protocol):
@@ -83,7 +80,8 @@ class HubTokenizer:
         return not self.plain and self._tokenizer.chat_template is not None
 
     def prompt(self, prompt: str | Messages) -> list[int]:
-        if self._chats:
+        # A model that was last trained on documents continues a string, but still has its template for messages.
+        if self._chats or (not isinstance(prompt, str) and self._tokenizer.chat_template is not None):
             return self._encode(self._render(as_messages(prompt), add_generation_prompt=True))
         # Many tokenizers name a BOS token that their model never saw at the start of a text.
         adds_bos = self._tokenizer.encode("a")[:1] == [self._tokenizer.bos_token_id]
@@ -96,8 +94,6 @@ class HubTokenizer:
         if not whole.startswith(opening):
             # Some templates end a prompt with an empty thought that a finished turn lacks. A mark finds the turn.
             opening = os.path.commonprefix([self._answered(prompt, _MARK).rpartition(_MARK)[0], whole])  # noqa: RUF071
-        if response.strip() not in whole[len(opening) :]:
-            _warn_once("The chat template changes some responses, as by dropping a thought. Its version is trained on.")
         # In its context where that is possible, since some tokenizers put a space before a text that stands alone.
         before, tokens = self._encode(opening), self._encode(whole)
         tokens = tokens[len(before) :] if tokens[: len(before)] == before else self._encode(whole[len(opening) :])
@@ -125,8 +121,8 @@ class HubTokenizer:
         # An open thought that was cut off has no answer yet. One that stopped by itself only lacks its closing tag.
         return "" if cut else self._tokenizer.decode(tokens[1:], skip_special_tokens=True).removeprefix("thought\n")
 
-    def spell(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+    def spell(self, tokens: Iterable[int]) -> str:
+        return self._tokenizer.decode(list(map(int, tokens)), clean_up_tokenization_spaces=False)
 
     def for_plain_text(self, plain: bool) -> "HubTokenizer":
         return self._replace(plain=plain)

@@ -7,6 +7,9 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import bounded
 from diffusiongemma_jax.model.rope import Rope, RopeScaling
 
+# The keys that no weight depends on, and that a run may therefore change from those of its `init`.
+FREE_KEYS = ("canvas_length", "max_context")
+
 
 @dataclass(frozen=True)
 class AttentionConfig:

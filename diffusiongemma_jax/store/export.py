@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
-from safetensors.numpy import save_file
 
 from diffusiongemma_jax.core.errors import NonFiniteError, UsageError
 from diffusiongemma_jax.core.files import read_json_object, user_path
@@ -27,7 +26,7 @@ from diffusiongemma_jax.hub.families import MULTIMODAL
 from diffusiongemma_jax.hub.folder import EXTRA_CONFIG, EXTRA_WEIGHTS, Extras, read_optional
 from diffusiongemma_jax.hub.names import EXTRA, Naming
 from diffusiongemma_jax.hub.origin import Origin
-from diffusiongemma_jax.hub.tensors import FLOATS
+from diffusiongemma_jax.hub.tensors import FLOATS, write_tensors
 from diffusiongemma_jax.model import Backend, Transformer, abstract_params
 from diffusiongemma_jax.store.sources import Source, open_source
 
@@ -57,7 +56,7 @@ def export(
     config = read_json_object(origin.folder / "config.json") if origin else gemma4_config(source.config)
     try:
         target.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=target))
+        partial = Path(tempfile.mkdtemp(prefix="unfinished-", dir=target))
     except OSError as error:
         raise UsageError(f"Cannot write to {to}: {error.strerror}. Choose another folder.") from error
     try:
@@ -106,7 +105,7 @@ def _write(source: Source, origin: Origin | None, config: dict[str, Any], dtype:
         (folder / EXTRA_CONFIG).parent.mkdir()
         _write_json(folder / EXTRA_CONFIG, dataclasses.asdict(extras))
         if extra_weights:
-            save_file(extra_weights, folder / EXTRA_WEIGHTS)
+            write_tensors(extra_weights, folder / EXTRA_WEIGHTS)
 
 
 def _text_tensors(source: Source, naming: Naming, dtype: str) -> Iterator[Tensors]:
@@ -131,7 +130,7 @@ def _write_shards(groups: Iterable[Tensors], folder: Path) -> None:
     held: Tensors = {}
 
     def flush() -> None:
-        save_file(held, folder / str(len(shards)), metadata={"format": "pt"})
+        write_tensors(held, folder / str(len(shards)))
         shards.append({name: tensor.nbytes for name, tensor in held.items()})
         held.clear()
 

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import fingerprint_weights, read_json_object, user_path
-from diffusiongemma_jax.core.schema import parse
+from diffusiongemma_jax.core.schema import flatten, parse
 from diffusiongemma_jax.core.settings import DataSettings, SamplerSettings
 from diffusiongemma_jax.hub.download import download
 from diffusiongemma_jax.hub.folder import Folder
 from diffusiongemma_jax.hub.origin import Origin
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.model import ModelConfig
+from diffusiongemma_jax.model.config import FREE_KEYS
 from diffusiongemma_jax.model.lora import abstract_adapters, merge_adapters, scale_adapters
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import is_self_conditioning, join, select
@@ -152,14 +153,30 @@ def _on_its_base(stored: Source, record: run.RunRecord, moved_to: str) -> Source
 def _open_base(name: str, record: run.RunRecord, moved_to: str) -> Source:
     assert record.base is not None
     recorded = record.base.id + (f"@{record.base.revision}" if record.base.revision else "")
-    try:
-        base = open_source(moved_to or recorded)
-        if base.fingerprint() == record.base.fingerprint:
-            return base
-    except UsageError as error:
-        advice = "" if moved_to else " If the base has moved, give --base=SRC (in training, --config.base=SRC)."
-        raise UsageError(f"{name} holds only adapters, and its base cannot be opened. {error}{advice}") from error
-    raise UsageError(
-        f"{moved_to or recorded} is a different base: its weights are not those that {name} was trained on, which "
-        f"came from {recorded}. Give those with --base=SRC."
-    )
+    # The base may itself be a LoRA run, and then what has moved may be that run's own base.
+    places = [(moved_to or recorded, record.settings.base), *([(recorded, moved_to)] if moved_to else [])]
+    errors = []
+    for number, (place, its_base) in enumerate(places):
+        try:
+            base = _open(place, True, its_base, weights=True)
+            if number and not base.is_lora:
+                break
+            if not (difference := _difference(base, record)):
+                return base
+            errors.append(
+                f"{place} is a different base: {difference}. {name} was trained on what came from {recorded}. "
+                "Give that with --base=SRC."
+            )
+        except UsageError as error:
+            advice = "" if moved_to else " If the base has moved, give --base=SRC (in training, --config.base=SRC)."
+            errors.append(f"{name} holds only adapters, and its base cannot be opened. {error}{advice}")
+    raise UsageError(errors[0])
+
+
+def _difference(base: Source, record: run.RunRecord) -> str:
+    """Its config counts too: a run computes with its own copy, but an export has the base's."""
+    trained_on = flatten(record.settings.model)
+    for key, value in flatten(dataclasses.asdict(base.config)).items():
+        if key not in FREE_KEYS and value != trained_on[key]:
+            return f"its model.{key} is {value!r}, and not {trained_on[key]!r}"
+    return "" if record.base and base.fingerprint() == record.base.fingerprint else "its weights differ"

@@ -46,7 +46,8 @@ def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
     with run.claim(workdir, experiment.record):
         saved = checkpoints.saved_steps(workdir)
         if saved and saved[-1] >= steps:
-            log.info(f"{workdir} has already finished its {steps} steps. Raise --config.train.steps to go on.")
+            key = "tokens" if experiment.record.settings.train.tokens else "steps"
+            log.info(f"{workdir} has already finished its {steps} steps. Raise --config.train.{key} to go on.")
         else:
             state, frozen, progress = _restore(experiment, workdir, saved[-1]) if saved else _start(experiment, workdir)
             run.begin(workdir, experiment.record, progress.step, experiment.origin)

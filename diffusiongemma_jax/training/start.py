@@ -9,10 +9,8 @@ from diffusiongemma_jax.core.settings import Settings
 from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.model import ModelConfig
+from diffusiongemma_jax.model.config import FREE_KEYS
 from diffusiongemma_jax.store.sources import Source, open_source
-
-# The model's keys that no weight depends on, and that may therefore differ from `init`'s.
-_FREE_MODEL_KEYS = ("canvas_length", "max_context")
 
 
 def open_init(settings: Settings, weights: bool = True) -> Source | None:
@@ -43,7 +41,7 @@ def _model_config(given: dict[str, Any], source: Source | None) -> ModelConfig:
     flat = flatten(inherited)
     for key, value in flatten(given).items():
         value = tuple(value) if isinstance(value, list) else value
-        if flat.get(key, value) != value and key not in _FREE_MODEL_KEYS:
+        if flat.get(key, value) != value and key not in FREE_KEYS:
             raise UsageError(f"model.{key} is {value!r}, but init has {flat[key]!r}. Leave the model's shape to init.")
     parse(ModelConfig, inherited | given, "model.")  # Refuses a key that no model has.
-    return parse(ModelConfig, inherited | {key: given[key] for key in _FREE_MODEL_KEYS if key in given}, "model.")
+    return parse(ModelConfig, inherited | {key: given[key] for key in FREE_KEYS if key in given}, "model.")

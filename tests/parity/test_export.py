@@ -85,6 +85,7 @@ def test_a_model_from_scratch_exports_as_a_gemma_4(cli, tiny_run, tmp_path):
     assert tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] == run.tokenizer.prompt(chat)
 
     before = snapshot(tmp_path)
+    assert len({(tmp_path / file).stat().st_mode for file in before}) == 1
     cli.refuses("export", f"--checkpoint={tiny_run}", f"--to={tmp_path}", saying="not an empty folder")
     assert snapshot(tmp_path) == before
     (tmp_path / "diffusion" / "config.json").write_text(json.dumps({"format_version": 2}))
