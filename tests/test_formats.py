@@ -1,4 +1,4 @@
-"""Run directories of every released format still open whole. Never regenerate the ones under formats/."""
+"""Run directories and exports of every released format still open whole. Never regenerate the ones under formats/."""
 
 import dataclasses
 import json
@@ -10,9 +10,10 @@ import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.core.settings import Settings
-from tests.support import metrics_of
+from tests.support import metrics_of, tuning_flags
 
 V1 = Path(__file__).parent / "formats" / "v1"
+V1_LORA = V1.with_name("v1_lora")
 
 
 @pytest.mark.parametrize(
@@ -33,3 +34,20 @@ def test_version_1_resumes(tmp_path):
     rows = metrics_of(run)
     assert rows[:3] == metrics_of(V1) and [row["step"] for row in rows[3:]] == [4, 5, 6]
     assert rows[-1]["heldout/loss"] < rows[2]["heldout/loss"]
+
+
+@pytest.mark.parametrize(("name", "base"), [("run", V1_LORA / "base"), ("export", None)])
+def test_a_version_1_lora_run_and_its_export_give_the_logits_that_they_gave(name, base):
+    lm = dg.load(V1_LORA / name, base=base)
+    context, canvas = lm.tokenizer.prompt("Hi"), [53] * lm.config.canvas_length
+    logits = lm.decoder_logits(context, canvas, lm.decoder_logits(context, canvas))
+    np.testing.assert_allclose(logits[0, 53:57], [2.7788, -0.0701, -0.6463, 0.2329], atol=1e-3)
+
+
+@pytest.mark.extended
+def test_a_version_1_lora_run_resumes(cli, tmp_path):
+    run = shutil.copytree(V1_LORA / "run", tmp_path / "run")
+    cli.json(*tuning_flags(run, V1_LORA / "base", {"lora.rank": 2, "lora.alpha": 4, "model.canvas_length": 6}))
+    rows = metrics_of(run)
+    assert rows[:2] == metrics_of(V1_LORA / "run") and [row["step"] for row in rows[2:]] == [3, 4]
+    assert rows[-1]["loss"] < rows[1]["loss"]
