@@ -61,7 +61,12 @@ def test_the_streamed_path_over_consecutive_steps(ours, theirs):
         np.testing.assert_array_equal(belief.argmax, tempered.argmax(-1))
 
 
-def test_generate_equals_a_plain_loop_over_their_logits(ours, theirs):
+def test_generate_equals_a_plain_loop_over_their_logits(tmp_path):
+    theirs = oracle.diffusion_gemma()
+    # At full strength, random self-conditioning multiplies a rounding error at each step, until it flips a token.
+    theirs.state_dict()["model.decoder.self_conditioning.down_proj.weight"].mul_(0.3)
+    theirs.save_pretrained(tmp_path)
+    ours = dg.load(tmp_path, dtype="float32")
     prompts = [tokens(3), tokens(17, seed=1)]
     options = {"max_new_tokens": 30, "max_steps": 4, "entropy_bound": 2.0, "stop_entropy": 0.005}
     decoder = functools.partial(oracle.decoder_logits, theirs)
