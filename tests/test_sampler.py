@@ -13,6 +13,7 @@ from scipy.special import softmax
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax import sampling
+from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.data.batches import Example, Layout, collate
 from diffusiongemma_jax.model import Backend, Transformer, abstract_params
 from diffusiongemma_jax.objectives import Sft
@@ -160,6 +161,15 @@ def test_the_entropy_bound_equals_its_definition():
         decision = rule(bound, entropy)
         np.testing.assert_array_equal(decision.accept, reference.accepted(entropy, bound))
         assert decision.accept.any() and not decision.keep.any()
+
+
+@pytest.mark.parametrize(
+    ("holder", "field", "kind"), [(Diffusion, "stop", "stop"), (Sft, "schedule", "schedule"), (Sft, "times", "times")]
+)
+def test_jit_cannot_mistake_one_part_for_another(holder, field, kind):
+    parts = [registry.build(kind, name, {}, "") for name in registry.names(kind)]
+    structures = [jax.tree.structure(holder().replace(**{field: part})) for part in parts]
+    assert [[one == other for other in structures] for one in structures] == np.eye(len(parts), dtype=bool).tolist()
 
 
 def test_stop_rules(lm):

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from diffusiongemma_jax.data.batches import Batch
 from diffusiongemma_jax.diffusion import Linear, Schedule, TimeSampler, UniformTimes, corrupt
 from diffusiongemma_jax.diffusion.keys import Purpose, fold
+from diffusiongemma_jax.diffusion.pytrees import classes_field, classes_in
 from diffusiongemma_jax.model import Block, Forward, Transformer
 from diffusiongemma_jax.model.cache import Cache
 from diffusiongemma_jax.model.transformer import Params
@@ -28,6 +29,10 @@ class Sft:
     times: TimeSampler = flax.struct.field(default_factory=UniformTimes)
     encoder_weight: float = flax.struct.field(pytree_node=False, default=1.0)
     self_conditioning_rate: float = flax.struct.field(pytree_node=False, default=0.5)
+    _classes: tuple[type, ...] = classes_field()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_classes", classes_in(self.schedule, self.times))
 
     def totals(self, batch: Batch) -> Totals:
         """The denominators of a whole batch."""

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from diffusiongemma_jax.diffusion import uniform_noise
 from diffusiongemma_jax.diffusion.keys import Purpose
+from diffusiongemma_jax.diffusion.pytrees import classes_field, classes_in
 from diffusiongemma_jax.model import Block, Transformer, commit
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.sampling.rules import AcceptRule, ConfidentAndStable, EntropyBound, Step, StopRule
@@ -23,8 +24,12 @@ class Diffusion:
     max_steps: int = 48
     temperature_start: float = 0.8
     temperature_end: float = 0.4
+    _classes: tuple[type, ...] = classes_field()
 
     held_back: ClassVar[int] = 0  # prompt tokens that `prefill` leaves for `step`
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_classes", classes_in(self.accept, self.stop))
 
     def step(self, model: Transformer, params: Params, state: State) -> State:
         """One forward pass. A row whose cache lacks some of its tokens encodes them, and the others denoise."""
