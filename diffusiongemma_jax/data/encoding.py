@@ -16,6 +16,7 @@ from diffusiongemma_jax.hub.tokenizers import HubTokenizer, Tokenizer
 from diffusiongemma_jax.tasks import Problem, Task
 
 _CHARACTERS_AT_ONCE = 1 << 20
+_CHANGED = "the template or tokenizer changes a response, as by dropping a thought, before it is trained on"
 
 
 class Reply(NamedTuple):
@@ -62,12 +63,9 @@ class Encoder:
                 example = tokenise(tokenizer, problem)
             except UsageError as error:
                 raise UsageError(f"{record.place}: {error}") from error
-            if isinstance(tokenizer, HubTokenizer) and (problem.answer or "").strip() not in tokenizer.spell(
-                example.reply
-            ):
-                notes.add(
-                    "the template or tokenizer changes a response, as by dropping a thought, before it is trained on"
-                )
+            response = (problem.answer or "").strip()
+            if isinstance(tokenizer, HubTokenizer) and response not in tokenizer.spell(example.reply):
+                notes.add(_CHANGED)
             yield Reply(record.place, problem, example)
 
     def _passages(self, documents: Iterable[Document]) -> Iterator[Passage]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from diffusiongemma_jax.data.batches import Example, Layout, Row
+from diffusiongemma_jax.data.batches import Layout, Row
 from diffusiongemma_jax.tasks import Problem
 
 
@@ -28,10 +28,3 @@ class Part(NamedTuple):
     heldout: list[Row]
     layout: Layout
     problems: Sequence[Problem] = ()  # the held-out ones, for a task to score
-
-
-def within(limits: Layout, example: Example) -> Example | None:
-    """None if the prompt does not fit. A long reply loses its stop token, so the model does not learn to stop there."""
-    if not 0 < len(example.prompt) <= limits.prompt_tokens:
-        return None
-    return Example(example.prompt, example.reply[: limits.canvases * limits.canvas_length])

@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from diffusiongemma_jax.data.batches import Example
+from diffusiongemma_jax.data.batches import Example, Layout
 from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.data.encoding import Passage, Reply
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.pairs import report
-from diffusiongemma_jax.data.parts import within
 from diffusiongemma_jax.data.records import from_each_file
 
 
@@ -43,8 +42,15 @@ def _kept(items: Iterator[Reply | Passage], builder: DatasetBuilder, counts: Cou
                 yield Shown(item.place, Example(item.tokens[:1], item.tokens[1:]))
             is_first = item.is_last
             continue
-        example = within(builder.limits, item.example)
+        example = _within(builder.limits, item.example)
         counts.update(read=1, dropped=example is None, empty=item.has_blank)
         if example is not None:
             counts.update(cut=len(example.reply) < len(item.example.reply))
             yield Shown(item.place, example)
+
+
+def _within(limits: Layout, example: Example) -> Example | None:
+    """None if the prompt does not fit. A long reply loses its stop token, so the model does not learn to stop there."""
+    if not 0 < len(example.prompt) <= limits.prompt_tokens:
+        return None
+    return Example(example.prompt, example.reply[: limits.canvases * limits.canvas_length])
