@@ -144,7 +144,7 @@ def lora_step(model: Transformer, params: Params) -> dict[str, float]:
     states = [trainer.init(init_adapters(trainer.abstract_state.weights, jax.random.key(0)))]
 
     def update(state: Any) -> Any:
-        state, metrics = trainer.update(state, params, batch, trainer.objective.totals(batch), 0, 1)
+        state, metrics = trainer.update(state, params, None, batch, trainer.objective.totals(batch), 0, 1)
         states.append(state)
         return state, metrics
 

@@ -13,30 +13,32 @@ from diffusiongemma_jax.model import abstract_params
 from diffusiongemma_jax.store.sources import open_source
 from diffusiongemma_jax.tasks import Problem, Sudoku
 from diffusiongemma_jax.training.experiment import Experiment
+from diffusiongemma_jax.training.writers import describe_heldout
 
 _MOST_GRIDS = 7
 
 
 def show_result(experiment: Experiment, workdir: Path, metrics: Mapping[str, float]) -> None:
-    dataset, record = experiment.dataset, experiment.record
+    stage, record = experiment.stage, experiment.record
     checkpoint = f"--checkpoint={workdir}"
-    if isinstance(dataset.task, Sudoku) and dataset.problems:
+    if isinstance(stage.task, Sudoku) and stage.problems:
         model = experiment.trainer.model  # Training's own model and batch size, whose sampler is compiled.
         weights = open_source(workdir).read_params(abstract_params(model, model.dtype if record.base else jnp.float32))
-        lm = LanguageModel(model, weights, record.tokenizer, record.stop_tokens, experiment.sampler)
-        rows = record.settings.train.batch_size // record.settings.train.microbatches
-        _show_sudoku(lm, dataset.task, max(dataset.problems, key=lambda problem: problem.prompt.count("0")), rows)
+        lm, rows = experiment.language_model(weights), stage.rows_at_once
+        _show_sudoku(lm, stage.task, max(stage.problems, key=lambda problem: problem.prompt.count("0")), rows)
     if "heldout/accuracy" in metrics:
         print(
-            f"Held out: {metrics['heldout/accuracy']:.1%} of {len(dataset.problems)} right, in "
+            f"Held out: {metrics['heldout/accuracy']:.1%} of {len(stage.problems)} right, in "
             f"{metrics['heldout/effective_steps']:.1f} steps on average (loop rate {metrics['heldout/loop_rate']:.1%})."
         )
     elif "heldout/loss" in metrics:
         print(f"Held-out loss: {metrics['heldout/loss']:.3f} denoising, {metrics['heldout/encoder_loss']:.3f} AR.")
-    if dataset.task is not None and not (record.settings.data.path or record.settings.data.sources):
+    elif "heldout/effective_steps" in metrics:
+        print(f"At the end: {describe_heldout(metrics)} (loop rate {metrics['heldout/loop_rate']:.1%}).")
+    if stage.task is not None and not (record.settings.data.path or record.settings.data.sources):
         following = command_line("eval", checkpoint, f"--task={record.settings.data.task}")
     else:
-        prompts = [problem.prompt for problem in dataset.problems if isinstance(problem.prompt, str)]
+        prompts = [problem.prompt for problem in stage.problems if isinstance(problem.prompt, str)]
         usual = "Once upon a time" if record.tokenizer.plain else "Hello"
         following = command_line("sample", checkpoint, f"--prompt={prompts[0] if prompts else usual}")
     print(f"\nThe run is in {workdir}. Next, try:\n  {printable(following)}")

@@ -1,11 +1,12 @@
 """Swappable parts, registered by name. A run stores a part's name and arguments, never its code."""
 
 import dataclasses
+import functools
 import hashlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -14,24 +15,32 @@ from diffusiongemma_jax.core.errors import UsageError, brief, unknown
 from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.core.schema import parse
 
-Part = TypeVar("Part", bound=type)
+Part = TypeVar("Part", bound=Callable[..., Any])
 
-_PARTS: dict[str, dict[str, type]] = {kind: {} for kind in ("schedule", "times", "optimizer", "accept", "stop", "task")}
+_KINDS = ("schedule", "times", "optimizer", "accept", "stop", "task", "reward")
+_PARTS: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS}
+_USER_FILES: dict[str, str] = {}  # by the name of the module
 
 
 def register(kind: str, name: str) -> Callable[[Part], Part]:
-    """A class decorator that lets configs and flags choose a dataclass by `name`. Its fields are its arguments."""
+    """A decorator that lets configs and flags choose a part by `name`.
+
+    A reward is a function. Any other part is a dataclass, whose fields are its arguments.
+    """
     if kind not in _PARTS:
         raise unknown("kind of part", kind, _PARTS)
 
     def add(part: Part) -> Part:
-        if not dataclasses.is_dataclass(part):
+        if kind == "reward":
+            if isinstance(part, type) or not callable(part) or "." in name:
+                raise UsageError(f"The reward {name!r} must be a function, with no dot in its name.")
+        elif not dataclasses.is_dataclass(part):
             raise UsageError(f"The {kind} {name!r} must be a dataclass. Put @register above @flax.struct.dataclass.")
         # A user may define their own part again, as in a notebook, but a built-in name keeps its meaning.
         if name in _PARTS[kind] and (_is_built_in(part) or _is_built_in(_PARTS[kind][name])):
             raise UsageError(f"The {kind} name {name!r} is built in. Register yours under another.")
         _PARTS[kind][name] = part
-        return part  # type: ignore[return-value]
+        return part
 
     return add
 
@@ -40,7 +49,7 @@ def names(kind: str) -> list[str]:
     return sorted(_PARTS[kind])
 
 
-def lookup(kind: str, name: str) -> type:
+def lookup(kind: str, name: str) -> Any:
     if name not in _PARTS[kind]:
         raise unknown(kind, name, _PARTS[kind], "A part of your own needs --plugin=FILE.py.")
     return _PARTS[kind][name]
@@ -54,14 +63,23 @@ def build(kind: str, name: str, arguments: Mapping[str, Any], key: str) -> Any:
 def source_fingerprint(kind: str, name: str) -> str | None:
     """A hash of the file that defines a user's part; None for a built-in one, or one with no file."""
     part = lookup(kind, name)
-    file = getattr(sys.modules.get(part.__module__), "__file__", None)
+    file = getattr(sys.modules.get(_module_of(part)), "__file__", None)
     if _is_built_in(part) or file is None or not Path(file).is_file():
         return None
     return hashlib.sha256(Path(file).read_bytes().replace(b"\r\n", b"\n")).hexdigest()
 
 
-def _is_built_in(part: type) -> bool:
-    return part.__module__.startswith("diffusiongemma_jax.")
+def _is_built_in(part: Any) -> bool:
+    return _module_of(part).startswith("diffusiongemma_jax.")
+
+
+def _module_of(part: Any) -> str:
+    return _module_of(part.func) if isinstance(part, functools.partial) else part.__module__
+
+
+def user_files(parts: Iterable[Any]) -> list[str]:
+    """The files that `run_user_file` ran to define `parts`."""
+    return sorted({_USER_FILES[module] for module in map(_module_of, parts) if module in _USER_FILES})
 
 
 def run_user_file(file: str) -> ModuleType:
@@ -72,6 +90,7 @@ def run_user_file(file: str) -> ModuleType:
     if not path.is_file() or spec is None:
         raise UsageError(f"There is no Python file at {file}.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    _USER_FILES[name] = str(path)
     # Compiled here, because cached bytecode misses an edit that keeps the file's size within the same second.
     call_user_code(lambda: exec(compile(path.read_bytes(), path, "exec"), module.__dict__), file)
     return module

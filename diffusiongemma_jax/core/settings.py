@@ -76,6 +76,57 @@ class SftSettings:
 
 
 @dataclass(frozen=True)
+class RolloutSettings:
+    group_size: int = bounded(4, at_least=1)
+    states: int = bounded(1, at_least=1)  # of each rollout, in each update
+    updates: int = bounded(1, at_least=1)  # in each step
+    slots: int = bounded(0, at_least=0)  # rollouts generated at once; 0 is train.batch_size
+    teacher: Literal["online", "frozen", "averaged"] = "online"
+    sampler: dict[str, Any] = field(default_factory=lambda: {"max_steps": 48})  # on top of the run's `sampler`
+    measure_kl: bool = True
+    save_every: int = bounded(0, at_least=0)
+
+
+@dataclass(frozen=True)
+class RewardSettings:
+    weights: dict[str, Any] = field(default_factory=dict)  # by the reward's name
+    threshold: float = 0.0  # A reply has earned a reward if their weighted sum is above this.
+    on_error: Literal["stop", "drop"] = "stop"
+    timeout: float = bounded(60.0, above=0, at_most=1e6)  # seconds for one call
+    workers: int = bounded(0, at_least=0)  # processes; 0 calls rewards in this one
+
+
+@dataclass(frozen=True)
+class RlSettings:
+    weight: float = bounded(1.0, above=0)
+    clip: float = bounded(0.2, above=0)
+    kl_weight: float = bounded(0.0, at_least=0)
+    scale_advantages: bool = False
+    forward_penalty: float = bounded(0.0, at_least=0)
+    length_penalty: float = bounded(0.0, at_least=0)
+
+
+@dataclass(frozen=True)
+class DistillSettings:
+    best_weight: float = bounded(1.0, at_least=0)
+    ahead_weight: float = bounded(1.0, at_least=0)
+    unrewarded_weight: float = bounded(0.0, at_least=0)
+    lookahead: int = bounded(4, at_least=1)
+
+
+@dataclass(frozen=True)
+class SpeedSettings:
+    # Fractions of train.steps, between which the pressure for speed rises from 0 to 1.
+    start: float = bounded(0.5, at_least=0, at_most=1)
+    end: float = bounded(0.8, at_least=0, at_most=1)
+    entropy_weight: float = bounded(0.0, at_least=0)
+
+    def __post_init__(self) -> None:
+        if self.end < self.start:
+            raise UsageError(f"speed.end ({self.end}) must be at least speed.start ({self.start}).")
+
+
+@dataclass(frozen=True)
 class OptimizerSettings:
     name: str = "adamw"
     args: dict[str, Any] = field(default_factory=dict)
@@ -141,3 +192,9 @@ class Settings:
     lora: LoraSettings = field(default_factory=LoraSettings)
     base: str = ""  # where the base of a LoRA `init` is now
     init_weights: bool = True  # False takes only the shape and the tokenizer from `init`
+    objective: Literal["sft", "rl", "distill", "sdrl"] = "sft"
+    rollout: RolloutSettings = field(default_factory=RolloutSettings)
+    reward: RewardSettings = field(default_factory=RewardSettings)
+    rl: RlSettings = field(default_factory=RlSettings)
+    distill: DistillSettings = field(default_factory=DistillSettings)
+    speed: SpeedSettings = field(default_factory=SpeedSettings)

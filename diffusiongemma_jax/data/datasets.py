@@ -27,7 +27,7 @@ from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.tasks import GeneratedTask, Problem, Task
 
-_TEXT_KEYS = ("text_prompt_tokens", "text_canvases")
+TEXT_KEYS = ("text_prompt_tokens", "text_canvases")
 _COLUMN_KEYS = ("prompt_column", "response_column", "text_column")
 _AUTOMATIC_PROMPT_TOKENS, _AUTOMATIC_REPLY_TOKENS = 1024, 2048
 _MANY_FILES = 2000
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 class Dataset(NamedTuple):
-    sources: Sequence[Rows]
+    sources: Sequence[Rows[Row]]
     weights: Sequence[float]  # each source's share of the rows
     tokens_per_row: float  # supervised ones, on average
     heldout: list[Row]
@@ -62,16 +62,20 @@ class DatasetBuilder:
     def task(self) -> Task | None:
         data = self.settings
         if not data.task:
-            self._refuse_idle("without data.task", "task_args")
+            self.refuse_idle("without data.task", "task_args")
         return registry.build("task", data.task, data.task_args, "data.task_args") if data.task else None
 
     @functools.cached_property
     def sources(self) -> Sequence[SourceSettings]:
         data = self.settings
         if data.sources:
-            self._refuse_idle("beside data.sources, whose entries have their own", "path", *_COLUMN_KEYS)
+            self.refuse_idle("beside data.sources, whose entries have their own", "path", *_COLUMN_KEYS)
         single = [SourceSettings(data.path, 1.0, *(getattr(data, key) for key in _COLUMN_KEYS))] if data.path else []
         return data.sources or single
+
+    @property
+    def weights(self) -> list[float]:
+        return [source.weight / sum(other.weight for other in self.sources) for source in self.sources]
 
     @property
     def limits(self) -> Layout:
@@ -88,30 +92,36 @@ class DatasetBuilder:
             self.tokenizer, Columns(source.prompt_column, source.response_column, True, source.text_column), self.task
         )
 
-    def _refuse_idle(self, where: str, *keys: str) -> None:
+    def refuse_idle(self, where: str, *keys: str) -> None:
         for key in keys:
             if (value := getattr(self.settings, key)) and value != getattr(DataSettings(), key):
                 raise UsageError(f"data.{key} does not apply {where}. Leave it at its default.")
 
-    def _generated(self) -> Dataset:
-        data, task, tokenizer = self.settings, self.task, self.tokenizer.for_plain_text(False)
+    def generator(self) -> tuple[GeneratedTask, set[str]]:
+        """The task that makes the problems, and the prompts that it must not train on."""
+        data, task = self.settings, self.task
         if not isinstance(task, GeneratedTask):
             raise UsageError("There is nothing to train on. Give a file with --config.data.path=FILE.")
-        self._refuse_idle("to generated problems", "heldout_fraction", "text_column", *_TEXT_KEYS)
+        self.refuse_idle("to generated problems", "heldout_fraction", "text_column", *TEXT_KEYS)
         columns = Columns(data.prompt_column, data.response_column)
-        excluded = {problem.prompt for problem in read_problems(data.exclude, task, columns)} if data.exclude else set()
+        return task, {
+            problem.prompt for problem in read_problems(data.exclude, task, columns)
+        } if data.exclude else set()
+
+    def _generated(self) -> Dataset:
+        (task, excluded), tokenizer = self.generator(), self.tokenizer.for_plain_text(False)
         part = generated_rows(task, tokenizer, self.limits, excluded, self.heldout_count, self.seed)
-        return self._combine([part], [1.0], tokenizer, _digest(sorted(excluded)))
+        return self._combine([part], [1.0], tokenizer, digest(sorted(excluded)))
 
     def _from_files(self) -> Dataset:
         data = self.settings
-        self._refuse_idle("to a file of your own", "exclude")
+        self.refuse_idle("to a file of your own", "exclude")
         tokenised = [self._tokenise(source) for source in self.sources]
         records = [tokens for tokens in tokenised if not tokens.files[0].holds_documents]
         if not records:
-            self._refuse_idle("to plain text", "task", "max_prompt_tokens", "max_canvases")
+            self.refuse_idle("to plain text", "task", "max_prompt_tokens", "max_canvases")
         elif len(records) == len(tokenised):
-            self._refuse_idle("to records", *_TEXT_KEYS)
+            self.refuse_idle("to records", *TEXT_KEYS)
         held = heldout_topics(records, self.limits, data.heldout_fraction, self.heldout_count)
 
         def part(source: SourceSettings, tokens: Tokens) -> Part:
@@ -123,10 +133,9 @@ class DatasetBuilder:
                 source.path, tokens, limits, opening, data.heldout_fraction, most, self.seed, self._cache
             )
 
-        weights = [source.weight / sum(other.weight for other in self.sources) for source in self.sources]
-        fingerprint = _digest([[[file.fingerprint for file in tokens.files] for tokens in tokenised], weights])
+        fingerprint = digest([[[file.fingerprint for file in tokens.files] for tokens in tokenised], self.weights])
         parts = list(map(part, self.sources, tokenised))
-        return self._combine(parts, weights, self.tokenizer.for_plain_text(not records), fingerprint)
+        return self._combine(parts, self.weights, self.tokenizer.for_plain_text(not records), fingerprint)
 
     def _tokenise(self, source: SourceSettings) -> Tokens:
         data, encoder = self.settings, self.encoder(source)
@@ -177,5 +186,5 @@ class DatasetBuilder:
         )
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()

@@ -1,5 +1,6 @@
 """Turns a file's records or documents into tokens."""
 
+import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -85,7 +86,12 @@ def tokenise(tokenizer: Tokenizer, problem: Problem) -> Example:
     return Example(np.array(prompt, np.int32), np.array(reply, np.int32))
 
 
-def topic(prompt: Any) -> str:
+def topic_hash(prompt: Any) -> int:
+    """Decides what is held out."""
+    return int(hashlib.sha256(_topic(prompt).encode()).hexdigest()[:16], 16)
+
+
+def _topic(prompt: Any) -> str:
     """What all the turns of a conversation share: the messages up to its first question."""
     if isinstance(prompt, str):
         return prompt

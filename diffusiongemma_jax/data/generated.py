@@ -11,8 +11,8 @@ from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.tasks import GeneratedTask
 from diffusiongemma_jax.tasks.task import heldout_problems, nth_problem
 
-_ROWS = 2**31 - 1
-_SIZING_EXAMPLES = 256
+ENDLESS_ROWS = 2**31 - 1
+SIZING_EXAMPLES = 256
 
 
 def generated_rows(
@@ -22,7 +22,7 @@ def generated_rows(
         return tokenise(tokenizer, nth_problem(task, "train", index, seed, excluded))
 
     # A generator's lengths are unknown. If a sample shows one length, that is the shape; if not, the limits are.
-    sample = [generate(index) for index in range(_SIZING_EXAMPLES)]
+    sample = [generate(index) for index in range(SIZING_EXAMPLES)]
     prompts, replies = ({len(part) for part in parts} for parts in zip(*sample, strict=True))
     layout = limits
     if len(prompts) == 1:
@@ -42,7 +42,7 @@ def generated_rows(
     checked(sample[0])
     problems = heldout_problems(task, "validation", held_count, excluded)
     return Part(
-        train=Rows(_ROWS, lambda index: checked(generate(index))),
+        train=Rows(ENDLESS_ROWS, lambda index: checked(generate(index))),
         tokens_per_row=statistics.fmean(len(example.reply) for example in sample),
         heldout=[checked(tokenise(tokenizer, problem)) for problem in problems],
         layout=layout,

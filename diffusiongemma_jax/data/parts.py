@@ -2,28 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from diffusiongemma_jax.data.batches import Layout, Row
 from diffusiongemma_jax.tasks import Problem
 
+Item = TypeVar("Item")
+
 
 @dataclass(frozen=True)
-class Rows:
+class Rows(Generic[Item]):
     """A Grain data source whose rows are made when they are asked for."""
 
     count: int
-    make: Callable[[int], Row]
+    make: Callable[[int], Item]
 
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> Item:
         return self.make(range(self.count)[index])
 
 
 class Part(NamedTuple):
-    train: Rows
+    train: Rows[Row]
     tokens_per_row: float  # supervised ones, on average
     heldout: list[Row]
     layout: Layout

@@ -9,7 +9,7 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data import files, tables, text_files
 from diffusiongemma_jax.data.cells import Turn, as_text, as_turns, holds_turns, parsed_turns
 from diffusiongemma_jax.data.notes import Notes
-from diffusiongemma_jax.data.tables import Number, Row, column_name
+from diffusiongemma_jax.data.tables import AMBIGUOUS, Number, Row, as_written, column_name
 from diffusiongemma_jax.tasks import ExactMatch, Problem, Task
 
 # In order of preference.
@@ -29,6 +29,7 @@ class Record(NamedTuple):
     place: str  # the file and line, for messages
     prompt: Any  # text, or a list of messages; for sampling, also a list of token ids
     response: str | None
+    row: dict[str, Any] | None = None  # every column, if `Columns.keep_rows`
 
     def problem(self, task: Task | None) -> Problem:
         """The record, checked and tidied by `task` if there is one."""
@@ -61,6 +62,7 @@ class Columns:
     response: str = ""
     needs_response: bool = False  # for training, which also takes documents
     text: str = ""
+    keep_rows: bool = False  # for rewards, which may read any column
 
     def find(self, names: Iterable[str]) -> _Found | None:
         present = set(names)
@@ -83,7 +85,7 @@ class Columns:
 
     def may_read(self, name: str) -> bool:
         named = map(column_name, (self.prompt, self.response, self.text))
-        return name in (*named, *_PROMPTS, *_RESPONSES, *_CONVERSATIONS, *_SYSTEM, _TEXT)
+        return self.keep_rows or name in (*named, *_PROMPTS, *_RESPONSES, *_CONVERSATIONS, *_SYSTEM, _TEXT)
 
     def missing(self, place: str, found: str) -> UsageError:
         wanted = f"a prompt column ({self.prompt or ', '.join(_PROMPTS)})"
@@ -133,17 +135,20 @@ def from_each_file(path: str, read: Callable[[str], Iterable[_Item]], notes: Not
             notes.add("an empty file is skipped")
 
 
-def read_prompts(path: str, columns: Columns) -> list[Record]:
+def stream_prompts(path: str, columns: Columns) -> Iterator[Record]:
     """Records, or text with one prompt a line. Blank lines are skipped."""
-    records, notes = [], Notes()
+    notes = Notes()
     for item in from_each_file(path, lambda file: read_file(file, columns, notes), notes):
         if isinstance(item, Record):
-            records.append(item)
+            yield item
         else:
             lines = enumerate(text_files.lines(item.chunks, item.place), 1)
-            records += [Record(f"{item.place}, line {n}", line.rstrip("\n"), None) for n, line in lines if line.strip()]
+            yield from (Record(f"{item.place}, line {n}", line.rstrip("\n"), None) for n, line in lines if line.strip())
     notes.report(path)
-    return records
+
+
+def read_prompts(path: str, columns: Columns) -> list[Record]:
+    return list(stream_prompts(path, columns))
 
 
 def read_problems(path: str, task: Task, columns: Columns) -> list[Problem]:
@@ -187,11 +192,21 @@ def _from_rows(rows: Iterator[Row], file: str, columns: Columns, notes: Notes) -
             yield Document(place, ["" if (text := row[found.text]) is None else as_text(place, found.text, text)])
             continue
         read = {*found, *_SYSTEM, *(["input"] if found.prompt == "instruction" and not columns.prompt else [])}
+        records = _records(place, {name: row[name] for name in read & row.keys()}, found, columns)
+        if columns.keep_rows:
+            yield from (record._replace(row=_whole(place, row)) for record in records)
+            continue
         for name in sorted(row.keys() - read - {""}):
             notes.add(f"the column {name[:60]!r} is not read")
-        yield from _records(place, {name: row[name] for name in read & row.keys()}, found, columns)
+        yield from records
     if not first_places:
         raise text_files.EmptyFileError(f"{file} holds no records.")
+
+
+def _whole(place: str, row: dict[str, Any]) -> dict[str, Any]:
+    if repeated := [name for name, value in row.items() if value is AMBIGUOUS]:
+        raise UsageError(f"{place}: {repeated[0]} has two values. Remove one.")
+    return {name: as_written(value) for name, value in row.items() if name}
 
 
 def _is_chat(cell: Any) -> bool:

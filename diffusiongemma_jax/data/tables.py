@@ -41,15 +41,28 @@ def column_name(name: str) -> str:
     return "_".join(name.split()).casefold()
 
 
-def _named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    named: dict[str, Any] = {}
-    for name, value in pairs:
-        if named.setdefault(key := column_name(name), value) is not value and named[key] != value:
-            named[key] = AMBIGUOUS
-    return named
+class _Named(dict[str, Any]):
+    """Values by `column_name`."""
+
+    __slots__ = ("pairs",)  # as they were written
+
+    def __init__(self, pairs: Iterable[tuple[str, Any]]) -> None:
+        self.pairs = pairs
+        for name, value in pairs:
+            if self.setdefault(key := column_name(name), value) is not value and self[key] != value:
+                self[key] = AMBIGUOUS
 
 
-JSON_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False, object_pairs_hook=_named)
+def as_written(value: Any) -> Any:
+    """A cell as `json.loads` would give it: numbers as numbers, and an object's keys in their own spelling."""
+    if isinstance(value, Number):
+        return int(value) if value.removeprefix("-").isdecimal() and len(value) < 4000 else float(value)
+    if isinstance(value, dict):
+        return {key: as_written(item) for key, item in (value.pairs if isinstance(value, _Named) else value.items())}
+    return list(map(as_written, value)) if isinstance(value, list) else value
+
+
+JSON_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False, object_pairs_hook=_Named)
 
 
 def json_rows(chunks: Iterator[str], file: str) -> Iterator[Row]:
@@ -114,7 +127,7 @@ def parquet_rows(stream: io.BufferedReader, file: str, is_wanted: Callable[[str]
                 number += 1
                 if _characters(row) > text_files.MAX_RECORD_CHARACTERS:
                     raise text_files.too_large(f"{file}, row {number}")
-                yield f"{file}, row {number}", dict.fromkeys(names) | _named(row.items())
+                yield f"{file}, row {number}", dict.fromkeys(names) | _Named(row.items())
     except UsageError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError) as error:

@@ -22,7 +22,7 @@ import numpy as np
 from diffusiongemma_jax import __version__
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import user_path, write_atomically
-from diffusiongemma_jax.data.encoding import Encoder, Passage, Reply, topic
+from diffusiongemma_jax.data.encoding import Encoder, Passage, Reply, topic_hash
 from diffusiongemma_jax.data.files import extension
 from diffusiongemma_jax.data.notes import Notes
 
@@ -158,7 +158,7 @@ def _write(file: str, encoder: Encoder, folder: Path) -> None:
         for item in encoder.encode(file, notes):
             if isinstance(item, Reply):
                 tokens, prompt, is_last = np.concatenate(item.example), len(item.example.prompt), True
-                label = int(_digest(topic(item.problem.prompt).encode())[:16], 16)
+                label = topic_hash(item.problem.prompt)
                 content.update(json.dumps(item.problem).encode())
                 empty += item.has_blank
             else:

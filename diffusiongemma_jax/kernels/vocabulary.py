@@ -1,6 +1,7 @@
 """The output head over tiles of the embedding table, so that no positions × vocabulary array is held."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,31 +42,54 @@ def cross_entropy(
     backend: Backend,
 ) -> Float[Array, "batch length"]:
     """−log softmax(logits)[target]. The backward pass computes each tile's logits again."""
-    dtype = hidden.dtype
-    rows, vocab = backend.spec(("batch",), hidden.shape), table_spec(table, backend)
-    (vocab_axis,) = vocab
 
-    def on_shard(hidden: Array, table: Array, targets: Array) -> Float[Array, "tiles batch length 2"]:
-        first = jax.lax.axis_index(vocab_axis) * len(table) if vocab_axis else 0
+    def reduce(logits: Sequence[Array], tokens: Array, targets: Array) -> Array:
+        return jnp.stack([jax.nn.logsumexp(logits[0], -1), pick(logits[0], tokens, targets)], -1)
 
-        def reduce(tokens: Array, start: Array | int) -> Array:
-            # The target's logit comes from the same array, so the gradient p − onehot is formed in float32.
-            logits = logits_of(hidden.astype(dtype), tokens, softcap)
-            is_target = targets[..., None] == first + start + jnp.arange(len(tokens))
-            return jnp.stack([jax.nn.logsumexp(logits, -1), jnp.where(is_target, logits, 0).sum(-1)], -1)
-
-        return _map_tiles(reduce, table, tile_size(targets.size, backend.platform))
-
-    stream = backend.on_each_shard(on_shard, (rows, vocab, rows), PartitionSpec(*vocab, *rows))
-    # `hidden` enters in float32, so that its gradient adds up over the tiles in float32.
-    log_masses, target_logits = jnp.unstack(stream(hidden.astype(jnp.float32), table.astype(dtype), targets), axis=-1)
+    log_masses, target_logits = jnp.unstack(over_tiles(reduce, [hidden], [table], targets, softcap, backend), axis=-1)
     return jax.nn.logsumexp(log_masses, axis=0) - target_logits.sum(0)
 
 
-def _map_tiles(reduce: Callable[[Array, Array | int], Array], table: Array, tile: int) -> Array:
-    if len(table) <= tile:
-        return reduce(table, 0)[None]
-    whole = len(table) // tile * tile
-    tiles = table[:whole].reshape(-1, tile, table.shape[1]), jnp.arange(0, whole, tile)
+def pick(logits: Float[Array, "... tile"], tokens: Int[Array, "tile"], targets: Int[Array, "..."]) -> Array:
+    """Each target's logit, or 0 if another tile has it. Taken from the logits, so p − onehot is formed in float32."""
+    return jnp.where(targets[..., None] == tokens, logits, 0).sum(-1)
+
+
+def over_tiles(
+    reduce: Callable[[Sequence[Array], Array, Any], Any],
+    hiddens: Sequence[Float[Array, "batch length width"]],
+    tables: Sequence[Float[Array, "vocab width"]],
+    by_row: Any,
+    softcap: float,
+    backend: Backend,
+) -> Any:
+    """Stacks `reduce(logits of each hidden with its table, the tile's token ids, by_row)` over the tiles."""
+    dtype = hiddens[0].dtype
+    rows, vocab = backend.spec(("batch",), hiddens[0].shape), table_spec(tables[0], backend)
+    (vocab_axis,) = vocab
+
+    def on_shard(hiddens: list[Array], tables: list[Array], by_row: Any) -> Any:
+        first = jax.lax.axis_index(vocab_axis) * len(tables[0]) if vocab_axis else 0
+
+        def on_tile(tiles: list[Array], start: Array | int) -> Any:
+            logits = [logits_of(x.astype(dtype), tile, softcap) for x, tile in zip(hiddens, tiles, strict=True)]
+            return reduce(logits, first + start + jnp.arange(len(tiles[0])), by_row)
+
+        return _map_tiles(on_tile, tables, tile_size(hiddens[0][..., 0].size, backend.platform))
+
+    stream = backend.on_each_shard(on_shard, (rows, vocab, rows), PartitionSpec(*vocab, *rows))
+    # A hidden state enters in float32, so that its gradient adds up over the tiles in float32.
+    return stream([x.astype(jnp.float32) for x in hiddens], [table.astype(dtype) for table in tables], by_row)
+
+
+def _map_tiles(reduce: Callable[[list[Array], Array | int], Any], tables: list[Array], tile: int) -> Any:
+    vocab = len(tables[0])
+    if vocab <= tile:
+        return jax.tree.map(lambda result: result[None], reduce(tables, 0))
+    whole = vocab // tile * tile
+    tiles = [table[:whole].reshape(-1, tile, table.shape[1]) for table in tables], jnp.arange(0, whole, tile)
     results = jax.lax.map(jax.checkpoint(lambda pair: reduce(*pair)), tiles)
-    return results if whole == len(table) else jnp.concatenate([results, reduce(table[whole:], whole)[None]])
+    if whole == vocab:
+        return results
+    rest = reduce([table[whole:] for table in tables], whole)
+    return jax.tree.map(lambda many, last: jnp.concatenate([many, last[None]]), results, rest)

@@ -1,4 +1,4 @@
-"""The transformer, and the three ways to read its output head."""
+"""The transformer, and the ways to read its output head."""
 
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from diffusiongemma_jax.kernels.belief import Belief, stream_belief
+from diffusiongemma_jax.kernels.policy import Policy, stream_policy
 from diffusiongemma_jax.kernels.vocabulary import cross_entropy, logits_of
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import Cache
@@ -87,6 +88,22 @@ class Transformer(Weighted):
         self, params: Params, hidden: Float[Array, "batch length width"], targets: Int[Array, "batch length"]
     ) -> Float[Array, "batch length"]:
         return cross_entropy(hidden, self._head(params), targets, self.config.softcap, self.backend)
+
+    @nn.nowrap
+    def policy(
+        self,
+        params: Params,
+        hidden: Float[Array, "batch length width"],
+        temperature: Float[Array, "batch length"],
+        actions: Int[Array, "batch length"],
+        targets: Int[Array, "batch length targets"],
+        reference: tuple[Params, Float[Array, "batch length width"]] | None = None,
+    ) -> Policy:
+        """What stage two differentiates. `reference` is another model's weights, and its hidden state here."""
+        hiddens, heads = [hidden], [self._head(params)]
+        if reference is not None:
+            hiddens, heads = [*hiddens, reference[1]], [*heads, self._head(reference[0])]
+        return stream_policy(hiddens, heads, temperature, actions, targets, self.config.softcap, self.backend)
 
     @nn.nowrap
     def _table(self, name: str) -> Array:

@@ -1,6 +1,6 @@
 """The denoising step (DiffusionGemma Technical Report, arXiv 2608.00146)."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import flax.struct
 import jax
@@ -14,6 +14,28 @@ from diffusiongemma_jax.model import Block, Transformer, commit
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.sampling.rules import AcceptRule, ConfidentAndStable, EntropyBound, Step, StopRule
 from diffusiongemma_jax.sampling.state import Draft, State, where_rows
+
+
+class Visit(NamedTuple):
+    """What each row's denoising step read and did. It is all zeros in a row that did not denoise."""
+
+    number: Int[Array, "*rows"]  # the canvas's, from 0
+    step: Int[Array, "*rows"]  # from 1
+    canvas: Int[Array, "*rows canvas"]
+    conditioning: Float[Array, "*rows canvas width"]
+    temperature: Float[Array, "*rows"]
+    outcome: Int[Array, "*rows canvas"]  # a sample at every position; at a canvas's last step, the argmax
+    log_prob: Float[Array, "*rows canvas"]  # of `outcome`, tempered
+    acted: Bool[Array, "*rows canvas"]  # where the sample went on to the next step
+    is_last: Bool[Array, "*rows"]
+    entropy: Float[Array, "*rows"]  # the mean over positions
+
+    @classmethod
+    def idle(cls, model: Transformer, rows: int) -> "Visit":
+        shape = (rows, model.config.canvas_length)
+        count, tokens, real = jnp.zeros(rows, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(rows, jnp.float32)
+        conditioning = jnp.zeros((*shape, model.config.width), model.dtype)
+        return cls(count, count, tokens, conditioning, real, tokens, jnp.zeros(shape), tokens > 0, count > 0, real)
 
 
 @flax.struct.dataclass
@@ -33,6 +55,10 @@ class Diffusion:
 
     def step(self, model: Transformer, params: Params, state: State) -> State:
         """One forward pass. A row whose cache lacks some of its tokens encodes them, and the others denoise."""
+        return self.visit(model, params, state)[0]
+
+    def visit(self, model: Transformer, params: Params, state: State) -> tuple[State, Visit]:
+        """`step`, with a record of it for rollouts. Where that is not read, it compiles to nothing."""
         length = model.config.canvas_length
         encoding = ~state.done & (state.cached < state.length)
         denoising = ~state.done & ~encoding
@@ -47,13 +73,13 @@ class Diffusion:
         count = jnp.where(encoding, jnp.minimum(state.length - state.cached, length), 0)
         cache = commit(state.cache, output.kv, count)
         # The head is most of a step's work, and a pass that only encodes has no use for it.
-        state = jax.lax.cond(
+        state, visit = jax.lax.cond(
             denoising.any(),
             lambda state: self._denoise(model, params, state, canvas, output.hidden, denoising),
-            lambda state: state,
+            lambda state: (state, Visit.idle(model, len(denoising))),
             state.replace(cache=()),
         )
-        return state.replace(cache=cache, cached=state.cached + count)
+        return state.replace(cache=cache, cached=state.cached + count), visit
 
     def temperature(self, steps_taken: Int[Array, "..."]) -> Float[Array, "..."]:
         time = 1 - steps_taken / self.max_steps
@@ -67,9 +93,10 @@ class Diffusion:
         canvas: Int[Array, "batch canvas"],
         hidden: Float[Array, "batch canvas width"],
         rows: Bool[Array, "batch"],
-    ) -> State:
+    ) -> tuple[State, Visit]:
         number, taken = state.reply_length // model.config.canvas_length, state.draft.steps
-        belief = model.belief(params, hidden, self.temperature(taken), state.keys(Purpose.SAMPLE, number, taken))
+        temperature = self.temperature(taken).astype(jnp.float32)
+        belief = model.belief(params, hidden, temperature, state.keys(Purpose.SAMPLE, number, taken))
         step = Step(taken + 1, jnp.full_like(taken, self.max_steps), state.draft.argmax)
         decision = jax.vmap(self.accept.__call__)(belief, step, state.keys(Purpose.ACCEPT, number, taken))
         finished = rows & (jax.vmap(self.stop.__call__)(belief, step) | (step.number >= self.max_steps))
@@ -78,9 +105,22 @@ class Diffusion:
         draft = Draft(step.number, tokens, decision.accept | decision.keep, belief.argmax, belief.embedding)
         draft = where_rows(finished, Draft.blank(model, len(rows)), where_rows(rows, draft, state.draft))
         ended = finished[:, None] & (jnp.arange(state.steps.shape[1]) == number[:, None])
+        visit = Visit(
+            number=number,
+            step=step.number,
+            canvas=canvas,
+            conditioning=state.draft.conditioning.astype(model.dtype),
+            temperature=temperature,
+            outcome=jnp.where(finished[:, None], belief.argmax, belief.sample),
+            log_prob=jnp.where(finished[:, None], belief.top_log_probs[..., 0], belief.sample_log_prob),
+            acted=decision.accept & ~finished[:, None],
+            is_last=finished,
+            entropy=belief.entropy.mean(1),
+        )
         # Stopped or out of steps, a canvas is its last argmax, and never the re-noised tokens.
-        return state.append(belief.argmax, finished, self.stop_tokens).replace(
+        state = state.append(belief.argmax, finished, self.stop_tokens).replace(
             draft=draft,
             steps=jnp.where(ended, step.number[:, None], state.steps),
             failed=state.failed | (rows & ~jnp.isfinite(belief.entropy).all(1)),
         )
+        return state, where_rows(rows, visit, Visit.idle(model, len(rows)))

@@ -63,7 +63,7 @@ class Generator:
             state = jax.block_until_ready(self._run(state, Until.DONE))
             timing.prefill_seconds += prefilled - began
             timing.decode_seconds += time.perf_counter() - prefilled
-            outputs.update(zip(indices, self._outputs(state), strict=False))
+            outputs.update(zip(indices, read_outputs(state, self.decode), strict=False))
         return [outputs[index] for index in range(len(prompts))], timing
 
     def first_canvas_frames(self, prompt: Prompt, rows: int = 1) -> Iterator[Frame]:
@@ -75,7 +75,7 @@ class Generator:
             if host.done[0] or host.reply_length[0]:
                 break
             yield Frame(host.draft.argmax[0].tolist(), host.draft.held[0].tolist())
-        tokens = next(self._outputs(state)).tokens
+        tokens = next(read_outputs(state, self.decode)).tokens
         yield Frame(tokens, [True] * len(tokens))
 
     def _shape(self, rows: int, prompt_tokens: int) -> _Shape:
@@ -93,20 +93,21 @@ class Generator:
     def _run(self, state: State, until: Until) -> State:
         return run(self.model, self.params, self.sampler, state, int(until))
 
-    def _outputs(self, state: State) -> Iterator[Output]:
-        host = _on_host(state)
-        if host.failed.any():
-            raise NonFiniteError("The model's output is not finite. Its weights hold NaN or infinity, or overflow.")
-        for row, start in enumerate(host.requests.prompt_length):
-            tokens = host.requests.tokens[row, start : host.length[row]].tolist()
-            steps = np.trim_zeros(host.steps[row]).tolist()
-            forwards = sum(steps) + len(steps) - 1 if steps else len(tokens)
-            if host.stopped[row]:
-                yield Output(self.decode(tokens[:-1], False), tokens, steps, forwards, "stop")
-            else:
-                yield Output(self.decode(tokens, True), tokens, steps, forwards, "length")
+
+def read_outputs(state: State, decode: Callable[[list[int], bool], str]) -> Iterator[Output]:
+    host = _on_host(state)
+    if host.failed.any():
+        raise NonFiniteError("The model's output is not finite. Its weights hold NaN or infinity, or overflow.")
+    for row, start in enumerate(host.requests.prompt_length):
+        tokens = host.requests.tokens[row, start : host.length[row]].tolist()
+        steps = host.steps[row][host.steps[row] > 0].tolist()
+        forwards = sum(steps) + len(steps) - 1 if steps else len(tokens)
+        if host.stopped[row]:
+            yield Output(decode(tokens[:-1], False), tokens, steps, forwards, "stop")
+        else:
+            yield Output(decode(tokens, True), tokens, steps, forwards, "length")
 
 
 def _on_host(state: State) -> Any:
     """A copy without the large arrays. A view would share memory that the next call to `run` reuses."""
-    return jax.tree.map(np.array, state.replace(cache=(), draft=state.draft.replace(conditioning=None)))
+    return jax.tree.map(np.array, state.replace(cache=(), draft=state.draft and state.draft.replace(conditioning=None)))

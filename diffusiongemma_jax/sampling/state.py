@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import TypeVar
 
 import flax.struct
 import jax
@@ -12,6 +13,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from diffusiongemma_jax.diffusion.keys import Purpose, fold
 from diffusiongemma_jax.model import Transformer, empty_cache
 from diffusiongemma_jax.model.cache import Cache
+
+_Tree = TypeVar("_Tree")
 
 
 class Requests(flax.struct.PyTreeNode):
@@ -138,5 +141,5 @@ def on_mesh(model: Transformer, state: State) -> State:
     return jax.tree.map(lambda x: model.backend.constrain(x, *(keys_or_values if x.ndim == 4 else ("batch",))), state)
 
 
-def where_rows(rows: Bool[Array, "batch"], chosen: Draft, otherwise: Draft) -> Draft:
+def where_rows(rows: Bool[Array, "batch"], chosen: _Tree, otherwise: _Tree) -> _Tree:
     return jax.tree.map(lambda a, b: jnp.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, otherwise)

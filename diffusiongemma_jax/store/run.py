@@ -30,6 +30,14 @@ _MAY_CHANGE = (
     *("mesh.", "train.microbatches", "train.remat", "train.steps", "train.tokens"),
     *("train.log_every", "train.eval_every", "train.checkpoint_every", "train.keep_"),
     *("init", "data.path", "data.exclude", "data.sources", "data.cache", "base"),
+    *(
+        "rollout.slots",
+        "rollout.measure_kl",
+        "rollout.save_every",
+        "reward.on_error",
+        "reward.timeout",
+        "reward.workers",
+    ),
 )
 _LOCK = ".lock"
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")

@@ -16,18 +16,22 @@ from diffusiongemma_jax.core.settings import DType, SamplerSettings, Settings, T
 from diffusiongemma_jax.data.datasets import Dataset
 from diffusiongemma_jax.hub.origin import Origin
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer
+from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.model import Backend, ModelConfig, Transformer, init_params
 from diffusiongemma_jax.model.lora import init_adapters
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import bytes_per_device, join
-from diffusiongemma_jax.objectives import Sft
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
 from diffusiongemma_jax.sampling.options import apply_options, build_sampler
 from diffusiongemma_jax.store.run import Base, RunRecord
 from diffusiongemma_jax.store.sources import Source
+from diffusiongemma_jax.training.applicable import refuse_idle_keys
 from diffusiongemma_jax.training.optimizers import build_optimizer, learning_rate, with_default_rate
+from diffusiongemma_jax.training.stage import Stage
+from diffusiongemma_jax.training.stage_two import StageTwo
 from diffusiongemma_jax.training.start import dataset_builder, open_init
 from diffusiongemma_jax.training.step import Trainer
+from diffusiongemma_jax.training.supervised import Supervised
 from diffusiongemma_jax.training.tuning import Tuning
 
 log = logging.getLogger(__name__)
@@ -35,10 +39,9 @@ log = logging.getLogger(__name__)
 
 class Experiment(NamedTuple):
     record: RunRecord
-    dataset: Dataset
-    objective: Sft
+    stage: Stage
     trainer: Trainer
-    rate: optax.Schedule
+    rate: optax.Schedule  # by the update
     sampler: SamplerSettings
     source: Source | None
 
@@ -51,25 +54,35 @@ class Experiment(NamedTuple):
         trainable, frozen = trainer.tuning.split(self.source.read_merged(join(trainer.abstract_frozen, whole)))
         return join(trainable, init_adapters(adapters, key) if adapters else {}), frozen
 
+    def reference(self) -> Params | None:
+        """What makes `init` of the frozen weights, if the run needs it. With LoRA they are `init` already."""
+        settings, rollout = self.record.settings, self.record.settings.rollout
+        if settings.objective == "sft" or not (
+            rollout.measure_kl or settings.rl.kl_weight or rollout.teacher == "frozen"
+        ):
+            return None
+        assert self.source is not None
+        return {} if settings.lora.rank else self.source.read_merged(self.trainer.abstract_state.weights)
+
+    def language_model(self, params: Params) -> LanguageModel:
+        return LanguageModel(self.trainer.model, params, self.record.tokenizer, self.record.stop_tokens, self.sampler)
+
     def origin(self) -> Origin | None:
         return self.source.origin(self.record.settings.init_weights) if self.source else None
 
 
 def build_experiment(settings: Settings) -> Experiment:
     source = open_init(settings)
+    refuse_idle_keys(settings, source)
     pretrained = source if settings.init_weights else None
     builder = dataset_builder(settings, source)
-    config, stop_tokens, noise = builder.model, builder.tokenizer.stop_tokens, settings.noise
+    config, stop_tokens = builder.model, builder.tokenizer.stop_tokens
     model = _model(settings, config)
     tuning = Tuning(settings.lora, settings.train.freeze, converting=source is not None and not source.denoises)
     tuning.check(config)
-    objective = Sft(
-        schedule=registry.build("schedule", noise.schedule, noise.schedule_args, "noise.schedule_args"),
-        times=registry.build("times", noise.times, noise.times_args, "noise.times_args"),
-        encoder_weight=settings.sft.encoder_weight,
-        self_conditioning_rate=settings.sft.self_conditioning_rate,
+    optimizer = with_default_rate(
+        settings.optimizer, pretrained is not None, settings.lora.rank > 0, settings.objective != "sft"
     )
-    optimizer = with_default_rate(settings.optimizer, pretrained is not None, settings.lora.rank > 0)
     inherited = source.sampler if source else SamplerSettings()
     inherited = dataclasses.replace(inherited, mode="diffusion") if tuning.converting else inherited
     sampler = apply_options(inherited, settings.sampler, "sampler.")
@@ -78,18 +91,23 @@ def build_experiment(settings: Settings) -> Experiment:
     build_optimizer(optimizer, learning_rate(optimizer, settings.train.steps))
     tuning.abstract(model)
 
-    dataset = builder.build()
-    if "max_new_tokens" not in settings.sampler and not dataset.tokenizer.plain:
-        sampler = dataclasses.replace(sampler, max_new_tokens=dataset.layout.canvases * config.canvas_length)
-    _check_context(dataset, config, sampler)
+    stage: Stage
+    if settings.objective == "sft":
+        stage = Supervised(settings, builder)
+        dataset, steps = stage.dataset, _steps(settings.train, stage.dataset)
+        if "max_new_tokens" not in settings.sampler and not dataset.tokenizer.plain:
+            sampler = dataclasses.replace(sampler, max_new_tokens=dataset.layout.canvases * config.canvas_length)
+        _check_context(dataset, config, sampler)
+    else:
+        stage, steps = StageTwo(settings, builder, model, sampler), settings.train.steps
     train = dataclasses.replace(
         settings.train,
-        steps=_steps(settings.train, dataset),
+        steps=steps,
         dtype=check("train.dtype", jnp.dtype(model.dtype).name, DType),
     )
-    rate = learning_rate(optimizer, train.steps)
+    rate = learning_rate(optimizer, train.steps * settings.rollout.updates)
     trainer = Trainer(
-        model, objective, build_optimizer(optimizer, rate), train.microbatches, train.average_decay, tuning
+        model, stage.objective, build_optimizer(optimizer, rate), train.microbatches, train.average_decay, tuning
     )
 
     resolved = dataclasses.replace(
@@ -99,23 +117,24 @@ def build_experiment(settings: Settings) -> Experiment:
         model=dataclasses.asdict(config),
         sampler=dataclasses.asdict(sampler),
     )
-    fingerprints = {"data": dataset.fingerprint, **({"init": pretrained.fingerprint()} if pretrained else {})}
+    fingerprints = {"data": stage.fingerprint, **({"init": pretrained.fingerprint()} if pretrained else {})}
     if isinstance(builder.tokenizer, HubTokenizer):
         fingerprints["init's tokenizer"] = builder.tokenizer.fingerprint()
     fingerprints |= _part_fingerprints(settings, sampler)
     base = Base(source.id, source.revision, fingerprints["init"]) if source and settings.lora.rank else None
     size = bytes_per_device((trainer.abstract_state.weights, trainer.abstract_frozen))
-    record = RunRecord(resolved, dataset.tokenizer, stop_tokens, fingerprints, size, base)
-    return Experiment(record, dataset, objective, trainer, rate, sampler, source)
+    record = RunRecord(resolved, stage.tokenizer, stop_tokens, fingerprints, size, base)
+    return Experiment(record, stage, trainer, rate, sampler, source)
 
 
 def _model(settings: Settings, config: ModelConfig) -> Transformer:
     train, backend = settings.train, Backend.create(settings.mesh)
-    if train.batch_size % train.microbatches:
-        raise UsageError(
-            f"train.microbatches ({train.microbatches}) must divide train.batch_size ({train.batch_size})."
-        )
-    backend.check_divides("batch", train.batch_size // train.microbatches, "train.batch_size / train.microbatches")
+    rows, named = train.batch_size, "train.batch_size"
+    if settings.objective != "sft":
+        rows, named = rows * settings.rollout.group_size, "train.batch_size × rollout.group_size"
+    if rows % train.microbatches:
+        raise UsageError(f"train.microbatches ({train.microbatches}) must divide {named} ({rows}).")
+    backend.check_divides("batch", rows // train.microbatches, f"{named} / train.microbatches")
     return Transformer(config, backend, resolve_dtype(train.dtype, backend.platform), train.remat)
 
 
@@ -140,13 +159,14 @@ def _check_context(dataset: Dataset, config: ModelConfig, sampler: SamplerSettin
 
 
 def _part_fingerprints(settings: Settings, sampler: SamplerSettings) -> dict[str, str]:
-    parts = {
-        "schedule": settings.noise.schedule,
-        "times": settings.noise.times,
-        "optimizer": settings.optimizer.name,
-        "task": settings.data.task,
-        "accept": sampler.accept,
-        "stop": sampler.stop,
-    }
-    sources = {f"the {kind} {name!r}": registry.source_fingerprint(kind, name) for kind, name in parts.items() if name}
+    parts = [
+        ("schedule", settings.noise.schedule),
+        ("times", settings.noise.times),
+        ("optimizer", settings.optimizer.name),
+        ("task", settings.data.task),
+        *((kind, getattr(sampler, kind)) for kind in ("accept", "stop")),
+        *((kind, settings.rollout.sampler.get(kind)) for kind in ("accept", "stop")),
+        *(("reward", name) for name, weight in settings.reward.weights.items() if weight),
+    ]
+    sources = {f"the {kind} {name!r}": registry.source_fingerprint(kind, name) for kind, name in parts if name}
     return {part: source for part, source in sources.items() if source}

@@ -7,7 +7,7 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,15 @@ from ml_collections import ConfigDict
 from diffusiongemma_jax.core.config import to_settings
 from diffusiongemma_jax.core.errors import NonFiniteError, UsageError
 from diffusiongemma_jax.core.files import user_path
-from diffusiongemma_jax.data.pipeline import batches
 from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.model.weights import count_values
+from diffusiongemma_jax.model.weights import count_values, join
 from diffusiongemma_jax.parallel.runtime import cache_compilations
+from diffusiongemma_jax.rewards.scorer import RewardError
 from diffusiongemma_jax.store import checkpoints, run
 from diffusiongemma_jax.store.checkpoints import CheckpointWriter, Progress
 from diffusiongemma_jax.training.experiment import Experiment, build_experiment
-from diffusiongemma_jax.training.heldout import heldout_metrics, rank
 from diffusiongemma_jax.training.step import TrainState
-from diffusiongemma_jax.training.writers import MetricWriter, ProgressBar, read_metrics
+from diffusiongemma_jax.training.writers import MetricWriter, ProgressBar, describe_heldout, read_metrics
 
 log = logging.getLogger(__name__)
 
@@ -83,10 +82,16 @@ def _restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainSta
 
 
 def _train_from(experiment: Experiment, workdir: Path, state: TrainState, frozen: Params, progress: Progress) -> None:
-    settings, trainer = experiment.record.settings, experiment.trainer
-    options, tuning = settings.train, trainer.tuning
+    settings, stage, trainer = experiment.record.settings, experiment.stage, experiment.trainer
+    options, tuning, updates, reference = (
+        settings.train,
+        trainer.tuning,
+        settings.rollout.updates,
+        experiment.reference(),
+    )
     with contextlib.ExitStack() as stack:
         interrupted = stack.enter_context(_interruptions())
+        stack.enter_context(contextlib.closing(stage))
         saver = stack.enter_context(contextlib.closing(CheckpointWriter(workdir, options.keep_last)))
         writer = stack.enter_context(contextlib.closing(MetricWriter(workdir, progress.step)))
         bar = stack.enter_context(contextlib.closing(ProgressBar(progress.step, options.steps)))
@@ -95,47 +100,81 @@ def _train_from(experiment: Experiment, workdir: Path, state: TrainState, frozen
         def due(step: int, every: int) -> bool:
             return step == options.steps or (every > 0 and step % every == 0)
 
-        def report(step: int, on_device: Mapping[str, Any], evaluated: TrainState | None = None) -> dict[str, float]:
-            metrics = _scalars(jax.device_get(on_device))
+        def evaluates(step: int) -> bool:
+            return stage.has_heldout and due(step, options.eval_every)
+
+        def logs(step: int) -> bool:
+            return step == 1 or due(step, options.log_every) or evaluates(step)
+
+        def teacher() -> Params:
+            if settings.rollout.teacher == "frozen":
+                return join(frozen, reference or {})
+            is_averaged = settings.rollout.teacher == "averaged" and progress.step > 0
+            return tuning.params((is_averaged and state.averaged) or state.weights, frozen)
+
+        def report(step: int, on_device: Sequence[Mapping[str, Any]], on_host: Mapping[str, float]) -> dict[str, float]:
+            each = [_scalars(update) for update in jax.device_get(on_device)]
+            metrics = {name: sum(update[name] for update in each) / len(each) for name in each[0]} | dict(on_host)
             _check_finite(metrics, step, last_saved)
-            bar.advance(step, metrics["loss"])
-            if evaluated is not None:
-                metrics |= heldout_metrics(experiment, tuning.params(evaluated.averaged or evaluated.weights, frozen))
+            bar.advance(step, metrics)
+            if evaluates(step):
+                weights = tuning.params(state.averaged or state.weights, frozen)
+                metrics |= stage.heldout_metrics(experiment.language_model(weights))
                 _check_finite(metrics, step, last_saved)
-                log.info(_describe(step, metrics))
-            if evaluated is not None or step == 1 or due(step, options.log_every):
-                writer.write(step, metrics | {"learning_rate": float(experiment.rate(step - 1))})
+                log.info(f"step {step}: {describe_heldout(metrics)}")
+            if logs(step):
+                writer.write(step, metrics | {"learning_rate": float(experiment.rate((step - 1) * updates))})
             return metrics
 
-        unread: tuple[int, Mapping[str, Any]] | None = None
-        stream = batches(experiment.dataset, options.batch_size, settings.seed, skip=progress.examples)
-        for step, batch in zip(range(progress.step + 1, options.steps + 1), stream, strict=False):
-            state, losses = trainer.update(state, frozen, batch, trainer.objective.totals(batch), settings.seed, step)
-            examples, tokens = progress.examples + options.batch_size, progress.tokens + int(batch.lengths.sum())
-            progress = dataclasses.replace(progress, step=step, examples=examples, tokens=tokens)
-            metrics = {**losses, "tokens": tokens}
-            # The last step's metrics are read while this one runs, so the device never waits for the host.
+        def save() -> None:
+            trees = {"weights": state.weights, "averaged": state.averaged}
+            items = {name: tuning.to_save(tree, frozen) for name, tree in trees.items() if tree}
+            saver.save(progress, items | ({"optimizer": state.optimizer} if state.optimizer else {}))
+
+        unread: tuple[int, Sequence[Mapping[str, Any]], Mapping[str, float]] | None = None
+        steps = range(progress.step + 1, options.steps + 1)
+        try:
+            for step, read in zip(steps, stage.stream(skip=progress.examples), strict=False):
+                lesson, losses = stage.prepare(read, step, teacher, logs(step)), []
+                for number, (batch, totals) in enumerate(lesson.batches, (step - 1) * updates + 1):
+                    state, update = trainer.update(state, frozen, reference, batch, totals, settings.seed, number)
+                    losses.append(update)
+                examples, tokens = progress.examples + options.batch_size, progress.tokens + lesson.tokens
+                progress = dataclasses.replace(progress, step=step, examples=examples, tokens=tokens)
+                # The last step's metrics are read while this one runs, so the device never waits for the host.
+                if unread:
+                    report(*unread)
+                if lesson.replies and logs(step):
+                    writer.show_replies(step, lesson.replies, aloud=step == 1 or evaluates(step))
+                if settings.rollout.save_every and due(step, settings.rollout.save_every):
+                    writer.save_replies(step, lesson.replies)
+                if options.keep_every and step % options.keep_every == 0:
+                    progress = dataclasses.replace(progress, kept_steps=(*progress.kept_steps, step))
+                stopping = interrupted.is_set()
+                saving = stopping or due(step, options.checkpoint_every) or due(step, options.keep_every)
+                unread = (step, losses, {"tokens": tokens, **lesson.metrics})
+                if not (saving or evaluates(step)):
+                    continue
+                waiting, unread = unread, None
+                scalars = report(*waiting)
+                if evaluates(step) and options.keep_best and stage.rank(scalars) > progress.best_score:
+                    progress, saving = (
+                        dataclasses.replace(progress, best_step=step, best_score=stage.rank(scalars)),
+                        True,
+                    )
+                if saving:
+                    save()
+                    last_saved = step
+                if stopping and step < options.steps:
+                    log.info(f"Saving step {step}. The same command resumes from there.")
+                    raise KeyboardInterrupt
+        except RewardError:
             if unread:
                 report(*unread)
-            stopping = interrupted.is_set()
-            evaluating = bool(experiment.dataset.heldout) and due(step, options.eval_every)
-            saving = stopping or due(step, options.checkpoint_every) or due(step, options.keep_every)
-            unread = None if evaluating or saving else (step, metrics)
-            if unread:
-                continue
-            scalars = report(step, metrics, state if evaluating else None)
-            if evaluating and options.keep_best and rank(scalars) > progress.best_score:
-                progress, saving = dataclasses.replace(progress, best_step=step, best_score=rank(scalars)), True
-            if options.keep_every and step % options.keep_every == 0:
-                progress = dataclasses.replace(progress, kept_steps=(*progress.kept_steps, step))
-            if saving:
-                trees = {"weights": state.weights, "averaged": state.averaged}
-                items = {name: tuning.to_save(tree, frozen) for name, tree in trees.items() if tree}
-                saver.save(progress, items | ({"optimizer": state.optimizer} if state.optimizer else {}))
-                last_saved = step
-            if stopping and step < options.steps:
-                log.info(f"Saving step {step}. The same command resumes from there.")
-                raise KeyboardInterrupt
+            if progress.step > last_saved:
+                log.info(f"Saving step {progress.step}.")
+                save()
+            raise
 
 
 def _scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
@@ -154,13 +193,6 @@ def _check_finite(metrics: Mapping[str, float], step: int, last_saved: int) -> N
                 f"Training stopped at step {step}: {name} is non-finite ({value}). {kept}. "
                 "Try a lower optimizer.learning_rate in a new workdir."
             )
-
-
-def _describe(step: int, metrics: Mapping[str, float]) -> str:
-    text = f"step {step}: held-out loss {metrics['heldout/loss']:.4f}"
-    if "heldout/accuracy" in metrics:
-        text += f", {metrics['heldout/accuracy']:.1%} right in {metrics['heldout/effective_steps']:.1f} steps"
-    return text
 
 
 @contextlib.contextmanager

@@ -63,9 +63,12 @@ class Adafactor:
         )
 
 
-def with_default_rate(settings: OptimizerSettings, pretrained: bool, lora: bool) -> OptimizerSettings:
+def with_default_rate(
+    settings: OptimizerSettings, pretrained: bool, lora: bool, stage_two: bool = False
+) -> OptimizerSettings:
     """A rate that suits new weights would wreck pretrained ones. The defaults are meant for AdamW."""
     default = 3e-4 if lora else 1e-4 if pretrained else 2e-3
+    default = (1e-4 if lora else 1e-5) if stage_two else default
     return settings if settings.learning_rate is not None else replace(settings, learning_rate=default)
 
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from diffusiongemma_jax.diffusion.keys import fold
 from diffusiongemma_jax.model import Transformer
 from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.model.weights import shardings_of
+from diffusiongemma_jax.model.weights import join, shardings_of
 from diffusiongemma_jax.objectives.objective import Metrics, Objective, Totals
 from diffusiongemma_jax.training.tuning import Tuning
 
@@ -71,18 +71,29 @@ class Trainer:
 
     @functools.cached_property
     def update(self) -> Callable[..., tuple[TrainState, Metrics]]:
-        """`(state, frozen, batch, totals, seed, step) → (state, metrics)`, from step 1, in the state's buffers."""
+        """`(state, frozen, reference, batch, totals, seed, step) → (state, metrics)`, in the state's buffers.
+
+        Steps count from 1. `reference` is None, or what stood for the trainable weights when the run began.
+        """
         state, replicated = shardings_of(self.abstract_state), self.model.backend.sharding()
-        inputs = (state, shardings_of(self.abstract_frozen), *[replicated] * 4)
+        inputs = (state, shardings_of(self.abstract_frozen), None, *[replicated] * 4)
         return jax.jit(self._update, in_shardings=inputs, out_shardings=(state, replicated), donate_argnums=0)
 
     def gradients(
-        self, weights: Params, frozen: Params, batch: Any, totals: Totals, key: PRNGKeyArray
+        self,
+        weights: Params,
+        frozen: Params,
+        batch: Any,
+        totals: Totals,
+        key: PRNGKeyArray,
+        reference: Params | None = None,
     ) -> tuple[Params, Metrics]:
         """Sums over microbatches. Each divides by the whole batch's totals, so the cut changes nothing."""
+        objective: Any = self.objective
+        objective = objective if reference is None else objective.replace(reference=join(frozen, reference))
 
         def loss_of(weights: Params, part: Any) -> tuple[Array, Metrics]:
-            return self.objective.loss(self.tuning.params(weights, frozen), self.model, part, totals, key)
+            return objective.loss(self.tuning.params(weights, frozen), self.model, part, totals, key)
 
         def share(part: Any) -> tuple[Params, Metrics]:
             part = jax.tree.map(lambda rows: self.model.backend.constrain(rows, "batch"), part)
@@ -97,9 +108,17 @@ class Trainer:
         return jax.lax.scan(lambda total, part: (optax.tree.add(total, share(part)), None), zeros, parts)[0]
 
     def _update(
-        self, state: TrainState, frozen: Params, batch: Any, totals: Totals, seed: Array, step: Array
+        self,
+        state: TrainState,
+        frozen: Params,
+        reference: Params | None,
+        batch: Any,
+        totals: Totals,
+        seed: Array,
+        step: Array,
     ) -> tuple[TrainState, Metrics]:
-        gradients, metrics = self.gradients(state.weights, frozen, batch, totals, fold(jax.random.key(seed), step))
+        key = fold(jax.random.key(seed), step)
+        gradients, metrics = self.gradients(state.weights, frozen, batch, totals, key, reference)
         buffers = jax.tree.unflatten(jax.tree.structure(self._abstract_optimizer), state.optimizer)
         updates, buffers = self.optimizer.update(gradients, buffers, state.weights)
         weights: Any = optax.apply_updates(state.weights, updates)

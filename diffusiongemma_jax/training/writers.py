@@ -1,11 +1,12 @@
-"""Where a run reports: `metrics.jsonl`, TensorBoard, and a progress bar."""
+"""Where a run reports: `metrics.jsonl`, TensorBoard, saved rollouts, and a progress bar."""
 
 import json
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import rich.console
 import rich.progress
@@ -14,6 +15,7 @@ from tensorboardX import SummaryWriter
 from diffusiongemma_jax.core.files import write_atomically
 
 _SECONDS_BETWEEN_LINES = 20
+_REPLIES_SHOWN, _CHARACTERS_ALOUD = 4, 200
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +32,19 @@ def read_metrics(run: Path, until_step: int) -> list[dict[str, float]]:
     return [row for row in rows if row["step"] <= until_step]
 
 
+def describe_heldout(metrics: Mapping[str, float]) -> str:
+    parts = [f"{key} {metrics[f'heldout/{key}']:.4f}" for key in ("loss", "reward") if f"heldout/{key}" in metrics]
+    if "heldout/effective_steps" in metrics:
+        right = f"{metrics['heldout/accuracy']:.1%} right" if "heldout/accuracy" in metrics else "replies"
+        parts.append(f"{right} in {metrics['heldout/effective_steps']:.1f} steps")
+    return f"held-out {', '.join(parts)}"
+
+
 class MetricWriter:
     """Appends after `step`. Later lines go, because the steps since the last checkpoint are about to run again."""
 
     def __init__(self, run: Path, step: int) -> None:
-        path = run / "metrics.jsonl"
+        path, self._rollouts = run / "metrics.jsonl", run / "rollouts"
         write_atomically(path, "".join(json.dumps(row) + "\n" for row in read_metrics(run, step)))
         self._lines = path.open("a", buffering=1, encoding="utf-8")
         self._board = SummaryWriter(str(run.resolve() / "tensorboard"), purge_step=step + 1, flush_secs=10)
@@ -43,6 +53,25 @@ class MetricWriter:
         self._lines.write(json.dumps({"step": step, **metrics}) + "\n")
         for name, value in metrics.items():
             self._board.add_scalar(name, value, step)
+
+    def show_replies(self, step: int, replies: Sequence[Mapping[str, Any]], aloud: bool) -> None:
+        """The first reply of a few groups."""
+        shown = [reply for reply in replies if reply["sample"] == 0][:_REPLIES_SHOWN]
+        lines = [
+            json.dumps({key: one[key] for key in ("reward", "steps", "prompt", "text")}, ensure_ascii=False)
+            for one in shown
+        ]
+        # TensorBoard reads Markdown, in which an indented line is only text.
+        text = "\n\n".join(f"    {line}" for line in lines)
+        self._board.add_text("replies", text.encode(errors="replace").decode(), step)
+        if aloud:
+            prompt, reply = (f"{shown[0][key]!r:.{_CHARACTERS_ALOUD}}" for key in ("prompt", "text"))
+            reward = "" if shown[0]["reward"] is None else f", reward {shown[0]['reward']:g}"
+            log.info(f"step {step}: {prompt} → {reply} ({shown[0]['forwards']} forwards{reward})")
+
+    def save_replies(self, step: int, replies: Sequence[Mapping[str, Any]]) -> None:
+        self._rollouts.mkdir(exist_ok=True)
+        write_atomically(self._rollouts / f"{step}.jsonl", "".join(json.dumps(reply) + "\n" for reply in replies))
 
     def close(self) -> None:
         self._lines.close()
@@ -63,10 +92,12 @@ class ProgressBar:
         if self._on_terminal:
             self._bar.start()
 
-    def advance(self, step: int, loss: float) -> None:
+    def advance(self, step: int, metrics: Mapping[str, float]) -> None:
         now = time.monotonic()
         first_step, began = self._first = self._first or (step, now)
-        text = f"step {step}/{self._steps}  loss {loss:.4f}"
+        text = f"step {step}/{self._steps}  loss {metrics['loss']:.4f}"
+        for key, label in {"reward": "reward", "effective_steps": "steps"}.items():
+            text += f"  {label} {metrics[key]:.2f}" if key in metrics else ""
         if step > first_step:
             text += f"  {timedelta(seconds=round((now - began) / (step - first_step) * (self._steps - step)))} left"
         if self._on_terminal:

@@ -1,0 +1,69 @@
+"""All that RL and distillation need from the output head, differentiably, in one pass over tiles of the vocabulary."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from diffusiongemma_jax.kernels.vocabulary import over_tiles, pick
+from diffusiongemma_jax.parallel.mesh import Backend
+
+
+class Policy(NamedTuple):
+    """p is softmax(logits / τ), as the sampler has it."""
+
+    log_prob: Float[Array, "batch length"]  # of the action, under p
+    entropy: Float[Array, "batch length"]  # of p
+    kl: Float[Array, "batch length"]  # KL(p ‖ the reference's p), exactly; 0 with no reference
+    cross_entropy: Float[Array, "batch length targets"]  # at τ = 1, as in SFT
+
+
+class _Tile(NamedTuple):
+    """Means are under p, renormalised within the tile."""
+
+    plain_log_mass: Array
+    target_logits: Array
+    action_logit: Array
+    log_masses: list[Array]  # tempered: the model's, then the reference's
+    entropy: Array
+    mean_gap: Array  # between the two models' tempered logits
+
+
+def stream_policy(
+    hiddens: Sequence[Float[Array, "batch length width"]],
+    tables: Sequence[Float[Array, "vocab width"]],
+    temperature: Float[Array, "batch length"],
+    actions: Int[Array, "batch length"],
+    targets: Int[Array, "batch length targets"],
+    softcap: float,
+    backend: Backend,
+) -> Policy:
+    """The first hidden state and table are the model's. A second pair is the reference's."""
+    tiles = over_tiles(_summarise, hiddens, tables, (temperature, actions, targets), softcap, backend)
+    log_masses = [jax.nn.logsumexp(masses, 0) for masses in tiles.log_masses]
+    log_shares = tiles.log_masses[0] - log_masses[0]
+    shares = jnp.exp(log_shares)
+    return Policy(
+        log_prob=tiles.action_logit.sum(0) / temperature - log_masses[0],
+        entropy=(shares * (tiles.entropy - log_shares)).sum(0),
+        kl=(shares * tiles.mean_gap).sum(0) - (log_masses[0] - log_masses[-1]),
+        cross_entropy=jax.nn.logsumexp(tiles.plain_log_mass, 0)[..., None] - tiles.target_logits.sum(0),
+    )
+
+
+def _summarise(logits: Sequence[Array], tokens: Array, by_row: tuple[Array, Array, Array]) -> _Tile:
+    temperature, actions, targets = by_row
+    tempered = [one / temperature[..., None] for one in logits]
+    log_masses = [jax.nn.logsumexp(one, -1) for one in tempered]
+    log_p = tempered[0] - log_masses[0][..., None]
+    p = jnp.exp(log_p)
+    return _Tile(
+        plain_log_mass=jax.nn.logsumexp(logits[0], -1),
+        target_logits=jnp.stack([pick(logits[0], tokens, one) for one in jnp.unstack(targets, axis=-1)], -1),
+        action_logit=pick(logits[0], tokens, actions),
+        log_masses=log_masses,
+        entropy=-(p * log_p).sum(-1),
+        mean_gap=(p * (tempered[0] - tempered[-1])).sum(-1) if logits[1:] else jnp.zeros_like(temperature),
+    )

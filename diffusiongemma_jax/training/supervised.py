@@ -1,0 +1,81 @@
+"""The SFT stage: batches of examples, and held-out loss by noise level with a task's score."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from diffusiongemma_jax.core import registry
+from diffusiongemma_jax.core.settings import Settings
+from diffusiongemma_jax.data.batches import Batch, Row, collate
+from diffusiongemma_jax.data.datasets import DatasetBuilder
+from diffusiongemma_jax.data.pipeline import batches
+from diffusiongemma_jax.diffusion import UniformTimes
+from diffusiongemma_jax.evaluation.scores import evaluate
+from diffusiongemma_jax.lm import LanguageModel
+from diffusiongemma_jax.model import Transformer
+from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.objectives import Sft
+from diffusiongemma_jax.objectives.objective import Metrics, Totals
+from diffusiongemma_jax.training.stage import Lesson
+
+# Chances of corruption, not times, so that runs with different schedules can be compared.
+NOISE_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
+
+
+class Supervised:
+    def __init__(self, settings: Settings, builder: DatasetBuilder) -> None:
+        noise = settings.noise
+        self.objective = Sft(
+            schedule=registry.build("schedule", noise.schedule, noise.schedule_args, "noise.schedule_args"),
+            times=registry.build("times", noise.times, noise.times_args, "noise.times_args"),
+            encoder_weight=settings.sft.encoder_weight,
+            self_conditioning_rate=settings.sft.self_conditioning_rate,
+        )
+        self._settings, self.dataset = settings, builder.build()
+        self.tokenizer, self.fingerprint = self.dataset.tokenizer, self.dataset.fingerprint
+        self.task, self.problems = self.dataset.task, self.dataset.problems
+        self.has_heldout = bool(self.dataset.heldout)
+        self.rows_at_once = settings.train.batch_size // settings.train.microbatches
+
+    def stream(self, skip: int) -> Iterator[Batch]:
+        return batches(self.dataset, self._settings.train.batch_size, self._settings.seed, skip)
+
+    def prepare(self, read: Batch, step: int, teacher: Callable[[], Params], is_logged: bool) -> Lesson:
+        return Lesson([(read, self.objective.totals(read))], int(read.lengths.sum()), {})
+
+    def heldout_metrics(self, lm: LanguageModel) -> dict[str, float]:
+        """The same examples and the same noise every time, in batches no larger than training's."""
+        dataset, rows = self.dataset, self.rows_at_once
+        padding = list[Row]([()] * (-len(dataset.heldout) % rows))  # No reply, so no weight.
+        whole = collate([*dataset.heldout, *padding], dataset.layout)
+        totals = self.objective.totals(whole)
+        parts = [Batch(*(array[first : first + rows] for array in whole)) for first in range(0, len(whole.index), rows)]
+        shares = jax.device_get(
+            [[_losses(lm.model, lm.params, part, totals, level) for part in parts] for level in NOISE_LEVELS]
+        )
+        by_level = [sum(share["denoising_loss"] for share in level) for level in shares]
+        metrics = {
+            "loss": np.mean(by_level),
+            **{f"loss_at_noise_{level}": loss for level, loss in zip(NOISE_LEVELS, by_level, strict=True)},
+            "encoder_loss": sum(share["encoder_loss"] for share in shares[0]),
+        }
+        if self.task is not None and self.problems:
+            scores = evaluate(lm, self.task, self.problems, batch_size=rows)
+            metrics |= {key: scores[key] for key in ("accuracy", "effective_steps", "tokens_per_forward", "loop_rate")}
+        return {f"heldout/{key}": float(value) for key, value in metrics.items()}
+
+    def rank(self, heldout: dict[str, float]) -> tuple[float, ...]:
+        """Accuracy if there is one, and then a low loss."""
+        return heldout.get("heldout/accuracy", 0.0), -heldout["heldout/loss"]
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _losses(model: Transformer, weights: Params, batch: Batch, totals: Totals, level: Array) -> Metrics:
+    objective = Sft(times=UniformTimes(level, level), self_conditioning_rate=0.0)  # type: ignore[arg-type]
+    return objective.loss(weights, model, batch, totals, jax.random.key(0))[1]

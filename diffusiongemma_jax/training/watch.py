@@ -1,0 +1,90 @@
+"""What a step of stage two reports, and the warnings that it is going wrong."""
+
+import logging
+from collections import deque
+
+import numpy as np
+
+from diffusiongemma_jax.core.settings import Settings
+from diffusiongemma_jax.objectives.credit import Groups
+from diffusiongemma_jax.rewards.scorer import Scores
+from diffusiongemma_jax.sampling.statistics import summarise
+
+_WINDOW_PROMPTS = 32  # Fewer would raise alarms by chance.
+
+log = logging.getLogger(__name__)
+
+
+def group_metrics(groups: Groups, canvas_length: int) -> dict[str, float]:
+    lengths = {"length_rate": float(groups.each(lambda output: output.finish_reason == "length").mean())}
+    return summarise(groups.outputs, canvas_length) | lengths
+
+
+def reward_metrics(scores: Scores, threshold: float) -> dict[str, float]:
+    """Of the groups that were not dropped."""
+    kept = scores.counted[:, 0]
+    metrics = {"dropped_groups": (~kept).sum()} if scores.by_name else {}
+    if scores.by_name and kept.any():
+        total = scores.total[kept]
+        metrics |= {
+            "reward": total.mean(),
+            **{f"reward/{name}": values[kept].mean() for name, values in scores.by_name.items()},
+            "pass_at_1": (total > threshold).mean(),
+            "pass_at_k": (total > threshold).any(1).mean(),
+            "no_signal_share": (total == total[:, :1]).all(1).mean(),
+        }
+    return {name: float(value) for name, value in metrics.items()}
+
+
+class Watch:
+    """Looks at the last few steps. It warns when a fault begins, and again only after it has ended."""
+
+    def __init__(self, settings: Settings) -> None:
+        steps = min(-(-_WINDOW_PROMPTS // settings.train.batch_size), settings.train.steps)
+        self._window = deque[dict[str, float]](maxlen=steps)
+        self._replies = deque[set[int]](maxlen=steps)
+        self._best, self._threshold = dict[str, float](), settings.reward.threshold
+        self._distils = settings.objective != "rl"
+        self._faults = set[str]()
+
+    def see(self, step: int, metrics: dict[str, float], groups: Groups) -> None:
+        counts = {"scored": groups.counted.any(), "nonzero": groups.rewards.any(), "prompts": len(groups.rewards)}
+        self._window.append(metrics | counts)
+        self._replies.append({hash(tuple(output.tokens)) for output in groups.outputs})
+        if len(self._window) == self._window.maxlen:
+            faults = self._diagnose()
+            for fault in sorted(faults.keys() - self._faults):
+                log.warning(f"step {step}: {faults[fault]}")
+            self._faults = set(faults)
+
+    def _diagnose(self) -> dict[str, str]:
+        keys = {key for row in self._window for key in row}
+        now = {key: float(np.mean([row[key] for row in self._window if key in row])) for key in keys}
+        now["different"] = len(set[int]().union(*self._replies))
+        best = self._best = {key: max(value, self._best.get(key, value)) for key, value in now.items()}
+        faults = {}
+        if not now["scored"]:
+            faults["dropped"] = "every group is being dropped, so nothing is learned. Mend the reward."
+        elif "reward" in now and not now["nonzero"]:
+            faults["zero"] = (
+                "every reward is zero, so there is nothing to learn from. Read the replies, and check the reward and "
+                "sampler.max_new_tokens; or train longer with SFT, or raise rollout.group_size."
+            )
+        elif self._distils and now.get("pass_at_k") == 0:
+            faults["threshold"] = f"no reward is above reward.threshold={self._threshold:g}, so no reply is distilled."
+        signs = {
+            "loops": (now["loop_rate"] > 0.5, f"{now['loop_rate']:.0%} of the replies are repetition loops"),
+            "empty": (
+                now["mean_tokens"] < 0.1 * best["mean_tokens"],
+                f"replies have shrunk from {best['mean_tokens']:.0f} tokens to {now['mean_tokens']:.0f}",
+            ),
+            "same": (now["different"] == 1 and best["different"] >= 8, "every prompt gets the same reply"),
+            "worse": (
+                best.get("pass_at_1", 0) >= 0.3 and now.get("pass_at_1", 1) < 0.25 * best["pass_at_1"],
+                f"the share of rewarded replies has fallen from {best.get('pass_at_1', 0):.0%} to {now.get('pass_at_1', 0):.0%}",
+            ),
+        }
+        advice = "Try a lower learning rate, a KL term (rl.kl_weight), or later and weaker pressure for speed."
+        return faults | {
+            name: f"the model may have collapsed: {sign}. {advice}" for name, (seen, sign) in signs.items() if seen
+        }
