@@ -49,7 +49,9 @@ def expected_reward(params, through_conditioning):
 
 @functools.cache
 def exact(through_conditioning):
-    value, gradient = jax.jit(jax.value_and_grad(expected_reward), static_argnums=1)(random_lm(CONFIG).params, through_conditioning)
+    value, gradient = jax.jit(jax.value_and_grad(expected_reward), static_argnums=1)(
+        random_lm(CONFIG).params, through_conditioning
+    )
     return float(value), np.asarray(ravel_pytree(gradient)[0])
 
 
@@ -66,7 +68,10 @@ def estimates(count, prompts=1000, size=2):
         groups = Groups(outputs, rewards, np.zeros(rewards.shape, bool), np.ones(rewards.shape, bool))
         (batch,) = credit.batches(result, groups, 0.0, 3, np.random.default_rng(seed))
         # The loss is a mean over a canvas's positions.
-        yield rewards.mean(), -CONFIG.canvas_length * ravel_pytree(gradient(lm.params, batch, objective.totals(batch)))[0]
+        yield (
+            rewards.mean(),
+            -CONFIG.canvas_length * ravel_pytree(gradient(lm.params, batch, objective.totals(batch)))[0],
+        )
 
 
 @pytest.mark.slow
@@ -76,6 +81,14 @@ def test_the_estimate_is_the_exact_gradient_with_self_conditioning_held_fixed():
     error, size = np.linalg.norm(gradients.mean(0) - fixed), np.linalg.norm(fixed)
     noise = np.linalg.norm(gradients.std(0, ddof=1) / len(gradients) ** 0.5)
     cosine = fixed @ whole / size / np.linalg.norm(whole)
-    print(value, rewards.mean(), size, error / size, noise / size, cosine, np.linalg.norm(whole - fixed) / np.linalg.norm(whole))
+    print(
+        value,
+        rewards.mean(),
+        size,
+        error / size,
+        noise / size,
+        cosine,
+        np.linalg.norm(whole - fixed) / np.linalg.norm(whole),
+    )
     assert rewards.mean() == pytest.approx(value, abs=0.01)
     assert error < 3 * noise < 0.15 * size

@@ -70,7 +70,11 @@ def by_pythons_parser(node):
     if isinstance(node, ast.UnaryOp):
         return -by_pythons_parser(node.operand)
     left, right = by_pythons_parser(node.left), by_pythons_parser(node.right)
-    return left / right if isinstance(node.op, ast.Div) else {ast.Add: left + right, ast.Sub: left - right, ast.Mult: left * right}[type(node.op)]
+    return (
+        left / right
+        if isinstance(node.op, ast.Div)
+        else {ast.Add: left + right, ast.Sub: left - right, ast.Mult: left * right}[type(node.op)]
+    )
 
 
 def test_arithmetic_agrees_with_pythons_parser():
@@ -150,7 +154,10 @@ def test_final_number(reply, response, score):
 
 def test_exact_match_and_sudoku_and_records_that_they_cannot_score():
     assert [rewards.exact_match("", reply, {"response": "a b"}) for reply in (" a b\n", "a  b")] == [1, 0]
-    assert [rewards.sudoku("0234341221434321", reply, {}) for reply in ("1234341221434321", "2234341221434321")] == [1, 0]
+    assert [rewards.sudoku("0234341221434321", reply, {}) for reply in ("1234341221434321", "2234341221434321")] == [
+        1,
+        0,
+    ]
     for reward in (rewards.exact_match, rewards.final_number, rewards.sudoku, rewards.countdown):
         with pytest.raises(ValueError, match="needs|has|is numbers"):
             reward("Hello", "Hi", {})

@@ -36,7 +36,9 @@ def outputs(result):
 
 def test_a_groups_rollouts_differ_and_its_first_is_what_generate_gives():
     replies = outputs(rollouts())
-    generated = random_lm(DENSE, (4,)).generate(PROMPTS, max_new_tokens=LIMIT, max_steps=4, entropy_bound=0.5, stop_entropy=0.3)
+    generated = random_lm(DENSE, (4,)).generate(
+        PROMPTS, max_new_tokens=LIMIT, max_steps=4, entropy_bound=0.5, stop_entropy=0.3
+    )
     assert replies[::GROUP] == generated
     assert len({tuple(reply.tokens) for reply in replies[:GROUP]}) == GROUP
     assert {len(reply.steps) for reply in replies} == {1, 2, 3}

@@ -98,7 +98,8 @@ class RewardSettings:
 
 @dataclass(frozen=True)
 class RlSettings:
-    weight: float = bounded(1.0, above=0)
+    sample_weight: float = bounded(1.0, at_least=0)
+    canvas_weight: float = bounded(0.0, at_least=0)
     clip: float = bounded(0.2, above=0)
     kl_weight: float = bounded(0.0, at_least=0)
     scale_advantages: bool = False

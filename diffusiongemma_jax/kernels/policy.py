@@ -14,7 +14,7 @@ from diffusiongemma_jax.parallel.mesh import Backend
 class Policy(NamedTuple):
     """p is softmax(logits / τ), as the sampler has it."""
 
-    log_prob: Float[Array, "batch length"]  # of the action, under p
+    log_prob: Float[Array, "batch length actions"]  # under p
     entropy: Float[Array, "batch length"]  # of p
     kl: Float[Array, "batch length"]  # KL(p ‖ the reference's p), exactly; 0 with no reference
     cross_entropy: Float[Array, "batch length targets"]  # at τ = 1, as in SFT
@@ -25,7 +25,7 @@ class _Tile(NamedTuple):
 
     plain_log_mass: Array
     target_logits: Array
-    action_logit: Array
+    action_logits: Array
     log_masses: list[Array]  # tempered: the model's, then the reference's
     entropy: Array
     mean_gap: Array  # between the two models' tempered logits
@@ -35,7 +35,7 @@ def stream_policy(
     hiddens: Sequence[Float[Array, "batch length width"]],
     tables: Sequence[Float[Array, "vocab width"]],
     temperature: Float[Array, "batch length"],
-    actions: Int[Array, "batch length"],
+    actions: Int[Array, "batch length actions"],
     targets: Int[Array, "batch length targets"],
     softcap: float,
     backend: Backend,
@@ -46,7 +46,7 @@ def stream_policy(
     log_shares = tiles.log_masses[0] - log_masses[0]
     shares = jnp.exp(log_shares)
     return Policy(
-        log_prob=tiles.action_logit.sum(0) / temperature - log_masses[0],
+        log_prob=tiles.action_logits.sum(0) / temperature[..., None] - log_masses[0][..., None],
         entropy=(shares * (tiles.entropy - log_shares)).sum(0),
         kl=(shares * tiles.mean_gap).sum(0) - (log_masses[0] - log_masses[-1]),
         cross_entropy=jax.nn.logsumexp(tiles.plain_log_mass, 0)[..., None] - tiles.target_logits.sum(0),
@@ -59,10 +59,14 @@ def _summarise(logits: Sequence[Array], tokens: Array, by_row: tuple[Array, Arra
     log_masses = [jax.nn.logsumexp(one, -1) for one in tempered]
     log_p = tempered[0] - log_masses[0][..., None]
     p = jnp.exp(log_p)
+
+    def pick_each(choices: Array) -> Array:
+        return jnp.stack([pick(logits[0], tokens, one) for one in jnp.unstack(choices, axis=-1)], -1)
+
     return _Tile(
         plain_log_mass=jax.nn.logsumexp(logits[0], -1),
-        target_logits=jnp.stack([pick(logits[0], tokens, one) for one in jnp.unstack(targets, axis=-1)], -1),
-        action_logit=pick(logits[0], tokens, actions),
+        target_logits=pick_each(targets),
+        action_logits=pick_each(actions),
         log_masses=log_masses,
         entropy=-(p * log_p).sum(-1),
         mean_gap=(p * (tempered[0] - tempered[-1])).sum(-1) if logits[1:] else jnp.zeros_like(temperature),

@@ -95,7 +95,7 @@ class Transformer(Weighted):
         params: Params,
         hidden: Float[Array, "batch length width"],
         temperature: Float[Array, "batch length"],
-        actions: Int[Array, "batch length"],
+        actions: Int[Array, "batch length actions"],
         targets: Int[Array, "batch length targets"],
         reference: tuple[Params, Float[Array, "batch length width"]] | None = None,
     ) -> Policy:

@@ -1,6 +1,7 @@
 """From a step's scored rollouts to what each of their states should learn. It runs on the host."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from diffusiongemma_jax.core.settings import Settings, SpeedSettings
 from diffusiongemma_jax.objectives.sdrl import UNSCORED, Visited
+from diffusiongemma_jax.sampling.diffusion import Visit
 from diffusiongemma_jax.sampling.outputs import Output
 from diffusiongemma_jax.sampling.rollouts import Rollouts
 
@@ -17,12 +19,12 @@ class Groups(NamedTuple):
     """Each array is [prompts, group_size], and `outputs` is in the same order, flat."""
 
     outputs: Sequence[Output]
-    rewards: np.ndarray  # 0 throughout a dropped group, or a run with no reward
+    rewards: np.ndarray | None  # None in a run with no reward
     loops: np.ndarray
     counted: np.ndarray  # False throughout a dropped group
 
-    def each(self, measure: object) -> np.ndarray:
-        return np.reshape([measure(output) for output in self.outputs], self.rewards.shape)  # type: ignore[operator]
+    def each(self, measure: Callable[[Output], float]) -> np.ndarray:
+        return np.reshape([measure(output) for output in self.outputs], self.loops.shape)
 
 
 def pressure(speed: SpeedSettings, progress: float) -> float:
@@ -30,102 +32,110 @@ def pressure(speed: SpeedSettings, progress: float) -> float:
     return 1.0 if progress >= speed.end else max(0.0, progress - speed.start) / (speed.end - speed.start or 1)
 
 
-def shaped_rewards(groups: Groups, forward_penalty: float, length_penalty: float) -> np.ndarray:
-    """Reward less penalties. A loop is confident and stops early, so it gets its group's lowest, whatever it saved."""
-    costs = groups.each(lambda output: forward_penalty * output.forwards + length_penalty * len(output.tokens))
-    shaped = groups.rewards - costs
-    return np.where(groups.loops, (groups.rewards.min(1) - costs.max(1))[:, None], shaped)
-
-
 def advantages(shaped: np.ndarray, scale: bool) -> np.ndarray:
-    """Against the mean of the others in the group. A mean that included the rollout would shrink the gradient."""
-    size = shaped.shape[1]
-    shifted = shaped - shaped[:, :1]  # Equal rewards then give exactly 0.
-    centred = (shifted - shifted.mean(1, keepdims=True)) * size / max(size - 1, 1)
-    return centred / (shaped.std(1, keepdims=True) + 1e-6) if scale else centred
+    """Against the mean of the others in the last axis. A mean that included the rollout would shrink the gradient."""
+    size, shifted = shaped.shape[-1], shaped - shaped[..., :1]  # Equal rewards then give exactly 0.
+    centred = (shifted - shifted.mean(-1, keepdims=True)) * size / max(size - 1, 1)
+    return centred / (shaped.std(-1, keepdims=True) + 1e-6) if scale else centred
 
 
 @dataclass(frozen=True)
 class Credit:
+    """A `row` is an index into `groups.outputs`, and a `start` is a canvas's place in a reply."""
+
     settings: Settings
+    groups: Groups
+    pressure: float
     canvas_length: int
     fill: int  # the EOS token
-    has_reward: bool
 
-    def batches(
-        self, rollouts: Rollouts, groups: Groups, pressure: float, context: int, rng: np.random.Generator
-    ) -> Iterator[Visited]:
+    def batches(self, rollouts: Rollouts, context: int, rng: np.random.Generator) -> Iterator[Visited]:
         """A batch for each of the step's updates, with different states while a rollout has enough of them."""
-        options, rl = self.settings.rollout, self.settings.rl
-        shaped = shaped_rewards(groups, pressure * rl.forward_penalty, pressure * rl.length_penalty)
-        advantage = advantages(shaped, rl.scale_advantages).ravel() * rl.weight * (self.settings.objective != "distill")
-        steps = rollouts.state.steps.sum(1)
-        order = np.stack(
-            [np.resize(rng.permutation(kept), rollouts.ahead.shape[1]) for kept in (rollouts.visits.step > 0).sum(1)]
-        )
-        rows = np.arange(len(order))[:, None]
-        for chosen in np.split(order, options.updates, axis=1):
-            visits, ahead = jax.tree.map(lambda x, chosen=chosen: x[rows, chosen], (rollouts.visits, rollouts.ahead))
-            targets, weights = self._targets(groups, shaped, visits.number, visits.step, ahead, pressure)
-            sharpened = (self._earned(groups) if self.has_reward else ~groups.loops).reshape(-1, 1)
+        requests, (rows, kept) = rollouts.state.requests, rollouts.visits.step.shape
+        order = np.stack([np.resize(rng.permutation(count), kept) for count in (rollouts.visits.step > 0).sum(1)])
+        sharpened = ~self.groups.loops.ravel() if self.groups.rewards is None else self._earned
+        for chosen in np.split(order, self.settings.rollout.updates, axis=1):
+            places = np.arange(rows)[:, None], chosen
+            visits, ahead = jax.tree.map(lambda x, places=places: x[places], (rollouts.visits, rollouts.ahead))
             yield Visited(
-                tokens=rollouts.state.requests.tokens[:, :context],
-                starts=rollouts.state.requests.prompt_length[:, None] + visits.number * self.canvas_length,
-                visits=visits,
-                counted=groups.counted.ravel().astype(np.float32),
-                advantage=np.broadcast_to((advantage * steps)[:, None], chosen.shape).astype(np.float32),
-                targets=targets,
-                target_weights=weights,
-                entropy_weight=np.broadcast_to(
-                    sharpened * np.float32(pressure * self.settings.speed.entropy_weight), chosen.shape
-                ),
+                requests.tokens[:, :context],
+                requests.prompt_length[:, None] + visits.number * self.canvas_length,
+                visits,
+                self.groups.counted.ravel().astype(np.float32),
+                *self._actions(visits),
+                *self._targets(visits, ahead),
+                sharpened * np.float32(self.pressure * self.settings.speed.entropy_weight),
             )
 
-    def _earned(self, groups: Groups) -> np.ndarray:
-        return (groups.rewards > self.settings.reward.threshold) & ~groups.loops & self.has_reward
+    @functools.cached_property
+    def shaped(self) -> np.ndarray:
+        """Reward less penalties. A loop stops early, so it gets its group's lowest reward and highest penalty."""
+        groups, rl = self.groups, self.settings.rl
+        assert groups.rewards is not None
+        costs = groups.each(lambda one: rl.forward_penalty * one.forwards + rl.length_penalty * len(one.tokens))
+        lowest = groups.rewards.min(1) - self.pressure * costs.max(1)
+        return np.where(groups.loops, lowest[:, None], groups.rewards - self.pressure * costs)
 
-    def _targets(
-        self,
-        groups: Groups,
-        shaped: np.ndarray,
-        numbers: np.ndarray,
-        steps: np.ndarray,
-        ahead: np.ndarray,
-        pressure: float,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        distill, size = self.settings.distill, groups.rewards.shape[1]
-        targets, weights = np.full((*ahead.shape, 2), UNSCORED, np.int32), np.zeros((*numbers.shape, 2), np.float32)
+    @functools.cached_property
+    def _earned(self) -> np.ndarray:
+        groups, threshold = self.groups, self.settings.reward.threshold
+        return (~groups.loops & (groups.rewards is not None and groups.rewards > threshold)).ravel()
+
+    def _actions(self, visits: Visit) -> tuple[np.ndarray, np.ndarray]:
+        rl, size = self.settings.rl, self.groups.loops.shape[1]
+        count = 1 + size * bool(rl.canvas_weight)
+        actions = np.full((*visits.canvas.shape, count), UNSCORED, np.int32)
+        weights = np.zeros((*visits.step.shape, count), np.float32)
+        if self.settings.objective == "distill":
+            return actions, weights
+        if rl.sample_weight:
+            # A kept state stands for all of its rollout's steps.
+            weight = advantages(self.shaped, rl.scale_advantages) * self.groups.each(lambda output: sum(output.steps))
+            actions[..., 0] = np.where(visits.acted, visits.outcome, UNSCORED)
+            weights[..., 0] = rl.sample_weight * weight.reshape(-1, 1)
+        for (row, state), start in np.ndenumerate(visits.number * self.canvas_length) if rl.canvas_weight else ():
+            rivals = self._same_context(row, start)
+            canvases, places = np.array([self._canvas(other, start) for other in rivals]).T, slice(1, len(rivals) + 1)
+            # Where the canvases agree, their advantages would cancel.
+            disputed = (canvases != canvases[:, :1]).any(1) & (canvases != UNSCORED).all(1)
+            actions[row, state, disputed, places] = canvases[disputed]
+            weight = advantages(self.shaped.ravel()[rivals], rl.scale_advantages) / len(rivals)
+            weights[row, state, places] = rl.canvas_weight * weight
+        return actions, weights
+
+    def _targets(self, visits: Visit, ahead: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        distill = self.settings.distill
+        targets, weights = np.full((*ahead.shape, 2), UNSCORED, np.int32), np.zeros((*visits.step.shape, 2), np.float32)
         if self.settings.objective == "rl":
             return targets, weights
-        earned, rewards, shaped = self._earned(groups).ravel(), groups.rewards.ravel(), shaped.ravel()
-        replies = [output.tokens for output in groups.outputs]
-        for (row, state), number in np.ndenumerate(numbers):
-            start, first = number * self.canvas_length, row - row % size
-            # Another reply's canvas follows from its own context, so it can be the target only if that is the same.
-            rivals = [
-                other
-                for other in range(first, first + size)
-                if earned[other] and len(replies[other]) > start and replies[other][:start] == replies[row][:start]
-            ]
-            if rivals:
-                best = max(rivals, key=lambda other: (rewards[other], shaped[other], other == row))
-                # Once it is under way, a reply that does as well as any is not turned into another.
-                best = row if earned[row] and rewards[row] == rewards[best] and steps[row, state] > 1 else best
-                targets[row, state, :, 0], weights[row, state, 0] = (
-                    self._canvas(groups.outputs[best], start),
-                    distill.best_weight,
-                )
-            if earned[row]:
-                targets[row, state, :, 1], weights[row, state, 1] = (
-                    self._canvas(groups.outputs[row], start),
-                    pressure * distill.ahead_weight,
-                )
-            elif not groups.loops.flat[row]:
-                share = pressure * distill.unrewarded_weight * (not rivals) if self.has_reward else distill.ahead_weight
-                targets[row, state, :, 1], weights[row, state, 1] = ahead[row, state], share
+        for (row, state), start in np.ndenumerate(visits.number * self.canvas_length):
+            target, weight = targets[row, state].T, weights[row, state]
+            if (best := self._best(row, start, visits.step[row, state] > 1)) is not None:
+                target[0], weight[0] = self._canvas(best, start), distill.best_weight
+            if self._earned[row]:
+                target[1], weight[1] = self._canvas(row, start), self.pressure * distill.ahead_weight
+            elif best is None and not self.groups.loops.flat[row]:
+                has_reward = self.groups.rewards is not None
+                target[1] = ahead[row, state]
+                weight[1] = self.pressure * distill.unrewarded_weight if has_reward else distill.ahead_weight
         return targets, weights
 
-    def _canvas(self, output: Output, start: int) -> list[int]:
+    def _best(self, row: int, start: int, is_under_way: bool) -> int | None:
+        """The highest reward, then the lowest penalty. A canvas under way that does as well is not made another."""
+        rivals = [other for other in self._same_context(row, start) if self._earned[other]]
+        if not rivals or self.groups.rewards is None:
+            return None
+        rewards, shaped = self.groups.rewards.flat, self.shaped.flat
+        return max(rivals, key=lambda one: (rewards[one], is_under_way and one == row, shaped[one], one == row))
+
+    def _same_context(self, row: int, start: int) -> list[int]:
+        """The group's replies, this one included, whose canvas at `start` follows the same text."""
+        size, outputs = self.groups.loops.shape[1], self.groups.outputs
+        before, group = outputs[row].tokens[:start], range(row - row % size, row - row % size + size)
+        return [one for one in group if len(outputs[one].tokens) > start and outputs[one].tokens[:start] == before]
+
+    def _canvas(self, row: int, start: int) -> list[int]:
         """Filled with EOS after a stop token, as in SFT. A reply that was cut off says nothing about what follows."""
+        output = self.groups.outputs[row]
         tokens = output.tokens[start : start + self.canvas_length]
         return tokens + [self.fill if output.finish_reason == "stop" else UNSCORED] * (self.canvas_length - len(tokens))

@@ -1,5 +1,6 @@
 """Stage two's loss, at states that the sampler visited. docs/stage-two.md has the whole objective."""
 
+import functools
 from typing import Any, NamedTuple
 
 import flax.struct
@@ -7,12 +8,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from diffusiongemma_jax.kernels.policy import Policy
 from diffusiongemma_jax.model import Block, Transformer
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.objectives.objective import Metrics, Totals
 from diffusiongemma_jax.sampling.diffusion import Visit
 
-UNSCORED = -1  # a target at a position that has none
+UNSCORED = -1  # an action or a target, at a position that has none
+
+# Clipping leaves a negative advantage's ratio unbounded. This bounds it (Ye et al., arXiv 1912.09729).
+_HIGHEST_RATIO = 3.0
 
 
 class Visited(NamedTuple):
@@ -22,10 +27,12 @@ class Visited(NamedTuple):
     starts: Int[Any, "batch states"]  # where each state's canvas is in `tokens`
     visits: Visit
     counted: Float[Any, "batch"]  # 0 in a group that was dropped
-    advantage: Float[Any, "batch states"]  # times the number of steps that the state stands for
+    actions: Int[Any, "batch states canvas actions"]  # the accepted samples, then any of the group's final canvases
+    advantages: Float[Any, "batch states actions"]
     targets: Int[Any, "batch states canvas 2"]  # the group's best canvas, and the rollout's own from further on
     target_weights: Float[Any, "batch states 2"]
-    entropy_weight: Float[Any, "batch states"]
+    entropy_weight: Float[Any, "batch"]
+    old_log_probs: Float[Any, "batch states canvas actions"] | None = None
 
 
 @flax.struct.dataclass
@@ -38,44 +45,35 @@ class SdRl:
 
     def totals(self, batch: Visited, measure_kl: bool = True) -> Totals:
         """With no KL term, the reference runs only if `measure_kl`."""
-        states = max(batch.counted.sum(), 1) * batch.starts.shape[1]
-        actions = max((batch.visits.acted.sum((1, 2)) * batch.counted).sum(), 1)
-        return {"states": float(states), "actions": float(actions), "measure_kl": measure_kl}
+        positions = max(batch.counted.sum(), 1) * batch.visits.canvas[0].size
+        actions = max(((batch.actions != UNSCORED).sum((1, 2, 3)) * batch.counted).sum(), 1)
+        return {"positions": float(positions), "actions": float(actions), "measure_kl": measure_kl}
 
     def loss(
         self, params: Params, model: Transformer, batch: Visited, totals: Totals, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], Metrics]:
-        """Draws nothing: old and new probabilities are of the same samples, from the same noise."""
-        visits, shape = batch.visits, batch.visits.canvas.shape
+        """Draws nothing: old and new probabilities are of the same tokens, given the same noise."""
         hidden = revisit(model, params, batch)
-        # A state that was never visited has no temperature, and no weight.
-        temperature = jnp.broadcast_to(jnp.where(visits.step > 0, visits.temperature, 1)[..., None], shape)
-        by_position = (x.reshape(len(x), -1, *x.shape[3:]) for x in (temperature, visits.outcome, batch.targets))
-        policy = model.policy(params, hidden, *by_position, self._referred(model, batch, hidden, totals))
-        policy = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[2:]), policy)
+        policy = _policy(model, params, batch, hidden, self._referred(model, batch, hidden, totals))
 
-        def mean(values: Array) -> Array:
-            """Over positions and states."""
-            return (batch.counted[:, None, None] * values).sum() / (totals["states"] * shape[2])
+        def share(values: Array, of: str = "positions") -> Array:
+            return batch.counted @ values.reshape(len(values), -1).sum(1) / totals[of]
 
-        def per_action(values: Array) -> Array:
-            return (batch.counted[:, None, None] * visits.acted * values).sum() / totals["actions"]
-
-        ratio = jnp.exp(jnp.where(visits.acted, policy.log_prob - visits.log_prob, 0))
-        advantage = batch.advantage[..., None]
+        log_ratio = jnp.where(batch.actions == UNSCORED, 0, policy.log_prob - batch.old_log_probs)
+        ratio = jnp.exp(jnp.minimum(log_ratio, jnp.log(_HIGHEST_RATIO)))
+        advantage = batch.advantages[:, :, None]
         gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - self.clip, 1 + self.clip) * advantage)
         distilled = jnp.where(batch.targets == UNSCORED, 0, policy.cross_entropy) * batch.target_weights[:, :, None]
         terms = {
-            "rl_loss": mean(advantage - gain),  # 0 while every ratio is 1
-            "best_loss": mean(distilled[..., 0]),
-            "ahead_loss": mean(distilled[..., 1]),
-            "entropy_loss": mean(batch.entropy_weight[..., None] * policy.entropy),
+            "rl_loss": share(advantage - gain),  # 0 while every ratio is 1
+            "best_loss": share(distilled[..., 0]),
+            "ahead_loss": share(distilled[..., 1]),
+            "entropy_loss": share(batch.entropy_weight[:, None, None] * policy.entropy),
         }
-        off = jnp.abs(ratio - 1)
-        metrics = terms | {"ratio_deviation": per_action(off), "clipped_share": per_action(off > self.clip)}
-        loss = jnp.stack(list(terms.values())).sum()
+        loss, off = jnp.stack(list(terms.values())).sum(), jnp.abs(ratio - 1)
+        metrics = terms | {"ratio_deviation": share(off, "actions"), "clipped_share": share(off > self.clip, "actions")}
         if self.reference is not None:
-            metrics["kl"] = mean(policy.kl)
+            metrics["kl"] = share(policy.kl)
         return loss + self.kl_weight * metrics["kl"] if self.kl_weight else loss, metrics
 
     def _referred(
@@ -87,6 +85,18 @@ class SdRl:
         return reference, jax.lax.cond(needed, lambda: revisit(model, reference, batch), lambda: jnp.zeros_like(hidden))
 
 
+def with_old_log_probs(model: Transformer, params: Params, batch: Visited) -> Visited:
+    """`params` made the rollouts. Their hidden states were kept, so only the head runs again."""
+    old = jax.device_get(_old_log_probs(model, params, batch._replace(tokens=None)))
+    return batch._replace(old_log_probs=old, visits=batch.visits._replace(hidden=None))  # type: ignore[arg-type]
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _old_log_probs(model: Transformer, params: Params, batch: Visited) -> Array:
+    hidden = model.backend.constrain(batch.visits.hidden, "batch")
+    return _policy(model, params, batch, hidden.reshape(len(hidden), -1, hidden.shape[-1]), None).log_prob
+
+
 def revisit(model: Transformer, params: Params, batch: Visited) -> Float[Array, "batch positions width"]:
     """The decoder's pass at each state again, with a row's states end to end. They share one encoder pass."""
     rows, states, _ = batch.visits.canvas.shape
@@ -95,3 +105,16 @@ def revisit(model: Transformer, params: Params, batch: Visited) -> Float[Array, 
     inputs = (batch.visits.canvas, batch.starts, batch.visits.conditioning)
     hidden = model.forward(params, Block.decoder(*(x.reshape(-1, *x.shape[2:]) for x in inputs)), cache).hidden
     return hidden.reshape(rows, -1, hidden.shape[-1])
+
+
+def _policy(
+    model: Transformer, params: Params, batch: Visited, hidden: Array, reference: tuple[Params, Array] | None
+) -> Policy:
+    """With its positions as [batch, states, canvas]."""
+    shape = batch.visits.canvas.shape
+    temperature = jnp.broadcast_to(batch.visits.temperature[..., None], shape)
+    temperature, actions, targets = (
+        x.reshape(len(x), -1, *x.shape[3:]) for x in (temperature, batch.actions, batch.targets)
+    )
+    policy = model.policy(params, hidden, temperature, actions, targets, reference)
+    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[2:]), policy)

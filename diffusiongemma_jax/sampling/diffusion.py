@@ -23,19 +23,18 @@ class Visit(NamedTuple):
     step: Int[Array, "*rows"]  # from 1
     canvas: Int[Array, "*rows canvas"]
     conditioning: Float[Array, "*rows canvas width"]
+    hidden: Float[Array, "*rows canvas width"]  # from which the head gives the chance that any token had
     temperature: Float[Array, "*rows"]
     outcome: Int[Array, "*rows canvas"]  # a sample at every position; at a canvas's last step, the argmax
-    log_prob: Float[Array, "*rows canvas"]  # of `outcome`, tempered
     acted: Bool[Array, "*rows canvas"]  # where the sample went on to the next step
-    is_last: Bool[Array, "*rows"]
     entropy: Float[Array, "*rows"]  # the mean over positions
 
     @classmethod
     def idle(cls, model: Transformer, rows: int) -> "Visit":
         shape = (rows, model.config.canvas_length)
         count, tokens, real = jnp.zeros(rows, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(rows, jnp.float32)
-        conditioning = jnp.zeros((*shape, model.config.width), model.dtype)
-        return cls(count, count, tokens, conditioning, real, tokens, jnp.zeros(shape), tokens > 0, count > 0, real)
+        vectors = jnp.zeros((*shape, model.config.width), model.dtype)
+        return cls(count, count, tokens, vectors, vectors, real, tokens, tokens > 0, real)
 
 
 @flax.struct.dataclass
@@ -110,11 +109,10 @@ class Diffusion:
             step=step.number,
             canvas=canvas,
             conditioning=state.draft.conditioning.astype(model.dtype),
+            hidden=hidden,
             temperature=temperature,
             outcome=jnp.where(finished[:, None], belief.argmax, belief.sample),
-            log_prob=jnp.where(finished[:, None], belief.top_log_probs[..., 0], belief.sample_log_prob),
             acted=decision.accept & ~finished[:, None],
-            is_last=finished,
             entropy=belief.entropy.mean(1),
         )
         # Stopped or out of steps, a canvas is its last argmax, and never the re-noised tokens.

@@ -31,6 +31,8 @@ def refuse_idle_terms(settings: Settings, has_reward: bool) -> None:
     if settings.objective != "distill":
         if not has_reward:
             raise UsageError("RL needs a reward. Choose one with --config.reward.weights.NAME=1.")
+        if not (settings.rl.sample_weight or settings.rl.canvas_weight):
+            raise UsageError("rl.sample_weight and rl.canvas_weight are both 0. For no RL, set objective=distill.")
         if rollout.group_size < 2:
             raise UsageError("RL compares the replies in a group, so rollout.group_size must be at least 2.")
         if rollout.teacher == "frozen":

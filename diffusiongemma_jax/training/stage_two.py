@@ -17,7 +17,7 @@ from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.model import Transformer
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.objectives.credit import Credit, Groups, pressure
-from diffusiongemma_jax.objectives.sdrl import SdRl
+from diffusiongemma_jax.objectives.sdrl import SdRl, with_old_log_probs
 from diffusiongemma_jax.rewards.scorer import Scorer, Scores
 from diffusiongemma_jax.sampling import Diffusion, Requests, init, prefill
 from diffusiongemma_jax.sampling.generation import bucket, read_outputs
@@ -53,7 +53,6 @@ class StageTwo:
         )
         self.rows_at_once = slots + -slots % model.backend.shards("batch")
         self.objective = SdRl(settings.rl.clip, settings.rl.kl_weight)
-        self._credit = Credit(settings, model.config.canvas_length, self.tokenizer.stop_tokens[0], has_reward)
         self._watch = Watch(settings)
 
     def stream(self, skip: int) -> Iterator[list[Prompt]]:
@@ -61,17 +60,20 @@ class StageTwo:
 
     def prepare(self, read: list[Prompt], step: int, teacher: Callable[[], Params], is_logged: bool) -> Lesson:
         settings, layout = self._settings, self._layout(read, is_first=step == 1)
-        rollouts = self._roll_out(teacher(), read, step, layout.prompt_tokens)
+        params = teacher()
+        rollouts = self._roll_out(params, read, step, layout.prompt_tokens)
         outputs = list(read_outputs(rollouts.state, self.tokenizer.decode))
         scores = self._scorer.score(read, [output.text for output in outputs])
         loops = np.reshape([has_loop(output.tokens) for output in outputs], scores.total.shape)
-        groups = Groups(outputs, scores.total, loops, scores.counted)
+        groups = Groups(outputs, scores.total if scores.by_name else None, loops, scores.counted)
 
         size, pressed = settings.rollout.group_size, pressure(settings.speed, step / settings.train.steps)
         rows = [[Example(read[row // size].tokens, output.tokens)] for row, output in enumerate(outputs)]
         # The first step takes the largest shape, so a run that does not fit in memory fails at once.
         context = (layout if step == 1 else layout.fitted_to(rows)).tokens - layout.canvas_length
-        batches = self._credit.batches(rollouts, groups, pressed, context, np.random.default_rng([settings.seed, step]))
+        credit = Credit(settings, groups, pressed, layout.canvas_length, layout.fill)
+        credited = credit.batches(rollouts, context, np.random.default_rng([settings.seed, step]))
+        batches = [with_old_log_probs(self._model, params, batch) for batch in credited]
         metrics = group_metrics(groups, layout.canvas_length) | reward_metrics(scores, settings.reward.threshold)
         metrics |= {"entropy": float(np.mean(rollouts.entropy / rollouts.state.steps.sum(1))), "pressure": pressed}
         self._watch.see(step, metrics, groups)

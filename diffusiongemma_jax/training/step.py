@@ -121,7 +121,9 @@ class Trainer:
         gradients, metrics = self.gradients(state.weights, frozen, batch, totals, key, reference)
         buffers = jax.tree.unflatten(jax.tree.structure(self._abstract_optimizer), state.optimizer)
         updates, buffers = self.optimizer.update(gradients, buffers, state.weights)
-        weights: Any = optax.apply_updates(state.weights, updates)
+        # A batch can have no signal at all. Muon would turn the fading momentum into full steps, without end.
+        grad_norm = optax.tree.norm(gradients)
+        weights: Any = optax.apply_updates(state.weights, optax.tree.scale(grad_norm != 0, updates))
         averaged: Any = None
         if state.averaged is not None:
             # An exponential average over the steps so far, with no weight left on the starting point.
@@ -129,5 +131,5 @@ class Trainer:
                 step == 1, 1, (1 - self.average_decay) / -jnp.expm1(step * jnp.log1p(self.average_decay - 1))
             )
             averaged = optax.incremental_update(weights, state.averaged, rate)
-        norms = {"grad_norm": optax.tree.norm(gradients), "weight_norm": optax.tree.norm(weights)}
+        norms = {"grad_norm": grad_norm, "weight_norm": optax.tree.norm(weights)}
         return TrainState(weights, jax.tree.leaves(buffers), averaged), metrics | norms

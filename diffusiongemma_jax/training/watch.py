@@ -10,7 +10,7 @@ from diffusiongemma_jax.objectives.credit import Groups
 from diffusiongemma_jax.rewards.scorer import Scores
 from diffusiongemma_jax.sampling.statistics import summarise
 
-_WINDOW_PROMPTS = 32  # Fewer would raise alarms by chance.
+_WINDOW_PROMPTS = 128  # Fewer would raise alarms by chance.
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def reward_metrics(scores: Scores, threshold: float) -> dict[str, float]:
 
 
 class Watch:
-    """Looks at the last few steps. It warns when a fault begins, and again only after it has ended."""
+    """Looks at the last few steps. It warns of each fault once."""
 
     def __init__(self, settings: Settings) -> None:
         steps = min(-(-_WINDOW_PROMPTS // settings.train.batch_size), settings.train.steps)
@@ -48,14 +48,14 @@ class Watch:
         self._faults = set[str]()
 
     def see(self, step: int, metrics: dict[str, float], groups: Groups) -> None:
-        counts = {"scored": groups.counted.any(), "nonzero": groups.rewards.any(), "prompts": len(groups.rewards)}
+        counts = {"scored": groups.counted.any(), "nonzero": np.any(groups.rewards)}
         self._window.append(metrics | counts)
         self._replies.append({hash(tuple(output.tokens)) for output in groups.outputs})
         if len(self._window) == self._window.maxlen:
             faults = self._diagnose()
             for fault in sorted(faults.keys() - self._faults):
                 log.warning(f"step {step}: {faults[fault]}")
-            self._faults = set(faults)
+            self._faults |= faults.keys()
 
     def _diagnose(self) -> dict[str, str]:
         keys = {key for row in self._window for key in row}
@@ -81,7 +81,7 @@ class Watch:
             "same": (now["different"] == 1 and best["different"] >= 8, "every prompt gets the same reply"),
             "worse": (
                 best.get("pass_at_1", 0) >= 0.3 and now.get("pass_at_1", 1) < 0.25 * best["pass_at_1"],
-                f"the share of rewarded replies has fallen from {best.get('pass_at_1', 0):.0%} to {now.get('pass_at_1', 0):.0%}",
+                f"the share of rewarded replies has fallen to {now.get('pass_at_1', 0):.0%}",
             ),
         }
         advice = "Try a lower learning rate, a KL term (rl.kl_weight), or later and weaker pressure for speed."
