@@ -75,7 +75,8 @@ def _generated(builder: DatasetBuilder, most_tokens: int) -> Prompts:
         return prompt
 
     def generate(index: int) -> Prompt:
-        return checked(f"problem {index + 1}", nth_problem(task, "train", index, builder.seed, excluded))
+        # Past SFT's indices, or the same seed would give the problems whose answers `init` was trained on.
+        return checked(f"problem {index + 1}", nth_problem(task, "train", ENDLESS_ROWS + index, builder.seed, excluded))
 
     problems = heldout_problems(task, "validation", builder.heldout_count, excluded)
     heldout = [checked(f"held-out problem {number}", problem) for number, problem in enumerate(problems, 1)]
