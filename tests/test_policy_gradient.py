@@ -17,7 +17,7 @@ from jax.flatten_util import ravel_pytree
 from diffusiongemma_jax.core.settings import RolloutSettings, Settings
 from diffusiongemma_jax.model import Block
 from diffusiongemma_jax.objectives.credit import Credit, Groups
-from diffusiongemma_jax.objectives.sdrl import SdRl
+from diffusiongemma_jax.objectives.sdrl import SdRl, with_old_log_probs
 from diffusiongemma_jax.sampling import Diffusion, EntropyBound, Never, Requests, init, prefill
 from diffusiongemma_jax.sampling.generation import read_outputs
 from diffusiongemma_jax.sampling.rollouts import roll_out
@@ -58,7 +58,7 @@ def exact(through_conditioning):
 def estimates(count, prompts=1000, size=2):
     """As training makes them: groups of two, and two of a rollout's three states."""
     lm, objective = random_lm(CONFIG), SdRl()
-    credit = Credit(Settings(objective="rl", rollout=RolloutSettings(group_size=size, states=2)), 2, 0, True)
+    settings = Settings(objective="rl", rollout=RolloutSettings(group_size=size, states=2))
     gradient = jax.jit(jax.grad(lambda params, *rest: objective.loss(params, lm.model, *rest, None)[0]))
     for seed in range(count):
         state = prefill(lm.model, lm.params, SAMPLER, init(lm.model, Requests.of([PROMPT] * prompts, 2, seed=seed)), 3)
@@ -66,7 +66,8 @@ def estimates(count, prompts=1000, size=2):
         outputs = list(read_outputs(result.state, lambda tokens, cut: ""))
         rewards = np.reshape([REWARDS[tuple(output.tokens)] for output in outputs], (prompts, size))
         groups = Groups(outputs, rewards, np.zeros(rewards.shape, bool), np.ones(rewards.shape, bool))
-        (batch,) = credit.batches(result, groups, 0.0, 3, np.random.default_rng(seed))
+        (batch,) = Credit(settings, groups, 0.0, 2, 0).batches(result, 3, np.random.default_rng(seed))
+        batch = with_old_log_probs(lm.model, lm.params, batch)
         # The loss is a mean over a canvas's positions.
         yield (
             rewards.mean(),
@@ -74,21 +75,12 @@ def estimates(count, prompts=1000, size=2):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_estimate_is_the_exact_gradient_with_self_conditioning_held_fixed():
-    rewards, gradients = map(np.array, zip(*estimates(30), strict=True))
+    rewards, gradients = map(np.array, zip(*estimates(40), strict=True))
     (value, fixed), (_, whole) = exact(False), exact(True)
     error, size = np.linalg.norm(gradients.mean(0) - fixed), np.linalg.norm(fixed)
     noise = np.linalg.norm(gradients.std(0, ddof=1) / len(gradients) ** 0.5)
-    cosine = fixed @ whole / size / np.linalg.norm(whole)
-    print(
-        value,
-        rewards.mean(),
-        size,
-        error / size,
-        noise / size,
-        cosine,
-        np.linalg.norm(whole - fixed) / np.linalg.norm(whole),
-    )
     assert rewards.mean() == pytest.approx(value, abs=0.01)
-    assert error < 3 * noise < 0.15 * size
+    assert error < 2 * noise < 0.15 * size
+    assert 0.01 < np.linalg.norm(whole - fixed) / np.linalg.norm(whole) < 0.03  # the bias that the docs state

@@ -100,6 +100,7 @@ class RewardSettings:
 class RlSettings:
     sample_weight: float = bounded(1.0, at_least=0)
     canvas_weight: float = bounded(0.0, at_least=0)
+    negative_weight: float = bounded(1.0, at_least=0, at_most=1)
     clip: float = bounded(0.2, above=0)
     kl_weight: float = bounded(0.0, at_least=0)
     scale_advantages: bool = False

@@ -96,12 +96,13 @@ class Credit:
         for (row, state), start in np.ndenumerate(visits.number * self.canvas_length) if rl.canvas_weight else ():
             rivals = self._same_context(row, start)
             canvases, places = np.array([self._canvas(other, start) for other in rivals]).T, slice(1, len(rivals) + 1)
-            # Where the canvases agree, their advantages would cancel.
-            disputed = (canvases != canvases[:, :1]).any(1) & (canvases != UNSCORED).all(1)
-            actions[row, state, disputed, places] = canvases[disputed]
+            scored = (canvases != UNSCORED).all(1)
+            if rl.negative_weight == 1:  # Where the canvases agree, their advantages cancel.
+                scored &= (canvases != canvases[:, :1]).any(1)
+            actions[row, state, scored, places] = canvases[scored]
             weight = advantages(self.shaped.ravel()[rivals], rl.scale_advantages) / len(rivals)
             weights[row, state, places] = rl.canvas_weight * weight
-        return actions, weights
+        return actions, np.where(weights < 0, np.float32(rl.negative_weight) * weights, weights)
 
     def _targets(self, visits: Visit, ahead: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         distill = self.settings.distill

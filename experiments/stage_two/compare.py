@@ -22,26 +22,28 @@ from diffusiongemma_jax.evaluation.scores import evaluate
 from diffusiongemma_jax.tasks import Sudoku
 from diffusiongemma_jax.tasks.task import heldout_problems
 
-STEPS, BUDGETS, PUZZLES = 200, (4, 12, 48), 512
+STEPS, BUDGETS, PUZZLES = 160, (4, 12, 48), 512
 NO_REWARD = {"reward.weights.sudoku": 0, "distill.unrewarded_weight": 0, "speed.entropy_weight": 0}
+ON_SAMPLES = {"rl.sample_weight": 1, "rl.canvas_weight": 0, "rl.negative_weight": 1, "rl.kl_weight": 1}
+SHUFFLED = {"reward.weights.sudoku": 0, "reward.weights.shuffled": 1}
 FROZEN_TEACHER = {"rollout.teacher": "frozen", "rollout.sampler.max_steps": 48, "distill.lookahead": 4}
 
 # Each arm's label, its config, and its changes to that.
 ARMS: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "sft": ("SFT, the starting point", "sudoku6_hard", {"init": "", "train.steps": 500}),
+    "sft": ("SFT, the starting point", "sudoku6_hard", {}),
     "rl": ("RL alone", "sudoku6_rl", {}),
     "distill": ("Distillation alone", "sudoku6_distill", {}),
     "sdrl": ("Both (SD·RL)", "sudoku6_sdrl", {}),
     "eager": ("Both, pressing for speed from step 1", "sudoku6_sdrl", {"speed.start": 0, "speed.end": 0}),
-    "rl_samples": ("RL alone, on accepted samples", "sudoku6_rl", {"rl.sample_weight": 1, "rl.canvas_weight": 0}),
+    "rl_samples": ("RL alone, on accepted samples", "sudoku6_rl", ON_SAMPLES | {"optimizer.learning_rate": 0.0003}),
     "no_reward": (
         "Distillation with no reward, frozen teacher",
         "sudoku6_distill",
         NO_REWARD | FROZEN_TEACHER | {"rollout.group_size": 1, "optimizer.learning_rate": 0.001},
     ),
-    "more_sft": ("Control: more SFT, on true solutions", "sudoku6_hard", {"train.steps": 1400}),
+    "more_sft": ("Control: more SFT, on true solutions", "sudoku6_hard", {"train.steps": 1200}),
     "loose": ("Control: SFT with entropy bound 1.0", "", {}),
-    "shuffled": ("Control: both, shuffled rewards", "sudoku6_sdrl", {"reward.weights": {"sudoku": 0, "shuffled": 1}}),
+    "shuffled": ("Control: both, shuffled rewards", "sudoku6_sdrl", SHUFFLED),
 }
 
 
@@ -57,7 +59,8 @@ def shuffled(prompts: list[str], replies: list[str], records: list[dict[str, Any
 def config_of(arm: str, seed: int, start: Path) -> ConfigDict:
     _, name, changes = ARMS[arm]
     # With its first seed, more SFT would see the same puzzles again.
-    keys = {"init": start, "seed": seed + 100 * (arm == "more_sft"), "train.steps": STEPS, "train.eval_examples": 0}
+    keys: dict[str, Any] = {"seed": seed + 100 * (arm == "more_sft")}
+    keys |= {} if arm == "sft" else {"init": start, "train.steps": STEPS, "train.eval_examples": 0}
     config = dg.load_config(name)
     apply_overrides(config, [(key, str(value)) for key, value in (keys | changes).items()])
     return config

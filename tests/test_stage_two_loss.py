@@ -1,0 +1,212 @@
+"""Stage two's terms: who is whose target, what a loop gets, and the loss against whole logits."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy.special import log_softmax
+
+from diffusiongemma_jax import Output
+from diffusiongemma_jax.core.schema import parse
+from diffusiongemma_jax.core.settings import Settings, SpeedSettings
+from diffusiongemma_jax.kernels.policy import stream_policy
+from diffusiongemma_jax.model import Block, Transformer
+from diffusiongemma_jax.objectives.credit import Credit, Groups, advantages, pressure
+from diffusiongemma_jax.objectives.sdrl import UNSCORED, SdRl, with_old_log_probs
+from diffusiongemma_jax.sampling import Requests
+from diffusiongemma_jax.sampling.diffusion import Visit
+from diffusiongemma_jax.sampling.rollouts import Rollouts
+from diffusiongemma_jax.sampling.state import State
+from diffusiongemma_jax.training.step import Trainer
+from tests import reference
+from tests.support import DENSE, assert_trees_close, backend, random_lm, random_params
+from tests.test_rollouts import GROUP, outputs, rollouts
+
+EOS, AHEAD, SAMPLED = 1, 70, 80
+
+
+def credited(replies, rewards, *, number=0, step=2, pressed=1.0, loops=(), steps=None, **keys):
+    """One group with canvases of two tokens, and one state of each rollout."""
+    size, steps = len(replies), steps or [3] * len(replies)
+    made = [
+        Output("", reply, [taken], taken, "stop" if reply[-1] == EOS else "length")
+        for reply, taken in zip(replies, steps, strict=True)
+    ]
+    looped = np.isin(np.arange(size), loops)[None]
+    groups = Groups(made, None if rewards is None else np.array([rewards], float), looped, np.ones((1, size), bool))
+    each, canvas = np.ones((size, 1), int), np.ones((size, 1, 2), int)
+    numbers = np.minimum(number, [[(len(reply) - 1) // 2] for reply in replies])
+    visits = Visit(numbers, step * each, canvas, None, None, each, SAMPLED * canvas, canvas * [1, 0] > 0, None)
+    state = State(Requests(np.zeros((size, 9), int), np.ones(size, int), None, None), *[None] * 7)
+    credit = Credit(parse(Settings, {"objective": "sdrl", **keys}), groups, pressed, 2, EOS)
+    return next(credit.batches(Rollouts(state, visits, AHEAD * canvas, None), 9, np.random.default_rng(0)))
+
+
+def targets(batch, term):
+    pairs = zip(batch.targets[:, 0, :, term], batch.target_weights[:, 0, term], strict=True)
+    return [target.tolist() if weight else None for target, weight in pairs]
+
+
+def test_the_best_canvas_is_a_target_only_after_the_same_context():
+    replies, rewards = [[5, 6, EOS], [5, 6, 8, 9], [5, 7, 8, 9], [4, EOS]], [1, 0, 0, 0.5]
+    assert targets(credited(replies, rewards), 0) == [[5, 6]] * 4
+    assert targets(credited(replies, rewards, number=1), 0) == [[EOS, EOS], [EOS, EOS], None, [5, 6]]
+    assert targets(credited(replies, rewards, reward={"threshold": 1}), 0) == [None] * 4
+
+
+def test_of_equal_rewards_the_cheaper_is_the_target_until_a_canvas_is_under_way():
+    group = {"replies": [[5, 6, 7, EOS], [4, EOS]], "rewards": [1, 1], "rl": {"length_penalty": 0.1}}
+    assert targets(credited(**group, step=1), 0) == [[4, EOS], [4, EOS]]
+    assert (
+        targets(credited(**group, step=2), 0) == targets(credited(**group, step=1, pressed=0), 0) == [[5, 6], [4, EOS]]
+    )
+
+
+def test_what_lies_ahead_is_a_target_by_the_schedule_or_with_no_reward_from_the_start():
+    replies, keys = [[5, 6, 7], [4, 4, 4, 4]], {"number": 1, "distill": {"unrewarded_weight": 0.5, "ahead_weight": 2}}
+    batch = credited(replies, [1, 0], pressed=0.5, **keys)
+    assert targets(batch, 1) == [[7, UNSCORED], [AHEAD, AHEAD]] and batch.target_weights[:, 0, 1].tolist() == [1, 0.25]
+    assert targets(credited(replies, [1, 0], pressed=0, **keys), 1) == [None, None]
+    assert targets(credited(replies, None, pressed=0, objective="distill"), 1) == [[AHEAD, AHEAD]] * 2
+
+
+@pytest.mark.parametrize("rewards", [[1, 0, 0], [0, 0, 0], [1, 1, 1], [2, 1, 0], None])
+def test_a_loop_that_stops_early_is_never_favoured_sharpened_or_distilled(rewards):
+    batch = credited(
+        [[9, EOS], [5, 6, EOS], [5, 7, EOS]],
+        rewards,
+        loops=[0],
+        steps=[2, 9, 12],
+        objective="sdrl" if rewards else "distill",
+        rl={"forward_penalty": 0.1, "length_penalty": 0.1, "canvas_weight": 1},
+        distill={"unrewarded_weight": 1},
+        speed={"entropy_weight": 1},
+    )
+    assert batch.advantages[0, 0, 0] <= 0 and (batch.advantages[:, 0, 1] <= 0).all() and batch.entropy_weight[0] == 0
+    assert (
+        [9, EOS] not in targets(batch, 0)
+        and targets(batch, 1)[0] is None
+        and any(targets(batch, 1) + targets(batch, 0))
+    )
+
+
+def test_advantages_of_samples_and_of_canvases():
+    group = {"replies": [[5, 6, EOS], [5, 7, EOS], [5, 7, 8, EOS]], "rewards": [1, 0, 0], "steps": [2, 4, 4]}
+    rl = {"forward_penalty": 0.1, "length_penalty": 0.2, "canvas_weight": 3}
+    batch = credited(**group, rl=rl, pressed=0)
+    np.testing.assert_allclose(batch.advantages[:, 0], [[2, 1, -0.5, -0.5], [-2, 1, -0.5, -0.5], [-2, 1, -0.5, -0.5]])
+    assert batch.actions[0, 0].tolist() == [[SAMPLED, *[UNSCORED] * 3], [UNSCORED, 6, 7, 7]]
+    later = credited(**group, rl=rl, number=1)  # The shaped rewards are 0.2, −1 and −1.2.
+    np.testing.assert_allclose(later.advantages[:, 0], [[2.6, 0, 0, 0], [-2, 0.3, -0.3, 0], [-3.2, 0.3, -0.3, 0]], 1e-5)
+    halved = credited(**group, rl=rl | {"negative_weight": 0.5}, pressed=0)
+    np.testing.assert_allclose(halved.advantages[1, 0], [-1, 1, -0.25, -0.25])
+    assert halved.actions[0, 0, 0].tolist() == [SAMPLED, 5, 5, 5]
+    assert not advantages(np.full((1, 7), 0.1), scale=True).any()
+    np.testing.assert_allclose(advantages(np.array([0.0, 100.0]), scale=True), [-2, 2], 1e-5)
+
+
+def test_pressure_follows_the_share_of_the_run():
+    assert [pressure(SpeedSettings(0.25, 0.75), done) for done in (0.1, 0.5, 0.9)] == [0, 0.5, 1]
+    assert [pressure(SpeedSettings(at, at), 0.5) for at in (0, 1)] == [1, 0]
+
+
+@pytest.mark.parametrize(("vocab", "axes"), [(20_000, {}), (1024, {"tensor": 2, "data": 2})])
+def test_the_streamed_policy_and_its_gradient_are_those_of_whole_logits(vocab, axes):
+    rng = np.random.default_rng(0)
+    hidden, other = rng.normal(size=(2, 2, 5, 8)).astype(np.float32)
+    table, other_table = rng.normal(size=(2, vocab, 8)).astype(np.float32)
+    temperature, (actions, chosen) = rng.uniform(0.3, 1, (2, 5)), rng.integers(0, vocab, (2, 2, 5, 3))
+
+    def whole(hidden, table):
+        logits = reference.logits(hidden, table)
+        log_p, log_q = (
+            jax.nn.log_softmax(x / temperature[..., None]) for x in (logits, reference.logits(other, other_table))
+        )
+        cross_entropy = -jnp.take_along_axis(jax.nn.log_softmax(logits), chosen, -1)
+        p = jnp.exp(log_p)
+        return (
+            jnp.take_along_axis(log_p, actions, -1),
+            -(p * log_p).sum(-1),
+            (p * (log_p - log_q)).sum(-1),
+            cross_entropy,
+        )
+
+    def streamed(hidden, table):
+        return tuple(
+            stream_policy([hidden, other], [table, other_table], temperature, actions, chosen, 30.0, backend(**axes))
+        )
+
+    def with_gradient(function):
+        values, pull = jax.vjp(function, hidden, table)
+        return values, pull(jax.tree.map(jnp.sin, whole(hidden, table)))
+
+    assert_trees_close(*(jax.jit(with_gradient, static_argnums=0)(one) for one in (streamed, whole)), 2e-3)
+
+
+@functools.cache
+def real_batch():
+    """Replies of up to three canvases, beyond the window, with every term in play and one group dropped."""
+    lm, result, rng = random_lm(DENSE), rollouts(), np.random.default_rng(0)
+    counted = np.repeat([[True], [False], [True]], GROUP, 1)
+    groups = Groups(outputs(result), rng.integers(0, 2, counted.shape) * counted, ~counted, counted)
+    keys = {"rollout": {"states": 3}, "rl": {"canvas_weight": 1}, "speed": {"entropy_weight": 0.3}}
+    credit = Credit(parse(Settings, {"objective": "sdrl", **keys}), groups, 0.5, DENSE.canvas_length, 4)
+    return with_old_log_probs(lm.model, lm.params, next(credit.batches(result, 25, rng)))
+
+
+@functools.cache
+def update_of(microbatches=1, remat=False, **axes):
+    model = Transformer(DENSE, backend(**axes), remat=remat)
+    trainer, batch = Trainer(model, SdRl(kl_weight=0.7), optax.sgd(1), microbatches), real_batch()
+    gradients = jax.jit(trainer.gradients)
+    return lambda weights: jax.device_get(
+        gradients(weights, {}, batch, SdRl().totals(batch), None, random_params(model))
+    )
+
+
+def nudged(**axes):
+    model = Transformer(DENSE, backend(**axes))
+    return jax.tree.map(lambda weight, way: weight + 0.02 * way, random_params(model), random_params(model, seed=1))
+
+
+def test_at_the_weights_that_made_the_rollouts_every_ratio_is_1_and_kl_is_0():
+    _, metrics = update_of()(random_lm(DENSE).params)
+    assert real_batch().visits.number.max() == 2
+    assert metrics["ratio_deviation"] < 1e-4 and metrics["clipped_share"] == 0 and abs(metrics["kl"]) < 1e-6
+
+
+def test_the_loss_is_what_the_docs_say():
+    lm, batch = random_lm(DENSE), real_batch()
+    _, metrics = update_of()(weights := nudged())
+
+    @jax.jit
+    def logits(params, tokens, start, canvas, z):
+        cache = lm.model.forward(params, Block.encoder(tokens[None])).kv
+        return lm.model.logits(
+            params, lm.model.forward(params, Block.decoder(canvas[None], start, z[None]), cache).hidden[0]
+        )
+
+    total = 0.0
+    for row, state in itertools.product(np.flatnonzero(batch.counted), range(3)):
+        at = row, state
+        inputs = batch.tokens[row], batch.starts[at], batch.visits.canvas[at], batch.visits.conditioning[at]
+        new, old = (np.asarray(logits(params, *inputs), np.float64) for params in (weights, lm.params))
+        log_p, log_q = (log_softmax(one / batch.visits.temperature[at], -1) for one in (new, old))
+        total += (np.exp(log_p) * (0.7 * (log_p - log_q) - batch.entropy_weight[row] * log_p)).sum()
+        for (position, k), token in np.ndenumerate(batch.actions[at]):
+            ratio, advantage = min(3, np.exp(log_p - log_q)[position, token]), batch.advantages[at][k]
+            total += (token >= 0) * (advantage - min(ratio * advantage, np.clip(ratio, 0.8, 1.2) * advantage))
+        for (position, k), token in np.ndenumerate(batch.targets[at]):
+            total -= (token >= 0) * batch.target_weights[at][k] * log_softmax(new[position])[token]
+    assert metrics["loss"] == pytest.approx(total / (2 * GROUP * 3 * DENSE.canvas_length), rel=1e-3)
+    assert 0.05 < metrics["clipped_share"] < 0.95 and metrics["kl"] > 0.01
+
+
+@pytest.mark.extended
+def test_accumulation_remat_and_the_mesh_leave_the_update_alone():
+    axes = {"fsdp": 2, "tensor": 2}
+    assert_trees_close(update_of(microbatches=2, remat=True, **axes)(nudged(**axes)), update_of()(nudged()), 2e-3)
