@@ -18,7 +18,8 @@ from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.training.experiment import build_experiment
 
 ROOT = Path(__file__).parent.parent
-LAYERS = "core parallel kernels diffusion model sampling hub store lm tasks data evaluation objectives training cli"
+LAYERS = "core parallel kernels diffusion model sampling hub store lm tasks data rewards evaluation"
+LAYERS += " objectives training cli"
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -113,11 +114,13 @@ def test_choosing_another_part_drops_the_old_ones_arguments():
     assert (settings.optimizer.args, settings.noise.times_args) == ({"b1": 0.8}, {"skew": 4.0})
 
 
-@pytest.mark.parametrize("name", [name for name in config_names() if name.startswith("sudoku")])
+@pytest.mark.parametrize(
+    "name", [name for name in config_names() if name.startswith("sudoku") and dg.load_config(name).objective == "sft"]
+)
 def test_a_sudoku_reply_fits_one_canvas_and_the_config_fits_a_2x2_mesh(name):
     config = dg.load_config(name)
     config.mesh.update(fsdp=2, tensor=2)
-    dataset = build_experiment(to_settings(config)).dataset
+    dataset = build_experiment(to_settings(config)).stage.dataset
     assert dataset.layout.canvases == 1 and dataset.sources[0][0][0].reply[-1] == dataset.layout.fill
 
 

@@ -74,7 +74,9 @@ def test_another_mesh_and_accumulation_resume_with_the_same_updates(cli, tiny_ru
 
 def test_retention_and_averaging(cli, tmp_path, monkeypatch):
     losses = iter([3.0, 1.0, *[2.0] * 5])
-    monkeypatch.setattr("diffusiongemma_jax.training.loop.heldout_metrics", lambda *_: {"heldout/loss": next(losses)})
+    monkeypatch.setattr(
+        "diffusiongemma_jax.training.supervised.Supervised.heldout_metrics", lambda *_: {"heldout/loss": next(losses)}
+    )
     keys = {"train.eval_every": 1, "train.checkpoint_every": 1, "train.keep_last": 2, "train.keep_every": 3}
     cli.json(*tiny_train_flags(tmp_path, keys))
     assert saved_steps(tmp_path) == [2, 3, 5, 6]

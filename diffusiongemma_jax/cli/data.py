@@ -23,11 +23,14 @@ def _define(values: flags.FlagValues) -> None:
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     settings, limit = config_flags.settings(values, overrides), check("--limit", values.limit, int, at_least=1)
 
-    from diffusiongemma_jax.data.preview import preview
+    from diffusiongemma_jax.data.preview import preview, preview_prompts
     from diffusiongemma_jax.training.start import dataset_builder, open_init
 
     builder = dataset_builder(settings, open_init(settings, weights=False))
-    for place, example in preview(builder, limit):
+    is_sft = settings.objective == "sft"
+    for place, example in (
+        preview(builder, limit) if is_sft else preview_prompts(builder, limit, builder.limits.prompt_tokens)
+    ):
         if values.json:
             print(json.dumps({"place": place, **_describe(builder.tokenizer, example)}))
         else:
@@ -39,7 +42,7 @@ def _describe(tokenizer: "Tokenizer", example: "Example") -> dict[str, Any]:
     from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 
     prompt, reply = (list(map(int, part)) for part in example)
-    stops = reply[-1] in tokenizer.stop_tokens
+    stops = bool(reply) and reply[-1] in tokenizer.stop_tokens
     # The marks around a byte-level prompt are not text, as those of a chat template are.
     marks = (ByteTokenizer.BOS, ByteTokenizer.REPLY) if isinstance(tokenizer, ByteTokenizer) else ()
     first, last = prompt[0] in marks, len(prompt) > 1 and prompt[-1] in marks

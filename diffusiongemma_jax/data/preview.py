@@ -11,6 +11,7 @@ from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.data.encoding import Passage, Reply
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.pairs import report
+from diffusiongemma_jax.data.prompts import build_prompts, read_source
 from diffusiongemma_jax.data.records import from_each_file
 
 
@@ -32,6 +33,17 @@ def preview(builder: DatasetBuilder, limit: int) -> list[Shown]:
         notes.report(source.path)
         report(source.path, counts, counts["read"], builder.limits)
     return shown
+
+
+def preview_prompts(builder: DatasetBuilder, limit: int, most_tokens: int) -> list[Shown]:
+    """Stage two's, in which nothing is supervised."""
+    if builder.sources:
+        each = (itertools.islice(read_source(builder, source, most_tokens), limit) for source in builder.sources)
+        prompts = [prompt for source in each for prompt, _ in source]
+    else:
+        (rows,) = build_prompts(builder, most_tokens).sources
+        prompts = [rows[index] for index in range(limit)]
+    return [Shown(prompt.place, Example(prompt.tokens, ())) for prompt in prompts]
 
 
 def _kept(items: Iterator[Reply | Passage], builder: DatasetBuilder, counts: Counter[str]) -> Iterator[Shown]:

@@ -1,4 +1,4 @@
-"""What training minimises."""
+"""What training minimises. Stage two is stable through its config keys; its classes may still change."""
 
 from diffusiongemma_jax.data.batches import Batch
 from diffusiongemma_jax.objectives.sft import Sft

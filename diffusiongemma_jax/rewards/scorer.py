@@ -47,7 +47,9 @@ class Scorer:
         count = settings.workers or int(not can_interrupt())
         packed = pack(self._rewards) if count and self._rewards else ""
         self._workers = [Worker(packed) for _ in range(count) if packed]
-        self._warnings = 0
+        self._idle, self._warnings = queue.SimpleQueue[Worker](), 0
+        for worker in self._workers:
+            self._idle.put(worker)
 
     def score(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> Scores:
         """`replies` has each prompt's group in turn."""
@@ -56,25 +58,24 @@ class Scorer:
         scores = {name: np.zeros(len(cases)) for name in self.weights}
         counted = np.ones(len(prompts), bool)
 
-        def jobs(name: str, rows: range, width: int) -> list[_Job]:
-            return [_Job(name, rows[first : first + width]) for first in range(0, len(rows), width)]
-
-        rows = range(len(cases))
-        pending = [
-            job for name, one in self._rewards.items() for job in jobs(name, rows, len(rows) if is_batched(one) else 1)
-        ]
-        while pending:
-            running, pending = pending, []
-            for job, outcome in self._run(
-                running, cases, lambda job: counted[job.rows[0] // size] or len(job.rows) > size
-            ):
+        def settle(name: str, rows: range, width: int) -> None:
+            jobs = [_Job(name, rows[first : first + width]) for first in range(0, len(rows), width)]
+            for job, outcome in self._run(jobs, cases, lambda job: counted[np.array(job.rows) // size].any()):
                 if not isinstance(outcome, str):
-                    scores[job.name][job.rows] = outcome
+                    scores[name][job.rows] = outcome
                 elif len(job.rows) > 1:  # Smaller calls find the example that a batch failed on.
-                    pending += jobs(job.name, job.rows, size if len(job.rows) > size else 1)
+                    dropped = (~counted).sum()
+                    settle(name, job.rows, size if len(job.rows) > size else 1)
+                    if dropped == (~counted).sum():
+                        self._warn(
+                            f"The reward {name!r} {outcome} on {len(job.rows)} replies, but not on fewer at a time."
+                        )
                 else:
-                    self._fail(job.name, outcome, prompts[job.rows[0] // size], replies[job.rows[0]])
+                    self._fail(name, outcome, prompts[job.rows[0] // size], replies[job.rows[0]])
                     counted[job.rows[0] // size] = False
+
+        for name, reward in self._rewards.items():
+            settle(name, range(len(cases)), len(cases) if is_batched(reward) else 1)
         kept = np.repeat(counted[:, None], size, 1)
         by_name = {name: np.where(kept, values.reshape(kept.shape), 0) for name, values in scores.items()}
         return Scores(
@@ -89,13 +90,11 @@ class Scorer:
         self, jobs: Iterable[_Job], cases: Sequence[Case], is_wanted: Callable[[_Job], bool]
     ) -> Iterator[tuple[_Job, Outcome]]:
         """In order. The rest of a group that has been dropped is skipped, as each call might take the whole limit."""
-        seconds, idle = self._settings.timeout, queue.SimpleQueue[Worker]()
+        seconds, idle = self._settings.timeout, self._idle
         if not self._workers:
             for job in filter(is_wanted, jobs):
                 yield job, call_within(seconds, self._rewards[job.name], [cases[row] for row in job.rows])
             return
-        for worker in self._workers:
-            idle.put(worker)
 
         def on_a_worker(job: _Job) -> tuple[_Job, Outcome]:
             worker = idle.get()
@@ -118,10 +117,12 @@ class Scorer:
         )
         if self._settings.on_error == "stop":
             raise RewardError(f"{message} Mend it, or skip such groups with --config.reward.on_error=drop.")
+        self._warn(f"{message} Its group is dropped, and counted in dropped_groups.")
+
+    def _warn(self, message: str) -> None:
         self._warnings += 1
         if self._warnings <= _MOST_WARNINGS:
-            more = " Later ones are only counted, in dropped_groups." if self._warnings == _MOST_WARNINGS else ""
-            log.warning(f"{message} Its group is dropped.{more}")
+            log.warning(message + (" Later failures will not be shown." if self._warnings == _MOST_WARNINGS else ""))
 
 
 def _checked(name: str) -> Reward:

@@ -2,7 +2,8 @@
 
     python experiments/smollm2_json/make_data.py FOLDER
 
-No set of facts is in two files. `test_new_words.jsonl` also has only names, cities and jobs that training never sees.
+No set of facts is in two files. `test_new_words.jsonl` also has only names, cities and jobs that SFT never sees.
+`prompts_new_words.jsonl`, for stage two, has those words too, and no answers.
 """
 
 import json
@@ -51,14 +52,14 @@ SENTENCES = (
     "Now {age}, the {city} {job} is called {name}.",
 )
 SYSTEM = "Rewrite as JSON."
-SIZES = {"train": 20_000, "validation": 128, "test": 512, "test_new_words": 256}
+SIZES = {"train": 20_000, "validation": 128, "test": 512, "test_new_words": 256, "prompts_new_words": 1000}
 
 
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     rng, used = random.Random(0), set[str]()
     for split, size in SIZES.items():
-        is_new = split == "test_new_words"
+        is_new = split.endswith("new_words")
         names, cities, jobs = (
             [w for i, w in enumerate(words) if (i % 8 == 0) == is_new] for words in (NAMES, CITIES, JOBS)
         )
@@ -69,7 +70,8 @@ def main(folder: Path) -> None:
             sentence = rng.choice(SENTENCES).format(a="an" if job[0] in "aeiou" else "a", **facts)
             if (answer := json.dumps(facts, separators=(",", ":"))) not in used:
                 used.add(answer)
-                lines.append(json.dumps({"system": SYSTEM, "prompt": sentence, "response": answer}) + "\n")
+                response = {} if split.startswith("prompts") else {"response": answer}
+                lines.append(json.dumps({"system": SYSTEM, "prompt": sentence, **response}) + "\n")
         (folder / f"{split}.jsonl").write_text("".join(lines))
 
 
