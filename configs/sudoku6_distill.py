@@ -1,4 +1,4 @@
-"""Sampler distillation alone, on the puzzles of `sudoku6_hard`, from `--config.init`. The verifier picks the targets."""
+"""Sampler distillation alone, on the puzzles of `sudoku6_hard`, from `--config.init`."""
 
 from ml_collections import ConfigDict
 

@@ -34,7 +34,7 @@ def expected_reward(params, through_conditioning):
     cache = model.forward(params, Block.encoder(jnp.array([PROMPT]))).kv
     canvases, chances, z = jnp.asarray(CANVASES), jnp.full(4, 0.25), jnp.zeros((4, 2, CONFIG.width))
     for temperature in (3.0, 2.5, 2.0):
-        shared = jax.tree.map(lambda kv, paths=len(canvases): jnp.repeat(kv, paths, 0), cache)
+        shared = jax.tree.map(functools.partial(jnp.repeat, repeats=len(canvases), axis=0), cache)
         logits = model.logits(params, model.forward(params, Block.decoder(canvases, len(PROMPT), z), shared).hidden)
         p = jax.nn.softmax(logits / temperature)
         argmax, reached = logits.argmax(-1), chances

@@ -159,7 +159,7 @@ def test_exact_match_and_sudoku_and_records_that_they_cannot_score():
         0,
     ]
     for reward in (rewards.exact_match, rewards.final_number, rewards.sudoku, rewards.countdown):
-        with pytest.raises(ValueError, match="needs|has|is numbers"):
+        with pytest.raises(ValueError, match=r"needs|has|is numbers"):
             reward("Hello", "Hi", {})
 
 

@@ -38,10 +38,10 @@ class StageTwo:
         has_reward, self.tokenizer, self.task = bool(self._scorer.weights), builder.tokenizer, builder.task
         refuse_idle_terms(settings, has_reward)
         teacher = apply_options(student, settings.rollout.sampler, "rollout.sampler.")
-        refuse_idle_options(teacher, settings.rollout.sampler)
         sampler = build_sampler(teacher, self.tokenizer.stop_tokens)
         if not isinstance(sampler, Diffusion) or student.mode != "diffusion":
             raise UsageError("Stage two trains the diffusion sampler. Set sampler.mode to diffusion.")
+        refuse_idle_options(teacher, settings.rollout.sampler)
         self._sampler, self._max_new_tokens = sampler, teacher.max_new_tokens
 
         self._most_tokens = prompt_limit(builder, max(teacher.max_new_tokens, student.max_new_tokens))
