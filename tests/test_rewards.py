@@ -4,16 +4,18 @@ import ast
 import json
 import random
 import threading
+import time
 from fractions import Fraction
 
 import numpy as np
 import pytest
 
-from diffusiongemma_jax import UsageError, register, rewards
+from diffusiongemma_jax import UsageError, load_config, register, rewards
 from diffusiongemma_jax.core.registry import run_user_file
 from diffusiongemma_jax.core.settings import RewardSettings
 from diffusiongemma_jax.data.prompts import Prompt
-from diffusiongemma_jax.rewards.scorer import RewardError, Scorer
+from diffusiongemma_jax.rewards.calls import RewardError
+from diffusiongemma_jax.rewards.scorer import Scorer
 from diffusiongemma_jax.tasks import Countdown, Problem
 from diffusiongemma_jax.tasks.arithmetic import calculate
 
@@ -143,6 +145,11 @@ def test_generated_countdown_has_true_working_of_several_lengths():
         ("1,2,3", "3", 1),
         ("about .5", "1/2", 1),
         ("1/0", "0", 1),
+        ("0.00001", "1e-05", 1),
+        ("5", "1e-05", 0),
+        (r"\boxed{-\frac{1}{2}}", "-0.5", 1),
+        (r"\frac{3}{2}", r"\frac{1}{2}", 0),
+        ("–5", "-5", 1),
         ("9" * 9000, "9", 0),
         ("no idea", "0", 0),
     ],
@@ -218,3 +225,35 @@ def test_what_cannot_be_a_reward_is_refused(scorer):
         scorer({"one_for_all": 1}).score(PROMPTS, ["a", "b", "c"])
     with pytest.raises(UsageError, match="built in"):
         register("reward", "sudoku")(lambda prompt, reply, record: 1)
+
+
+def test_a_reward_cannot_turn_the_time_limit_into_a_score(scorer):
+    @register("reward", "forgiving")
+    def forgiving(prompt, reply, record):
+        try:
+            time.sleep(10)
+        except BaseException:
+            return 0.0
+
+    with pytest.raises(RewardError, match="did not return"):
+        scorer({"forgiving": 1}, timeout=0.05).score(PROMPTS[:1], ["a"])
+
+
+def test_a_batch_that_fails_only_as_a_whole_has_still_failed(scorer):
+    register("reward", "cramped")(rewards.batched(lambda prompts, replies, records: [1.0] * min(len(replies), 2)))
+    register("reward", "by_index")(rewards.batched(lambda prompts, replies, records: dict(enumerate(replies))))
+    with pytest.raises(RewardError, match="on 3 replies from here on, but not on fewer"):
+        scorer({"cramped": 1}).score(PROMPTS, ["a", "b", "c"])
+    for name in ("cramped", "by_index"):
+        assert not scorer({name: 1}, on_error="drop").score(PROMPTS, ["a", "b", "c"]).counted.any()
+
+
+def test_a_worker_runs_the_config_as_it_was_loaded(scorer, tmp_path):
+    (path := tmp_path / "scaled.py").write_text(
+        "import diffusiongemma_jax as dg\nSCALE = [1]\n"
+        "@dg.register('reward', 'scaled')\ndef scaled(prompt, reply, record): return SCALE[0]\n"
+        "def get_config(text):\n    SCALE[0] = int(text)\n    return dg.load_config('sdrl')\n"
+    )
+    load_config(f"{path}:5")
+    path.write_text("This is no longer Python.")
+    assert scorer({"scaled": 1}, workers=1).score(PROMPTS[:1], ["a"]).total.tolist() == [[5]]

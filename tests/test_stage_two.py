@@ -21,6 +21,7 @@ from diffusiongemma_jax.objectives.credit import Groups
 from diffusiongemma_jax.rewards.scorer import Scores
 from diffusiongemma_jax.store.checkpoints import saved_steps
 from diffusiongemma_jax.tasks import Problem, Sudoku
+from diffusiongemma_jax.tasks.task import heldout_problems
 from diffusiongemma_jax.training.experiment import build_experiment
 from diffusiongemma_jax.training.start import dataset_builder, open_init
 from diffusiongemma_jax.training.watch import Watch, group_metrics, reward_metrics
@@ -144,6 +145,24 @@ def test_every_ratio_is_1_at_a_learning_rate_of_0(cli, flags, tmp_path):
 
 
 @pytest.mark.extended
+def test_rl_alone_raises_a_reward_in_bfloat16_with_some_weights_frozen(cli, flags, tmp_path):
+    dg.register("reward", "low_bytes")(lambda prompt, reply, record: sum(c < "@" for c in reply) / 17)
+    keys = {"objective": "rl", "reward.weights.digits": 0, "reward.weights.low_bytes": 1, "train.eval_examples": 0}
+    keys |= {"train.steps": 40, "train.batch_size": 8, "rollout.group_size": 8, "train.checkpoint_every": 0}
+    keys |= {"rollout.sampler.temperature_start": 1, "rollout.sampler.temperature_end": 1}
+    cli.json(*flags(tmp_path, keys | {"train.dtype": "bfloat16", "train.freeze": "router"}))
+    curve = [row["reward"] for row in metrics_of(tmp_path)]
+    assert np.mean(curve[-5:]) > np.mean(curve[:5]) + 0.3
+
+
+@pytest.mark.slow
+def test_a_failure_on_a_held_out_prompt_keeps_the_step(cli, flags, trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAIL_ON", heldout_problems(Sudoku(4, 4, 11), "validation", 1)[0].prompt)
+    cli.refuses(*flags(tmp_path), saying="held-out problem 1: the reward")
+    assert saved_steps(tmp_path) == [2, 4] and metrics_of(tmp_path)[-1].items() < metrics_of(trained)[-1].items()
+
+
+@pytest.mark.extended
 def test_teachers(cli, flags, tmp_path):
     """Each starts as `init`. A frozen one then writes what a model that does not learn would."""
     keys = {"objective": "distill", "reward.weights.digits": 0, "train.eval_examples": 0, "train.average_decay": 0.5}
@@ -212,6 +231,8 @@ def test_the_full_size_config_runs_on_a_small_checkpoint(cli, tmp_path):
         ({"sampler.mode": "ar"}, "diffusion"),
         ({"rl.sample_weight": 0}, "both 0"),
         ({"distill.lookahead": 2}, "distill.lookahead does not apply"),
+        ({"objective": "rl", "speed.start": 0.1}, "no term presses for speed"),
+        ({"rollout.sampler.max_steps": 1}, "accepts no sample"),
         ({"speed.end": 0.1}, "at least speed.start"),
         ({"sampler.max_new_tokens": 512}, "no room for a prompt"),
         ({"train.microbatches": 3}, "train.batch_size × rollout.group_size (4)"),

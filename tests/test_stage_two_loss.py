@@ -31,9 +31,15 @@ EOS, AHEAD, SAMPLED = 1, 70, 80
 
 def credited(replies, rewards, *, number=0, step=2, pressed=1.0, loops=(), steps=None, **keys):
     """One group with canvases of two tokens, and one state of each rollout."""
-    size, steps = len(replies), steps or [3] * len(replies)
+    size, steps = len(replies), steps or [9] * len(replies)
     made = [
-        Output("", reply, [taken], taken, "stop" if reply[-1] == EOS else "length")
+        Output(
+            "",
+            reply,
+            [0] * min(number, (len(reply) - 1) // 2) + [taken],
+            taken,
+            "stop" if reply[-1] == EOS else "length",
+        )
         for reply, taken in zip(replies, steps, strict=True)
     ]
     looped = np.isin(np.arange(size), loops)[None]
@@ -72,6 +78,8 @@ def test_what_lies_ahead_is_a_target_by_the_schedule_or_with_no_reward_from_the_
     assert targets(batch, 1) == [[7, UNSCORED], [AHEAD, AHEAD]] and batch.target_weights[:, 0, 1].tolist() == [1, 0.25]
     assert targets(credited(replies, [1, 0], pressed=0, **keys), 1) == [None, None]
     assert targets(credited(replies, None, pressed=0, objective="distill"), 1) == [[AHEAD, AHEAD]] * 2
+    finishing = credited([[5, 6, EOS], [5, 6, 7], [4, 4, 4]], None, number=1, steps=[5, 5, 6], objective="distill")
+    assert targets(finishing, 1) == [[EOS, EOS], [7, UNSCORED], [AHEAD, AHEAD]]
 
 
 @pytest.mark.parametrize("rewards", [[1, 0, 0], [0, 0, 0], [1, 1, 1], [2, 1, 0], None])

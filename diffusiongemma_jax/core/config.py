@@ -12,7 +12,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from diffusiongemma_jax.core.errors import UsageError, unknown
-from diffusiongemma_jax.core.registry import call_user_code, run_user_file
+from diffusiongemma_jax.core.registry import call_user_code, note_config_call, run_user_file
 from diffusiongemma_jax.core.schema import check, flatten, parse
 from diffusiongemma_jax.core.settings import Settings
 
@@ -40,6 +40,7 @@ def load_config(name: str) -> ConfigDict:
     config = call_user_code(lambda: module.get_config(*arguments), file) if hasattr(module, "get_config") else None
     if not isinstance(config, ConfigDict):
         raise UsageError(f"{file} must define get_config(), returning an ml_collections.ConfigDict.")
+    note_config_call(module, arguments)
     return config
 
 

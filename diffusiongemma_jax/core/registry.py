@@ -6,10 +6,10 @@ import hashlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from diffusiongemma_jax.core.errors import UsageError, brief, unknown
 from diffusiongemma_jax.core.files import user_path
@@ -19,7 +19,17 @@ Part = TypeVar("Part", bound=Callable[..., Any])
 
 _KINDS = ("schedule", "times", "optimizer", "accept", "stop", "task", "reward")
 _PARTS: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS}
-_USER_FILES: dict[str, str] = {}  # by the name of the module
+
+
+class UserFile(NamedTuple):
+    """What another process needs to repeat a file's effects, even if it has been edited since."""
+
+    path: str
+    source: str  # in hexadecimal
+    config_arguments: Sequence[str] | None = None  # of `get_config`, if that was called
+
+
+_USER_FILES: dict[str, UserFile] = {}  # by the name of the module
 
 
 def register(kind: str, name: str) -> Callable[[Part], Part]:
@@ -77,22 +87,27 @@ def _module_of(part: Any) -> str:
     return _module_of(part.func) if isinstance(part, functools.partial) else part.__module__
 
 
-def user_files(parts: Iterable[Any]) -> list[str]:
+def user_files(parts: Iterable[Any]) -> list[UserFile]:
     """The files that `run_user_file` ran to define `parts`."""
-    return sorted({_USER_FILES[module] for module in map(_module_of, parts) if module in _USER_FILES})
+    return [_USER_FILES[module] for module in sorted(_USER_FILES.keys() & set(map(_module_of, parts)))]
 
 
-def run_user_file(file: str) -> ModuleType:
+def note_config_call(module: ModuleType, arguments: Sequence[str]) -> None:
+    _USER_FILES[module.__name__] = _USER_FILES[module.__name__]._replace(config_arguments=arguments)
+
+
+def run_user_file(file: str, source: bytes | None = None) -> ModuleType:
     """Imports a config or plugin that the user named. No other code is ever run."""
     path = user_path(file).resolve()
     name = "_user_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
     spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None:
+    if (source is None and not path.is_file()) or spec is None:
         raise UsageError(f"There is no Python file at {file}.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    _USER_FILES[name] = str(path)
+    code = call_user_code(path.read_bytes, file) if source is None else source
+    _USER_FILES[name] = UserFile(str(path), code.hex())
     # Compiled here, because cached bytecode misses an edit that keeps the file's size within the same second.
-    call_user_code(lambda: exec(compile(path.read_bytes(), path, "exec"), module.__dict__), file)
+    call_user_code(lambda: exec(compile(code, path, "exec"), module.__dict__), file)
     return module
 
 

@@ -111,13 +111,14 @@ class Credit:
             return targets, weights
         for (row, state), start in np.ndenumerate(visits.number * self.canvas_length):
             target, weight = targets[row, state].T, weights[row, state]
-            if (best := self._best(row, start, visits.step[row, state] > 1)) is not None:
+            if (best := self._best(row, start, bool(visits.step[row, state] > 1))) is not None:
                 target[0], weight[0] = self._canvas(best, start), distill.best_weight
             if self._earned[row]:
                 target[1], weight[1] = self._canvas(row, start), self.pressure * distill.ahead_weight
             elif best is None and not self.groups.loops.flat[row]:
                 has_reward = self.groups.rewards is not None
-                target[1] = ahead[row, state]
+                steps_left = self.groups.outputs[row].steps[start // self.canvas_length] - visits.step[row, state]
+                target[1] = self._canvas(row, start) if steps_left < distill.lookahead else ahead[row, state]
                 weight[1] = self.pressure * distill.unrewarded_weight if has_reward else distill.ahead_weight
         return targets, weights
 

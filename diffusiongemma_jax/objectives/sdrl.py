@@ -32,7 +32,7 @@ class Visited(NamedTuple):
     targets: Int[Any, "batch states canvas 2"]  # the group's best canvas, and the rollout's own from further on
     target_weights: Float[Any, "batch states 2"]
     entropy_weight: Float[Any, "batch"]
-    old_log_probs: Float[Any, "batch states canvas actions"] | None = None
+    old_log_probs: Any = None  # of `actions`, once `with_old_log_probs` has been called
 
 
 @flax.struct.dataclass
@@ -102,8 +102,8 @@ def revisit(model: Transformer, params: Params, batch: Visited) -> Float[Array, 
     rows, states, _ = batch.visits.canvas.shape
     encoded = model.forward(params, Block.encoder(batch.tokens)).kv
     cache = jax.tree.map(lambda kv: jnp.repeat(kv, states, 0), encoded)
-    inputs = (batch.visits.canvas, batch.starts, batch.visits.conditioning)
-    hidden = model.forward(params, Block.decoder(*(x.reshape(-1, *x.shape[2:]) for x in inputs)), cache).hidden
+    canvas, conditioning = (x.reshape(-1, *x.shape[2:]) for x in (batch.visits.canvas, batch.visits.conditioning))
+    hidden = model.forward(params, Block.decoder(canvas, batch.starts.ravel(), conditioning), cache).hidden
     return hidden.reshape(rows, -1, hidden.shape[-1])
 
 

@@ -9,10 +9,15 @@ from diffusiongemma_jax.core.registry import register
 from diffusiongemma_jax.tasks import Countdown, ExactMatch, Problem, Sudoku, Task
 from diffusiongemma_jax.tasks.countdown import reaches
 
-# A minus after a digit or a letter is a subtraction or a hyphen. Commas group thousands only in threes.
 _NUMBER = re.compile(
-    r"(?:(?<![\w)])(-)[$€£]?)?((?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+|/0*[1-9][0-9]*)?|(?<![\w.])\.[0-9]+)"
+    r"""
+    (?: (?<![\w)]) (-) [$€£]? )?                          # After a digit or a letter, a minus subtracts or joins.
+    ( (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ | (?<![\w.]) (?=\.\d) )  # Commas group thousands only in threes.
+      (?: /0*[1-9]\d* | (?:\.\d+)? (?:[eE][-+]?\d{1,3}\b)? ) )
+    """,
+    re.VERBOSE | re.ASCII,
 )
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _LONGEST_NUMBER = 100
 
 
@@ -50,6 +55,6 @@ def _verdict(task: Task, problem: Problem, reply: str) -> float:
 
 
 def _last_number(text: str) -> Fraction | None:
-    found = _NUMBER.findall(text.replace("−", "-"))
+    found = _NUMBER.findall(_LATEX_FRACTION.sub(r"\1/\2", text.replace("−", "-").replace("–", "-")))
     number = "".join(found[-1]).replace(",", "") if found else ""
     return Fraction(number) if 0 < len(number) <= _LONGEST_NUMBER else None

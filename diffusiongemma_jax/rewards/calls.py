@@ -7,16 +7,20 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
-from diffusiongemma_jax.core.errors import brief
+from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.data.tables import column_name
 
 Reward = Callable[..., Any]
 Outcome = list[float] | str
 
 _Function = TypeVar("_Function", bound=Reward)
+
+
+class RewardError(UsageError):
+    """A reward raised, hung or gave no number. The weights are still good, and are saved."""
 
 
 class Case(NamedTuple):
@@ -55,7 +59,7 @@ def call(function: Reward, cases: Sequence[Case]) -> Outcome:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Standard output may be promised to JSON.
             scores = function(*columns) if is_batched(function) else list(map(function, *columns))
-            if not hasattr(scores, "__len__") or len(scores) != len(cases):
+            if isinstance(scores, Mapping | Set) or not hasattr(scores, "__len__") or len(scores) != len(cases):
                 return f"returned {scores!r:.60}, and not a score for each of its {len(cases)} replies"
             for score in scores:
                 if not _is_score(score):
@@ -92,21 +96,25 @@ def can_interrupt() -> bool:
 def call_within(seconds: float, function: Reward, cases: Sequence[Case]) -> Outcome:
     """In this process, by an alarm. That cannot interrupt compiled code that never looks for signals."""
     try:
-        with _alarm(seconds):
-            return call(function, cases)
+        with _alarm(seconds) as rung:
+            outcome = call(function, cases)
+        return overran(seconds) if rung else outcome  # A bare `except` may have turned the alarm into a score.
     except _Overran:
         return overran(seconds)
 
 
 @contextlib.contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
+def _alarm(seconds: float) -> Iterator[list[int]]:
+    rung: list[int] = []
+
     def ring(number: int, frame: Any) -> None:
+        rung.append(number)
         raise _Overran
 
     usual = signal.signal(signal.SIGALRM, ring)
     earlier = signal.setitimer(signal.ITIMER_REAL, seconds, 0.1)  # It rings again, for a bare `except`.
     try:
-        yield
+        yield rung
     finally:
         signal.setitimer(signal.ITIMER_REAL, *earlier)
         signal.signal(signal.SIGALRM, usual or signal.SIG_DFL)

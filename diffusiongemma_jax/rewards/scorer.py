@@ -14,16 +14,12 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import RewardSettings
 from diffusiongemma_jax.data.prompts import Prompt
-from diffusiongemma_jax.rewards.calls import Case, Outcome, Reward, call_within, can_interrupt, is_batched
+from diffusiongemma_jax.rewards.calls import Case, Outcome, Reward, RewardError, call_within, can_interrupt, is_batched
 from diffusiongemma_jax.rewards.worker import Worker, pack
 
 _MOST_WARNINGS = 5
 
 log = logging.getLogger(__name__)
-
-
-class RewardError(UsageError):
-    """A reward raised, hung or gave no number. The weights are still good, and are saved."""
 
 
 class Scores(NamedTuple):
@@ -63,16 +59,14 @@ class Scorer:
             for job, outcome in self._run(jobs, cases, lambda job: counted[np.array(job.rows) // size].any()):
                 if not isinstance(outcome, str):
                     scores[name][job.rows] = outcome
-                elif len(job.rows) > 1:  # Smaller calls find the example that a batch failed on.
-                    dropped = (~counted).sum()
+                    continue
+                groups, dropped = np.array(job.rows) // size, (~counted).sum()
+                if len(job.rows) > 1:  # Smaller calls find the example that a batch failed on.
                     settle(name, job.rows, size if len(job.rows) > size else 1)
-                    if dropped == (~counted).sum():
-                        self._warn(
-                            f"The reward {name!r} {outcome} on {len(job.rows)} replies, but not on fewer at a time."
-                        )
-                else:
-                    self._fail(name, outcome, prompts[job.rows[0] // size], replies[job.rows[0]])
-                    counted[job.rows[0] // size] = False
+                    outcome += f" on {len(job.rows)} replies from here on, but not on fewer at a time"
+                if dropped == (~counted).sum():
+                    self._fail(name, outcome, prompts[groups[0]], replies[job.rows[0]])
+                    counted[groups] = False
 
         for name, reward in self._rewards.items():
             settle(name, range(len(cases)), len(cases) if is_batched(reward) else 1)
@@ -116,10 +110,10 @@ class Scorer:
             f"The prompt was {_short(prompt.text)}, and the reply {_short(reply)}."
         )
         if self._settings.on_error == "stop":
-            raise RewardError(f"{message} Mend it, or skip such groups with --config.reward.on_error=drop.")
-        self._warn(f"{message} Its group is dropped, and counted in dropped_groups.")
-
-    def _warn(self, message: str) -> None:
+            raise RewardError(
+                f"{message} Resume with --config.reward.on_error=drop to skip such groups, or mend it for a new run."
+            )
+        message += " What it failed on is dropped, and counted in dropped_groups."
         self._warnings += 1
         if self._warnings <= _MOST_WARNINGS:
             log.warning(message + (" Later failures will not be shown." if self._warnings == _MOST_WARNINGS else ""))

@@ -5,6 +5,7 @@ main script again.
 """
 
 import contextlib
+import faulthandler
 import json
 import os
 import pickle
@@ -18,14 +19,14 @@ import cloudpickle
 
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, brief
-from diffusiongemma_jax.rewards.calls import Case, Outcome, Reward, call, overran
+from diffusiongemma_jax.rewards.calls import Case, Outcome, Reward, RewardError, call, overran
 
-_SECONDS_TO_START = 600
+_SECONDS_TO_START, _SECONDS_OF_GRACE = 600, 5
 _PROGRAM = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {__name__} import serve; serve()"
 
 
 def pack(rewards: Mapping[str, Reward]) -> str:
-    """What a worker needs first. It runs the user's files again, so what they load is never pickled."""
+    """What a worker needs first. It runs the user's files as this process did, so what they load is never pickled."""
     try:
         return json.dumps([registry.user_files(rewards.values()), cloudpickle.dumps(dict(rewards)).hex()])
     except (pickle.PicklingError, TypeError) as error:
@@ -47,8 +48,8 @@ class Worker:
             command, pipe = [sys.executable, "-c", _PROGRAM, json.dumps(sys.path, default=str)], subprocess.PIPE
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
             if failure := self._ask(self._packed, _SECONDS_TO_START):
-                raise UsageError(f"A reward worker could not start: it {failure}.")
-        return self._ask(json.dumps([name, cases]), seconds)
+                raise RewardError(f"A reward worker could not start: it {failure}.")
+        return self._ask(json.dumps([name, cases, seconds]), seconds)
 
     def close(self) -> None:
         if process := self._process:
@@ -96,13 +97,19 @@ def serve() -> None:
     os.dup2(2, 1)
     try:
         files, functions = json.loads(requests.readline())
-        for file in files:
-            registry.run_user_file(file)
+        for path, source, config_arguments in files:
+            module = registry.run_user_file(path, bytes.fromhex(source))
+            if config_arguments is not None:
+                module.get_config(*config_arguments)
         rewards = pickle.loads(bytes.fromhex(functions))  # From our own parent, and never from a file.
     except Exception as error:
         print(json.dumps(f"raised {type(error).__name__}: {brief(error)}"), file=answers)
         return
     print("[]", file=answers)
     for request in requests:
-        name, cases = json.loads(request)
-        print(json.dumps(call(rewards[name], [Case(*case) for case in cases])), file=answers)
+        name, cases, seconds = json.loads(request)
+        # If the parent has been killed, nothing else would end a reward that hangs.
+        faulthandler.dump_traceback_later(seconds + _SECONDS_OF_GRACE, exit=True)
+        outcome = call(rewards[name], [Case(*case) for case in cases])
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(outcome), file=answers)

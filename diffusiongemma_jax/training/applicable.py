@@ -33,6 +33,8 @@ def refuse_idle_terms(settings: Settings, has_reward: bool) -> None:
             raise UsageError("RL needs a reward. Choose one with --config.reward.weights.NAME=1.")
         if not (settings.rl.sample_weight or settings.rl.canvas_weight):
             raise UsageError("rl.sample_weight and rl.canvas_weight are both 0. For no RL, set objective=distill.")
+        if rollout.sampler.get("max_steps") == 1 and not settings.rl.canvas_weight:
+            raise UsageError("A rollout of one step accepts no sample for RL to learn from. Set rl.canvas_weight.")
         if rollout.group_size < 2:
             raise UsageError("RL compares the replies in a group, so rollout.group_size must be at least 2.")
         if rollout.teacher == "frozen":
@@ -44,6 +46,10 @@ def refuse_idle_terms(settings: Settings, has_reward: bool) -> None:
         _refuse(settings, "without a reward", *idle, "distill.best_weight", "distill.unrewarded_weight")
     elif not distill.unrewarded_weight:
         _refuse(settings, "with a reward, unless distill.unrewarded_weight is set", "distill.lookahead")
+    ramped = [settings.speed.entropy_weight, settings.rl.forward_penalty, settings.rl.length_penalty]
+    ramped += [distill.ahead_weight, distill.unrewarded_weight] if has_reward and settings.objective != "rl" else []
+    if not any(ramped):
+        _refuse(settings, "when no term presses for speed", "speed.")
     weights = (distill.ahead_weight, *([distill.best_weight, distill.unrewarded_weight] if has_reward else []))
     if settings.objective != "rl" and not any(weights):
         raise UsageError(

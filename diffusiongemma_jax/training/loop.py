@@ -21,7 +21,7 @@ from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import count_values, join
 from diffusiongemma_jax.parallel.runtime import cache_compilations
-from diffusiongemma_jax.rewards.scorer import RewardError
+from diffusiongemma_jax.rewards.calls import RewardError
 from diffusiongemma_jax.store import checkpoints, run
 from diffusiongemma_jax.store.checkpoints import CheckpointWriter, Progress
 from diffusiongemma_jax.training.experiment import Experiment, build_experiment
@@ -117,13 +117,18 @@ def _train_from(experiment: Experiment, workdir: Path, state: TrainState, frozen
             metrics = {name: sum(update[name] for update in each) / len(each) for name in each[0]} | dict(on_host)
             _check_finite(metrics, step, last_saved)
             bar.advance(step, metrics)
+            rate = {"learning_rate": float(experiment.rate((step - 1) * updates))} if logs(step) else {}
             if evaluates(step):
                 weights = tuning.params(state.averaged or state.weights, frozen)
-                metrics |= stage.heldout_metrics(experiment.language_model(weights))
+                try:
+                    metrics |= stage.heldout_metrics(experiment.language_model(weights))
+                except RewardError:
+                    writer.write(step, metrics | rate)  # The step is about to be saved, and will not run again.
+                    raise
                 _check_finite(metrics, step, last_saved)
                 log.info(f"step {step}: {describe_heldout(metrics)}")
             if logs(step):
-                writer.write(step, metrics | {"learning_rate": float(experiment.rate((step - 1) * updates))})
+                writer.write(step, metrics | rate)
             return metrics
 
         def save() -> None:

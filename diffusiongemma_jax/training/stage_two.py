@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.settings import SamplerSettings, Settings
+from diffusiongemma_jax.core.settings import RolloutSettings, SamplerSettings, Settings
 from diffusiongemma_jax.data.batches import Example, Layout
 from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.data.pipeline import prompt_batches
@@ -37,7 +37,7 @@ class StageTwo:
         self._settings, self._model, self._scorer = settings, model, Scorer(settings.reward)
         has_reward, self.tokenizer, self.task = bool(self._scorer.weights), builder.tokenizer, builder.task
         refuse_idle_terms(settings, has_reward)
-        teacher = apply_options(student, settings.rollout.sampler, "rollout.sampler.")
+        teacher = apply_options(student, RolloutSettings().sampler | settings.rollout.sampler, "rollout.sampler.")
         sampler = build_sampler(teacher, self.tokenizer.stop_tokens)
         if not isinstance(sampler, Diffusion) or student.mode != "diffusion":
             raise UsageError("Stage two trains the diffusion sampler. Set sampler.mode to diffusion.")

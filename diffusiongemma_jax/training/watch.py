@@ -48,7 +48,7 @@ class Watch:
         self._faults = set[str]()
 
     def see(self, step: int, metrics: dict[str, float], groups: Groups) -> None:
-        counts = {"scored": groups.counted.any(), "nonzero": np.any(groups.rewards)}
+        counts = {"scored": float(groups.counted.any()), "nonzero": float(np.any(groups.rewards))}
         self._window.append(metrics | counts)
         self._replies.append({hash(tuple(output.tokens)) for output in groups.outputs})
         if len(self._window) == self._window.maxlen:

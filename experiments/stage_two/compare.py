@@ -18,14 +18,16 @@ import diffusiongemma_jax as dg
 from diffusiongemma_jax import rewards
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.core.config import apply_overrides
+from diffusiongemma_jax.core.settings import SpeedSettings
 from diffusiongemma_jax.evaluation.scores import evaluate
 from diffusiongemma_jax.tasks import Sudoku
 from diffusiongemma_jax.tasks.task import heldout_problems
 
 STEPS, BUDGETS, PUZZLES = 160, (4, 12, 48), 512
-NO_REWARD = {"reward.weights.sudoku": 0, "distill.unrewarded_weight": 0, "speed.entropy_weight": 0}
+NO_REWARD: dict[str, float] = {"reward.weights.sudoku": 0, "distill.unrewarded_weight": 0, "speed.entropy_weight": 0}
 ON_SAMPLES = {"rl.sample_weight": 1, "rl.canvas_weight": 0, "rl.negative_weight": 1, "rl.kl_weight": 1}
 SHUFFLED = {"reward.weights.sudoku": 0, "reward.weights.shuffled": 1}
+NO_REWARD |= {"speed.start": SpeedSettings.start, "speed.end": SpeedSettings.end}
 FROZEN_TEACHER = {"rollout.teacher": "frozen", "rollout.sampler.max_steps": 48, "distill.lookahead": 4}
 
 # Each arm's label, its config, and its changes to that.
