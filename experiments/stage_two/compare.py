@@ -19,11 +19,10 @@ from diffusiongemma_jax import rewards
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.core.config import apply_overrides
 from diffusiongemma_jax.core.settings import SpeedSettings
-from diffusiongemma_jax.evaluation.scores import evaluate
 from diffusiongemma_jax.tasks import Sudoku
 from diffusiongemma_jax.tasks.task import heldout_problems
 
-STEPS, BUDGETS, PUZZLES = 160, (4, 12, 48), 512
+STEPS, BUDGETS, PUZZLES = 120, (4, 12, 48), 512
 NO_REWARD: dict[str, float] = {"reward.weights.sudoku": 0, "distill.unrewarded_weight": 0, "speed.entropy_weight": 0}
 ON_SAMPLES = {"rl.sample_weight": 1, "rl.canvas_weight": 0, "rl.negative_weight": 1, "rl.kl_weight": 1}
 SHUFFLED = {"reward.weights.sudoku": 0, "reward.weights.shuffled": 1}
@@ -69,6 +68,8 @@ def config_of(arm: str, seed: int, start: Path) -> ConfigDict:
 
 
 def measure(arm: str, seed: int, folder: Path) -> dict[str, Any]:
+    from diffusiongemma_jax.evaluation.scores import evaluate  # JAX may load only once the allocator is tuned.
+
     run = start = folder / f"sft-{seed}"
     began = time.process_time()
     if arm != "loose":
