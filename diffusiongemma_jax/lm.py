@@ -20,6 +20,7 @@ from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.kernels.dot import dot
 from diffusiongemma_jax.model import Backend, Block, ModelConfig, Transformer, abstract_params
 from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.parallel.runtime import cache_compilations, resolve_dtype
 from diffusiongemma_jax.sampling import Belief
 from diffusiongemma_jax.sampling.generation import Generator, bucket
@@ -45,12 +46,14 @@ def load(
     `tensor` and `expert` axes, each 1 by default. A run that kept averaged weights gives those, unless told not to.
     `base` says where a LoRA run's base is now, if it has moved.
     """
+    processes.join()
     return from_source(open_source(src, averaged, base), dtype, mesh)
 
 
 def from_source(source: Source, dtype: str, mesh: Mapping[str, int] | None) -> "LanguageModel":
     cache_compilations()
-    backend = Backend.create(parse(MeshSettings, {"data": 1, **(mesh or {})}, "mesh."))
+    usual = {"data": 1 if jax.process_count() == 1 else -1}  # No process may be left without a part.
+    backend = Backend.create(parse(MeshSettings, {**usual, **(mesh or {})}, "mesh."))
     model = Transformer(source.config, backend, resolve_dtype(dtype, backend.platform))
     params = source.read_params(abstract_params(model, model.dtype))
     return LanguageModel(model, params, source.tokenizer, source.stop_tokens, source.sampler)

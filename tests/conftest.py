@@ -27,9 +27,10 @@ pytest.register_assert_rewrite("tests.support")
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """One empty cache for all the workers, and never the user's own."""
+    """One cache for all the workers, and never the user's own. It starts empty, unless one is named to be shared."""
     base = tmp_path_factory.getbasetemp()
-    os.environ["XDG_CACHE_HOME"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    fresh = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    os.environ["XDG_CACHE_HOME"] = os.environ.get("DIFFUSIONGEMMA_TEST_CACHE", str(fresh))
     cache_compilations()
 
 
@@ -97,4 +98,25 @@ def tiny_run(tmp_path_factory):
 
     workdir = tmp_path_factory.mktemp("tiny") / "run"
     assert main([*tiny_train_flags(workdir), "--json"]) == 0
+    return workdir
+
+
+@pytest.fixture(scope="session")
+def stage_two_flags(tmp_path_factory, tiny_run):
+    from tests.support import RL, STAGE_TWO_CONFIG, config_flags
+
+    config = tmp_path_factory.mktemp("config") / "mine.py"
+    config.write_text(STAGE_TWO_CONFIG)
+
+    def make(workdir, changes=RL):
+        return ["train", f"--config={config}", f"--workdir={workdir}", *config_flags({"init": tiny_run} | changes)]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def stage_two_run(tmp_path_factory, stage_two_flags):
+    """Four steps of SD·RL from `tiny_run`, with a user's reward."""
+    workdir = tmp_path_factory.mktemp("stage_two") / "run"
+    assert main([*stage_two_flags(workdir), "--json"]) == 0
     return workdir

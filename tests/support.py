@@ -98,6 +98,33 @@ TINY_RUN = TINY_MODEL | {
 }
 
 
+STAGE_TWO_CONFIG = """
+import os
+
+import diffusiongemma_jax as dg
+from diffusiongemma_jax.configs import sdrl
+
+@dg.register("reward", "digits")
+def digits(prompt, reply, record):
+    if record["prompt"] == os.environ.get("FAIL_ON"):
+        raise KeyError("oh no")
+    return sum(map(ord, reply)) % 3
+
+def get_config():
+    config = sdrl.get_config()
+    config.reward.weights.digits = 1.0
+    config.mesh.data = 1
+    config.data.task = "sudoku4"
+    config.sampler.max_steps = config.rollout.sampler.max_steps = 3
+    config.rollout.update(group_size=2, updates=2, save_every=1)
+    config.rollout.sampler.update(temperature_start=3.0, temperature_end=3.0, entropy_bound=100.0)
+    config.optimizer.learning_rate = 0.01
+    config.train.update(steps=4, batch_size=2, log_every=1, checkpoint_every=2, eval_examples=2)
+    return config
+"""
+RL = {"rl.kl_weight": 0.1, "rl.canvas_weight": 1, "rl.forward_penalty": 0.01, "train.average_decay": 0.5}
+
+
 def tiny_train_flags(workdir, changes=None):
     return ["train", "--config=sudoku4", f"--workdir={workdir}", *config_flags(TINY_RUN | (changes or {}))]
 

@@ -62,7 +62,7 @@ def test_imports_point_one_way():
         (["--config.model.max_context=50"], "model.max_context=50"),
         (["--config.train.microbatches=5"], "must divide"),
         (["--config.mesh.tensor=8"], "needs 8 devices"),
-        (["--config.mesh.tensor=3"], "2 would"),
+        (["--config.mesh.tensor=3"], "would fit: mesh.data=1 × mesh.tensor=2."),
         (["--config.mesh.data=3"], "train.batch_size"),
         (["--config.data.heldout_fraction=0.5"], "does not apply"),
         (["--config=sft"], "--config.data.path"),

@@ -13,7 +13,6 @@ import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax import Output, rewards
-from diffusiongemma_jax.cli.main import main
 from diffusiongemma_jax.core.config import apply_overrides, to_settings
 from diffusiongemma_jax.core.settings import Settings, TrainSettings
 from diffusiongemma_jax.data import prompts
@@ -26,51 +25,17 @@ from diffusiongemma_jax.training.experiment import build_experiment
 from diffusiongemma_jax.training.start import dataset_builder, open_init
 from diffusiongemma_jax.training.watch import Watch, group_metrics, reward_metrics
 from tests.checkpoints import GEMMA4_CONFIG, MOE_CONFIG, published_template, write_model
-from tests.support import assert_trees_close, config_flags, metrics_of, snapshot, tuning_flags
-
-CONFIG_FILE = """
-import os
-
-import diffusiongemma_jax as dg
-from diffusiongemma_jax.configs import sdrl
-
-@dg.register("reward", "digits")
-def digits(prompt, reply, record):
-    if record["prompt"] == os.environ.get("FAIL_ON"):
-        raise KeyError("oh no")
-    return sum(map(ord, reply)) % 3
-
-def get_config():
-    config = sdrl.get_config()
-    config.reward.weights.digits = 1.0
-    config.mesh.data = 1
-    config.data.task = "sudoku4"
-    config.sampler.max_steps = config.rollout.sampler.max_steps = 3
-    config.rollout.update(group_size=2, updates=2, save_every=1)
-    config.rollout.sampler.update(temperature_start=3.0, temperature_end=3.0, entropy_bound=100.0)
-    config.optimizer.learning_rate = 0.01
-    config.train.update(steps=4, batch_size=2, log_every=1, checkpoint_every=2, eval_examples=2)
-    return config
-"""
-RL = {"rl.kl_weight": 0.1, "rl.canvas_weight": 1, "rl.forward_penalty": 0.01, "train.average_decay": 0.5}
+from tests.support import RL, assert_trees_close, config_flags, metrics_of, snapshot, tuning_flags
 
 
-@pytest.fixture(scope="module")
-def flags(tmp_path_factory, tiny_run):
-    config = tmp_path_factory.mktemp("config") / "mine.py"
-    config.write_text(CONFIG_FILE)
-
-    def make(workdir, changes=RL):
-        return ["train", f"--config={config}", f"--workdir={workdir}", *config_flags({"init": tiny_run} | changes)]
-
-    return make
+@pytest.fixture
+def flags(stage_two_flags):
+    return stage_two_flags
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory, flags):
-    workdir = tmp_path_factory.mktemp("stage_two") / "run"
-    assert main([*flags(workdir), "--json"]) == 0
-    return workdir
+@pytest.fixture
+def trained(stage_two_run):
+    return stage_two_run
 
 
 def weights(src):

@@ -153,15 +153,6 @@ def test_damage_to_any_file_of_a_checkpoint_is_reported_or_harmless(tiny_run, ru
     assert refused >= 3
 
 
-@pytest.mark.parametrize("item", ["optimizer", "progress"])
-def test_resuming_from_a_damaged_checkpoint_touches_nothing_and_sampling_does_not_need_it(cli, run, item):
-    for path in filter(Path.is_file, (run / "checkpoints" / "6" / item).rglob("*")):
-        path.write_bytes(path.read_bytes()[:20])
-    before = snapshot(run)
-    cli.refuses(*tiny_train_flags(run, {"train.steps": 7}), saying="truncated or damaged")
-    assert snapshot(run) == before and dg.load(run).config.width == 16
-
-
 def test_missing_checkpoints_and_newer_formats_are_refused(cli, run):
     cli.refuses("sample", f"--checkpoint={run}@4", "--prompt=1", saying="has the steps 3, 6")
     cli.refuses("sample", f"--checkpoint={run}/nothing", "--prompt=1", saying="no checkpoint at")

@@ -1,5 +1,7 @@
 """Commands and their flags, on absl."""
 
+import logging
+import os
 import re
 import shlex
 import shutil
@@ -26,6 +28,7 @@ class Command:
     define: Callable[[flags.FlagValues], None]
     run: Callable[[flags.FlagValues, Overrides], None]
     required: Sequence[str]
+    on_a_mesh: bool = False  # so that a launcher may start it as several processes
 
     def help(self, name: str) -> str:
         values = self._flags()
@@ -64,6 +67,8 @@ class Command:
         for flag in self.required:
             if not values[flag].value:
                 raise UsageError(f"--{flag} is required, as in: {self.examples[0]}")
+        if "JAX_NUM_PROCESSES" in os.environ and self.on_a_mesh:
+            _join_processes()  # Before a user's file can touch JAX.
         for file in values.plugin:
             run_user_file(file)
         self.run(values, overrides)
@@ -78,6 +83,18 @@ class Command:
             "json", False, "Print only JSON on standard output, one object a line.", flag_values=values
         )
         return values
+
+
+def _join_processes() -> None:
+    from diffusiongemma_jax.parallel import processes
+
+    processes.join(patience=20)  # One that fails alone should not keep the others' devices for long.
+    # The collectives' libraries print there too, so results get a descriptor of their own.
+    results = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+    os.dup2(2, 1)
+    sys.stdout = results if processes.is_first() else open(os.devnull, "w", errors="replace")  # noqa: SIM115
+    if not processes.is_first():
+        logging.getLogger("diffusiongemma_jax").setLevel(logging.WARNING)
 
 
 def _split_overrides(arguments: list[str]) -> tuple[list[str], Overrides]:

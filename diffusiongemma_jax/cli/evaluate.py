@@ -84,4 +84,5 @@ COMMAND = Command(
     define=_define,
     run=_run,
     required=["checkpoint"],
+    on_a_mesh=True,
 )

@@ -53,7 +53,10 @@ def define(values: flags.FlagValues) -> None:
         "dtype", "auto", "float32, bfloat16, or auto (the default) for the faster here.", flag_values=values
     )
     for axis in _MESH_AXES:
-        flags.DEFINE_integer(f"mesh.{axis}", 1, f"Devices along the {axis} axis (default 1).", flag_values=values)
+        usual = "1; with several processes, the rest" if axis == "data" else "1"
+        flags.DEFINE_integer(
+            f"mesh.{axis}", None, f"Devices along the {axis} axis (default {usual}).", flag_values=values
+        )
 
 
 def load(source: "Source", values: flags.FlagValues, prompts: Sequence[Any]) -> tuple["LanguageModel", dict[str, Any]]:
@@ -68,4 +71,5 @@ def load(source: "Source", values: flags.FlagValues, prompts: Sequence[Any]) -> 
     encode_prompts(prompts, source.tokenizer, source.config, settings.max_new_tokens)
     options["seed"] = check("--seed", values.seed, int, at_least=0)
     options["batch_size"] = check("--batch_size", values.batch_size, int, at_least=1)
-    return from_source(source, values.dtype, {axis: getattr(values, f"mesh.{axis}") for axis in _MESH_AXES}), options
+    mesh = {axis: size for axis in _MESH_AXES if (size := getattr(values, f"mesh.{axis}")) is not None}
+    return from_source(source, values.dtype, mesh), options

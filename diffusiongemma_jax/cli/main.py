@@ -78,4 +78,4 @@ def _log_to_stderr() -> None:
     logger = logging.getLogger("diffusiongemma_jax")
     logger.handlers, logger.propagate = [_StderrHandler()], False
     logger.setLevel(logging.INFO)
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and Grain narrate their work there.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax and Grain narrate there, and repeat what they raise.

@@ -61,4 +61,5 @@ COMMAND = Command(
     define=_define,
     run=_run,
     required=["checkpoint"],
+    on_a_mesh=True,
 )

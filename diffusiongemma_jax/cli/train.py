@@ -44,4 +44,5 @@ COMMAND = Command(
     define=_define,
     run=_run,
     required=["config"],
+    on_a_mesh=True,
 )

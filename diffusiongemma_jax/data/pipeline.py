@@ -1,12 +1,14 @@
 """The Grain pipeline. The nth row is a function of the seed and n, so a count is all that resuming needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import grain
+import numpy as np
 
-from diffusiongemma_jax.data.batches import Batch, Row, collate
+from diffusiongemma_jax.data.batches import Batch, Layout, Row, collate
 from diffusiongemma_jax.data.datasets import Dataset
 from diffusiongemma_jax.data.prompts import Prompt, Prompts
+from diffusiongemma_jax.parallel import processes
 
 _ENDLESS = 2**48  # Grain's own "endless" length overflows in mixing and in batching.
 # One thread a few batches ahead: more would only compete with it for the interpreter.
@@ -14,19 +16,28 @@ _READING = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
 
 
 def batches(dataset: Dataset, batch_size: int, seed: int, skip: int = 0) -> Iterator[Batch]:
-    def to_batch(number: int, rows: Sequence[Row]) -> Batch:
-        # A run starts at its largest shape, so one that does not fit in memory fails at once.
-        return collate(rows, dataset.layout.fitted_to(rows) if skip or number else dataset.layout)
+    """Each process reads its own share of a batch. Tokens are small, so all then get the whole, whatever the mesh."""
+    own, stream = processes.share(batch_size), _rows(dataset, seed)[skip:]
+    sizes = processes.gather(np.array(len(own), np.int32))
+    is_real = np.arange(sizes.max()) < sizes[:, None]  # Uneven shares are padded with empty rows.
 
-    return iter(_lists(dataset, batch_size, seed, skip).map_with_index(to_batch).to_iter_dataset(_READING))
+    def read(number: int) -> list[Row]:
+        return [stream[number * batch_size + row] for row in own] + [()] * (is_real.shape[1] - len(own))
+
+    for number, rows in enumerate(grain.MapDataset.range(_ENDLESS).map(read).to_iter_dataset(_READING)):
+        # A run starts at its largest shape, so one that does not fit in memory fails at once.
+        layout = dataset.layout.fitted_to(rows) if skip or number else dataset.layout
+        layout = Layout(*max(processes.gather(np.array(layout, np.int32)).tolist()))
+        shares = processes.gather(collate(rows, layout))
+        yield Batch(*(array[is_real] for array in shares))._replace(index=np.arange(batch_size, dtype=np.int32))
 
 
 def prompt_batches(prompts: Prompts, batch_size: int, seed: int, skip: int = 0) -> Iterator[list[Prompt]]:
-    return iter(_lists(prompts, batch_size, seed, skip).to_iter_dataset(_READING))
+    """Whole in every process: any slot may take any prompt."""
+    return iter(_rows(prompts, seed)[skip:].batch(batch_size, batch_fn=list).to_iter_dataset(_READING))
 
 
-def _lists(data: Dataset | Prompts, size: int, seed: int, skip: int) -> grain.MapDataset:
-    """Endless lists, starting after `skip` rows. Each source is shuffled as a whole, and anew in each epoch."""
+def _rows(data: Dataset | Prompts, seed: int) -> grain.MapDataset:
+    """Endless. Each source is shuffled as a whole, and anew in each epoch."""
     streams = [grain.MapDataset.source(rows).shuffle(seed).repeat()[:_ENDLESS] for rows in data.sources]
-    mixed = grain.MapDataset.mix(streams, data.weights) if len(streams) > 1 else streams[0]
-    return mixed[skip:].batch(size, batch_fn=list)
+    return grain.MapDataset.mix(streams, data.weights) if len(streams) > 1 else streams[0]

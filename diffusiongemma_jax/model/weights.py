@@ -15,6 +15,7 @@ from jaxtyping import PRNGKeyArray
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.config import ModelConfig
 from diffusiongemma_jax.model.transformer import Params, Transformer
+from diffusiongemma_jax.parallel.mesh import Dimension
 
 
 def _is_labelled(node: Any) -> bool:
@@ -32,19 +33,26 @@ def _labelled_shapes(config: ModelConfig) -> Params:
     return jax.eval_shape(functools.partial(_labelled_params, Transformer(config)), jax.random.key(0))
 
 
+@functools.lru_cache(maxsize=16)
+def weight_dimensions(config: ModelConfig) -> tuple[Dimension, ...]:
+    return tuple(
+        Dimension(axis, size, f"the {axis} dimension of {path}")
+        for path, weight in flatten_dict(_labelled_shapes(config), sep="/").items()
+        for axis, size in zip(weight.names, weight.value.shape, strict=True)
+        if axis is not None
+    )
+
+
 def abstract_params(model: Transformer, dtype: DTypeLike = jnp.float32) -> Params:
     """Each weight's shape, type and sharding, with nothing allocated. Vectors are tiny and stay in float32."""
+    model.backend.check_divides(weight_dimensions(model.config))
 
-    def describe(path: jax.tree_util.KeyPath, weight: nn.Partitioned) -> jax.ShapeDtypeStruct:
+    def describe(weight: nn.Partitioned) -> jax.ShapeDtypeStruct:
         shape = weight.value.shape
-        for axis, size in zip(weight.names, shape, strict=True):
-            if axis is not None:
-                name = jax.tree_util.keystr(path, simple=True, separator="/")
-                model.backend.check_divides(axis, size, f"the {axis} dimension of {name}")
         sharding = model.backend.sharding(weight.names, shape)
         return jax.ShapeDtypeStruct(shape, dtype if len(shape) > 1 else jnp.float32, sharding=sharding)
 
-    return jax.tree.map_with_path(describe, _labelled_shapes(model.config), is_leaf=_is_labelled)
+    return jax.tree.map(describe, _labelled_shapes(model.config), is_leaf=_is_labelled)
 
 
 def init_params(model: Transformer, key: PRNGKeyArray) -> Params:

@@ -12,6 +12,7 @@ from diffusiongemma_jax.kernels.policy import Policy
 from diffusiongemma_jax.model import Block, Transformer
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.objectives.objective import Metrics, Totals
+from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.sampling.diffusion import Visit
 
 UNSCORED = -1  # an action or a target, at a position that has none
@@ -87,7 +88,7 @@ class SdRl:
 
 def with_old_log_probs(model: Transformer, params: Params, batch: Visited) -> Visited:
     """`params` made the rollouts. Their hidden states were kept, so only the head runs again."""
-    old = jax.device_get(_old_log_probs(model, params, batch._replace(tokens=None)))
+    old = processes.to_host(_old_log_probs(model, params, batch._replace(tokens=None)))
     return batch._replace(old_log_probs=old, visits=batch.visits._replace(hidden=None))  # type: ignore[arg-type]
 
 

@@ -1,12 +1,15 @@
 """The mesh, and the one table from logical axes to mesh axes."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from diffusiongemma_jax.core.errors import UsageError
@@ -22,6 +25,15 @@ RULES: dict[str, tuple[str, ...]] = {
     "hidden": ("tensor",),
     "experts": ("expert",),
 }
+_AXES = [field.name for field in dataclasses.fields(MeshSettings)]
+
+
+class Dimension(NamedTuple):
+    """Something that a mesh must cut evenly."""
+
+    axis: str  # a logical one
+    size: int
+    what: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +45,7 @@ class Backend:
 
     @classmethod
     def create(cls, settings: MeshSettings) -> "Backend":
-        """A mesh over the attached devices."""
+        """A mesh over the attached devices, of every process."""
         devices = jax.devices()
         sizes = dataclasses.asdict(settings)
         for axis in ("fsdp", "data"):
@@ -41,13 +53,16 @@ class Backend:
                 sizes[axis] = max(1, len(devices) // abs(math.prod(sizes.values())))
         needed = math.prod(sizes.values())
         if needed > len(devices):
-            shape = " × ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size > 1)
             raise UsageError(
-                f"{shape} needs {needed} devices, and JAX sees {len(devices)}. "
+                f"{_describe(sizes)} needs {needed} devices, and JAX sees {len(devices)}. "
                 f"Use a smaller mesh, or set JAX_NUM_CPU_DEVICES={needed} to simulate it."
             )
-        grid = np.array(devices[:needed]).reshape(tuple(sizes.values()))
-        return cls(devices[0].platform, Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes)))
+        if needed < len(devices) and jax.process_count() > 1:
+            raise UsageError(
+                f"{_describe(sizes)} uses {needed} of the {len(devices)} devices, and several processes must use all "
+                "of theirs. Give the rest to an axis, as with mesh.data=-1."
+            )
+        return cls(devices[0].platform, _arrange(devices[:needed], sizes))
 
     @property
     def is_sharded(self) -> bool:
@@ -79,8 +94,43 @@ class Backend:
             return function
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
-    def check_divides(self, axis: str, size: int, what: str) -> None:
-        if size % self.shards(axis):
-            keys = " × ".join(f"mesh.{name}" for name in RULES[axis])
-            fitting = max(n for n in range(1, self.shards(axis)) if size % n == 0)
-            raise UsageError(f"{keys} is {self.shards(axis)}, which does not divide {what} ({size}). {fitting} would.")
+    def check_divides(self, dimensions: Sequence[Dimension]) -> None:
+        """Refuses the mesh unless it cuts each of them evenly, and names the nearest one that does."""
+        for axis, size, what in dimensions:
+            if self.mesh is not None and size % self.shards(axis):
+                keys = " × ".join(f"mesh.{name}" for name in RULES[axis])
+                raise UsageError(
+                    f"{keys} is {self.shards(axis)}, which does not divide {what} ({size}). "
+                    f"This mesh would fit: {_describe(_nearest(dict(self.mesh.shape), dimensions))}."
+                )
+
+
+def dividing_meshes(devices: int, dimensions: Sequence[Dimension]) -> Iterator[dict[str, int]]:
+    """The sizes of every mesh of exactly `devices` that cuts all of `dimensions` evenly."""
+    distinct = {(axis, size) for axis, size, _ in dimensions}
+    divisors = [size for size in range(1, devices + 1) if devices % size == 0]
+    for sizes in itertools.product(divisors, repeat=len(_AXES) - 1):
+        mesh = dict(zip(_AXES, (devices // math.prod(sizes), *sizes), strict=True))
+        is_whole = math.prod(mesh.values()) == devices
+        if is_whole and not any(size % math.prod(mesh[name] for name in RULES[axis]) for axis, size in distinct):
+            yield mesh
+
+
+def _nearest(wanted: dict[str, int], dimensions: Sequence[Dimension]) -> dict[str, int]:
+    """On as many of its devices as can be used, and with the weights cut as nearly as possible as in `wanted`."""
+    counts = range(math.prod(wanted.values()), 0, -1)
+    meshes = next(filter(None, (list(dividing_meshes(count, dimensions)) for count in counts)))
+    return min(meshes, key=lambda mesh: sum(abs(math.log(mesh[axis] / wanted[axis])) for axis in _AXES[1:]))
+
+
+def _describe(sizes: dict[str, int]) -> str:
+    return " × ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size > 1 or axis == "data")
+
+
+def _arrange(devices: Sequence[Any], sizes: dict[str, int]) -> Mesh:
+    """The last axes talk the most. They get neighbours: one host's GPUs, or adjacent chips of a TPU's torus."""
+    grid = np.array(sorted(devices, key=lambda device: device.process_index)).reshape(tuple(sizes.values()))
+    if devices[0].platform == "tpu":
+        with contextlib.suppress(AssertionError, NotImplementedError, ValueError):  # as for a part of a slice
+            grid = mesh_utils.create_device_mesh(grid.shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))

@@ -95,6 +95,7 @@ def serve() -> None:
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    signal.signal(signal.SIGTERM, lambda number, frame: None)  # A scheduler signals the whole job, mid-step.
     try:
         files, functions = json.loads(requests.readline())
         for path, source, config_arguments in files:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from diffusiongemma_jax.core.errors import NonFiniteError
 from diffusiongemma_jax.model import Transformer
 from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK, Sampler, Until, prefill, run
 from diffusiongemma_jax.sampling.outputs import Output, Timing
 from diffusiongemma_jax.sampling.state import Requests, State, init
@@ -109,5 +109,5 @@ def read_outputs(state: State, decode: Callable[[list[int], bool], str]) -> Iter
 
 
 def _on_host(state: State) -> Any:
-    """A copy without the large arrays. A view would share memory that the next call to `run` reuses."""
-    return jax.tree.map(np.array, state.replace(cache=(), draft=state.draft and state.draft.replace(conditioning=None)))
+    """Without the large arrays."""
+    return processes.to_host(state.replace(cache=(), draft=state.draft and state.draft.replace(conditioning=None)))

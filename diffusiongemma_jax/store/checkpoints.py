@@ -1,7 +1,10 @@
 """Orbax checkpoints. Weights, averaged weights, optimiser and progress are separate items, so sampling reads one."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+import json
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,11 +74,39 @@ def read_item(run: Path, step: int, item: str, template: Any) -> Any:
         raise _damaged(run, step, item, error) from error
 
 
+def find_damage(run: Path, step: int, items: Iterable[str]) -> str:
+    """What is missing or cut short in a checkpoint, if anything. It is quick at any size."""
+    for item in ("progress", *items):
+        folder = item_folder(run, step, item)
+        try:
+            read_json_object(folder / "metadata") if item == "progress" else _check_whole(folder.resolve())
+        except Exception as error:
+            return f"The checkpoint {folder} is truncated or damaged ({brief(error.__cause__ or error, 80)})."
+    return ""
+
+
+def set_aside(run: Path, step: int) -> Path:
+    """Never deleted: what looks like damage may be a file system's passing fault."""
+    places = (run / "damaged" / (f"{step}-{copy}" if copy else str(step)) for copy in itertools.count())
+    place = next(place for place in places if not place.exists())
+    place.parent.mkdir(exist_ok=True)
+    return (run / "checkpoints" / str(step)).rename(place)
+
+
+def clear_unfinished(run: Path) -> list[str]:
+    """Deletes the saves that were cut short, and gives their steps. On a full disk, that makes room to go on."""
+    folders = sorted((run / "checkpoints").glob(f"*{ocp.path.step.TMP_DIR_SUFFIX}*"))
+    for folder in folders:
+        shutil.rmtree(folder)
+    return [folder.name.partition(".")[0] for folder in folders]
+
+
 def _check_whole(folder: Path) -> None:
     """Walks the item's index, to see that each file is as long as it says, without reading the arrays.
 
     Orbax would find out too, but in the middle of many reads, each of which then prints a traceback.
     """
+    json.loads((folder / "_METADATA").read_bytes())
     store = tensorstore.KvStore.open({"driver": "file", "path": f"{folder}/"}).result()
     nodes = [tensorstore.ocdbt.dump(store).result()["versions"][-1]["root"]["location"]]
     while nodes:
@@ -100,7 +131,7 @@ class CheckpointWriter:
 
     def __init__(self, run: Path, keep_last: int) -> None:
         self._keep_last, self._progress = keep_last, Progress()
-        options = ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True)
+        options = ocp.CheckpointManagerOptions(preservation_policy=self)
         self._manager = ocp.CheckpointManager((run / "checkpoints").resolve(), options=options)
 
     def save(self, progress: Progress, items: Mapping[str, Any]) -> None:
@@ -108,6 +139,11 @@ class CheckpointWriter:
         arrays = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
         arguments = ocp.args.Composite(progress=ocp.args.JsonSave(dataclasses.asdict(progress)), **arrays)
         self._manager.save(progress.step, args=arguments, force=True)
+
+    def check(self) -> None:
+        """Raises what a save in the background has raised, without waiting for one."""
+        if not self._manager.is_saving_in_progress():
+            self._manager.wait_until_finished()
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         """Orbax's `PreservationPolicy`."""

@@ -22,24 +22,20 @@ from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.origin import Origin
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer, Tokenizer
 from diffusiongemma_jax.model import ModelConfig
+from diffusiongemma_jax.parallel import processes
 
 FORMAT, FORMAT_VERSION = "diffusiongemma-jax-run", 1
 
+_PATHS = ("init", "data.path", "data.exclude", "data.sources", "data.cache", "base")
 # What may differ on resuming: it leaves the updates alone, or a fingerprint stands for it.
 _MAY_CHANGE = (
     *("mesh.", "train.microbatches", "train.remat", "train.steps", "train.tokens"),
     *("train.log_every", "train.eval_every", "train.checkpoint_every", "train.keep_"),
-    *("init", "data.path", "data.exclude", "data.sources", "data.cache", "base"),
-    *(
-        "rollout.slots",
-        "rollout.measure_kl",
-        "rollout.save_every",
-        "reward.on_error",
-        "reward.timeout",
-        "reward.workers",
-    ),
+    *("rollout.slots", "rollout.measure_kl", "rollout.save_every"),
+    *("reward.on_error", "reward.timeout", "reward.workers"),
+    *_PATHS,
 )
-_LOCK = ".lock"
+_LOCK, _UNFINISHED = ".lock", ".unfinished"
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
 
 log = logging.getLogger(__name__)
@@ -142,6 +138,7 @@ def begin(folder: Path, record: RunRecord, step: int, origin: Callable[[], Origi
     if step and (before := read_record(folder).settings.train.steps) != steps:
         log.info(f"train.steps grew from {before} to {steps}: warm-up and decay now stretch over {steps} steps.")
     _write_record(folder, record)
+    (folder / _UNFINISHED).touch()
     if step:
         return
     for name in ("tokenizer", "origin"):
@@ -150,6 +147,34 @@ def begin(folder: Path, record: RunRecord, step: int, origin: Callable[[], Origi
         record.tokenizer.save(folder / "tokenizer")
     if record.base is None and (found := origin()):
         found.copy(folder / "origin")
+
+
+def finish(folder: Path) -> None:
+    (folder / _UNFINISHED).unlink(missing_ok=True)
+
+
+def is_unfinished(folder: Path) -> bool:
+    """Its log may be whole even so: the last checkpoint comes after it."""
+    return (folder / _UNFINISHED).exists()
+
+
+def check_agreed(record: RunRecord) -> None:
+    """Hosts have their own copies of configs and data. If these differed, they would hang or learn nonsense."""
+    first, *others = processes.on_each(lambda: _identity(record))
+    for number, other in enumerate(others, 1):
+        if keys := [key for key in first | other if first.get(key) != other.get(key)]:
+            raise UsageError(f"Processes 0 and {number} differ in {', '.join(keys[:4])}. Give every host the same.")
+
+
+def check_shared(folder: Path) -> None:
+    """Once it has been claimed. Each process writes its own shards of a checkpoint there."""
+    if not folder.is_dir():
+        raise UsageError(f"Not every process can see {folder}. Put --workdir on a file system that all hosts share.")
+
+
+def _identity(record: RunRecord) -> dict[str, Any]:
+    settings = flatten(json.loads(json.dumps(dataclasses.asdict(record.settings))))
+    return {key: value for key, value in settings.items() if key not in _PATHS} | record.fingerprints
 
 
 def _check_belongs(folder: Path, record: RunRecord) -> None:

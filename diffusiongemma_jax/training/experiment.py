@@ -20,7 +20,8 @@ from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.model import Backend, ModelConfig, Transformer, init_params
 from diffusiongemma_jax.model.lora import init_adapters
 from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.model.weights import bytes_per_device, join
+from diffusiongemma_jax.model.weights import bytes_per_device, join, weight_dimensions
+from diffusiongemma_jax.parallel.mesh import Dimension
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
 from diffusiongemma_jax.sampling.options import apply_options, build_sampler
 from diffusiongemma_jax.store.run import Base, RunRecord
@@ -134,7 +135,8 @@ def _model(settings: Settings, config: ModelConfig) -> Transformer:
         rows, named = rows * settings.rollout.group_size, "train.batch_size × rollout.group_size"
     if rows % train.microbatches:
         raise UsageError(f"train.microbatches ({train.microbatches}) must divide {named} ({rows}).")
-    backend.check_divides("batch", rows // train.microbatches, f"{named} / train.microbatches")
+    microbatch = Dimension("batch", rows // train.microbatches, f"{named} / train.microbatches")
+    backend.check_divides([microbatch, *weight_dimensions(config)])
     return Transformer(config, backend, resolve_dtype(train.dtype, backend.platform), train.remat)
 
 

@@ -16,17 +16,19 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from diffusiongemma_jax.core.config import to_settings
-from diffusiongemma_jax.core.errors import NonFiniteError, UsageError
+from diffusiongemma_jax.core.errors import NonFiniteError
 from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.model.weights import count_values, join
+from diffusiongemma_jax.model.weights import join
+from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.parallel.runtime import cache_compilations
 from diffusiongemma_jax.rewards.calls import RewardError
-from diffusiongemma_jax.store import checkpoints, run
+from diffusiongemma_jax.store import run
 from diffusiongemma_jax.store.checkpoints import CheckpointWriter, Progress
+from diffusiongemma_jax.training import recovery
 from diffusiongemma_jax.training.experiment import Experiment, build_experiment
 from diffusiongemma_jax.training.step import TrainState
-from diffusiongemma_jax.training.writers import MetricWriter, ProgressBar, describe_heldout, read_metrics
+from diffusiongemma_jax.training.writers import ProgressBar, describe_heldout, open_writer, read_metrics
 
 log = logging.getLogger(__name__)
 
@@ -36,49 +38,27 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str
 
     Ctrl-C and SIGTERM save a checkpoint and then raise KeyboardInterrupt.
     """
+    processes.join()
     return run_experiment(build_experiment(to_settings(config)), user_path(workdir))
 
 
 def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
     cache_compilations()
-    steps = experiment.record.settings.train.steps
-    with run.claim(workdir, experiment.record):
-        saved = checkpoints.saved_steps(workdir)
-        if saved and saved[-1] >= steps:
-            key = "tokens" if experiment.record.settings.train.tokens else "steps"
+    record, steps = experiment.record, experiment.record.settings.train.steps
+    run.check_agreed(record)
+    with recovery.explaining_a_full_disk(workdir), contextlib.ExitStack() as claim:
+        processes.on_first(lambda: claim.enter_context(run.claim(workdir, record)))
+        step = processes.on_first(lambda: recovery.last_good_step(experiment, workdir))
+        if step >= steps:
+            key = "tokens" if record.settings.train.tokens else "steps"
             log.info(f"{workdir} has already finished its {steps} steps. Raise --config.train.{key} to go on.")
         else:
-            state, frozen, progress = _restore(experiment, workdir, saved[-1]) if saved else _start(experiment, workdir)
-            run.begin(workdir, experiment.record, progress.step, experiment.origin)
-            _train_from(experiment, workdir, state, frozen, progress)
-        return (read_metrics(workdir, steps) or [{"step": steps}])[-1]
-
-
-def _start(experiment: Experiment, workdir: Path) -> tuple[TrainState, Params, Progress]:
-    # A run that was killed before its first save starts again. One whose checkpoints were taken away must not.
-    steps, folder = experiment.record.settings.train.steps, workdir / "checkpoints"
-    logged = [row["step"] for row in read_metrics(workdir, steps)]
-    if logged and not any(folder.glob("*")) and (logged[-1] == steps or not folder.exists()):
-        raise UsageError(
-            f"{workdir} has a log up to step {logged[-1]}, but its checkpoints are missing. "
-            "Restore them, or choose another --workdir."
-        )
-    backend, (weights, frozen) = experiment.trainer.model.backend, experiment.starting_weights()
-    devices = backend.mesh.size if backend.mesh else 1
-    beside = f", beside {count_values(frozen):,} frozen," if frozen else ""
-    log.info(f"Training {count_values(weights):,} parameters{beside} on {devices} × {backend.platform}.")
-    return experiment.trainer.init(weights), frozen, Progress()
-
-
-def _restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainState, Params, Progress]:
-    templates, frozen = experiment.trainer.abstract_state._asdict(), experiment.trainer.abstract_frozen
-    items = {name: shapes and checkpoints.read_item(workdir, step, name, shapes) for name, shapes in templates.items()}
-    if experiment.source and experiment.record.base:
-        frozen = experiment.source.read_merged(frozen)
-    elif frozen:
-        frozen = checkpoints.read_item(workdir, step, "weights", frozen)
-    log.info(f"Resuming {workdir} from step {step}.")
-    return TrainState(**items), frozen, checkpoints.read_progress(workdir, step)
+            processes.on_each(lambda: run.check_shared(workdir))
+            beginning = recovery.restore(experiment, workdir, step) if step else recovery.start(experiment)
+            processes.on_first(lambda: run.begin(workdir, record, step, experiment.origin))
+            _train_from(experiment, workdir, *beginning)
+            processes.on_first(lambda: run.finish(workdir))
+        return processes.on_first(lambda: (read_metrics(workdir, steps) or [{"step": steps}])[-1])
 
 
 def _train_from(experiment: Experiment, workdir: Path, state: TrainState, frozen: Params, progress: Progress) -> None:
@@ -93,7 +73,7 @@ def _train_from(experiment: Experiment, workdir: Path, state: TrainState, frozen
         interrupted = stack.enter_context(_interruptions())
         stack.enter_context(contextlib.closing(stage))
         saver = stack.enter_context(contextlib.closing(CheckpointWriter(workdir, options.keep_last)))
-        writer = stack.enter_context(contextlib.closing(MetricWriter(workdir, progress.step)))
+        writer = stack.enter_context(contextlib.closing(open_writer(workdir, progress.step)))
         bar = stack.enter_context(contextlib.closing(ProgressBar(progress.step, options.steps)))
         last_saved = progress.step
 
@@ -132,6 +112,7 @@ def _train_from(experiment: Experiment, workdir: Path, state: TrainState, frozen
             return metrics
 
         def save() -> None:
+            writer.flush()  # A checkpoint must never outlast the log of its steps.
             trees = {"weights": state.weights, "averaged": state.averaged}
             items = {name: tuning.to_save(tree, frozen) for name, tree in trees.items() if tree}
             saver.save(progress, items | ({"optimizer": state.optimizer} if state.optimizer else {}))
@@ -155,7 +136,8 @@ def _train_from(experiment: Experiment, workdir: Path, state: TrainState, frozen
                     writer.save_replies(step, lesson.replies)
                 if options.keep_every and step % options.keep_every == 0:
                     progress = dataclasses.replace(progress, kept_steps=(*progress.kept_steps, step))
-                stopping = interrupted.is_set()
+                saver.check()
+                stopping = bool(processes.gather(np.array(interrupted.is_set())).any())  # A signal may reach only some.
                 saving = stopping or due(step, options.checkpoint_every) or due(step, options.keep_every)
                 unread = (step, losses, {"tokens": tokens, **lesson.metrics})
                 if not (saving or evaluates(step)):

@@ -18,6 +18,8 @@ from diffusiongemma_jax.model import Transformer
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.objectives.credit import Credit, Groups, pressure
 from diffusiongemma_jax.objectives.sdrl import SdRl, with_old_log_probs
+from diffusiongemma_jax.parallel import processes
+from diffusiongemma_jax.rewards.calls import RewardError
 from diffusiongemma_jax.rewards.scorer import Scorer, Scores
 from diffusiongemma_jax.sampling import Diffusion, Requests, init, prefill
 from diffusiongemma_jax.sampling.generation import bucket, read_outputs
@@ -63,7 +65,7 @@ class StageTwo:
         params = teacher()
         rollouts = self._roll_out(params, read, step, layout.prompt_tokens)
         outputs = list(read_outputs(rollouts.state, self.tokenizer.decode))
-        scores = self._scorer.score(read, [output.text for output in outputs])
+        scores = self._score(read, [output.text for output in outputs])
         loops = np.reshape([has_loop(output.tokens) for output in outputs], scores.total.shape)
         groups = Groups(outputs, scores.total if scores.by_name else None, loops, scores.counted)
 
@@ -88,7 +90,7 @@ class StageTwo:
         """One reply to each prompt, from the student's sampler."""
         prompts = self._prompts.heldout
         outputs = lm.generate([prompt.tokens for prompt in prompts], batch_size=self.rows_at_once)
-        scores = self._scorer.score(prompts, [output.text for output in outputs])
+        scores = self._score(prompts, [output.text for output in outputs])
         metrics = summarise(outputs, lm.config.canvas_length)
         metrics |= {
             key: value for key, value in reward_metrics(scores, 0).items() if key.startswith(("reward", "dropped"))
@@ -107,6 +109,18 @@ class StageTwo:
 
     def close(self) -> None:
         self._scorer.close()
+
+    def _score(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> Scores:
+        """Each process scores its share of the groups. All then have the same scores, even from a random reward."""
+        own, size = processes.share(len(prompts)), len(replies) // len(prompts)
+
+        def score() -> Any:
+            cases = prompts[own.start : own.stop], replies[own.start * size : own.stop * size]
+            return jax.tree.map(np.ndarray.tolist, self._scorer.score(*cases)) if own else None
+
+        totals, by_name, counted = zip(*filter(None, processes.on_each(score, RewardError)), strict=True)
+        each = {name: np.concatenate([part[name] for part in by_name]) for name in self._scorer.weights}
+        return Scores(np.concatenate(totals), each, np.concatenate(counted))
 
     def _layout(self, prompts: Sequence[Prompt], is_first: bool) -> Layout:
         """Prompts are padded to a power of two, or to the longest in the data if that is less."""
@@ -127,7 +141,7 @@ class StageTwo:
         state = init(model, jax.device_put(requests, model.backend.sharding()))
         state = prefill(model, params, self._sampler, state, min(width, PREFILL_CHUNK))
         sizes = {"group_size": options.group_size, "slots": self.rows_at_once, "kept": options.states * options.updates}
-        return jax.device_get(roll_out(model, params, self._sampler, state, settings.distill.lookahead, **sizes))
+        return processes.to_host(roll_out(model, params, self._sampler, state, settings.distill.lookahead, **sizes))
 
 
 def prompt_limit(builder: DatasetBuilder, max_new_tokens: int) -> int:

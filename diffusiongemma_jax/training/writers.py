@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -10,11 +11,14 @@ from typing import Any
 
 import rich.console
 import rich.progress
-from tensorboardX import SummaryWriter
+from tensorboardX import summary
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from diffusiongemma_jax.core.files import write_atomically
+from diffusiongemma_jax.parallel import processes
 
-_SECONDS_BETWEEN_LINES = 20
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FLUSHES = 20, 10
 _REPLIES_SHOWN, _CHARACTERS_ALOUD = 4, 200
 
 log = logging.getLogger(__name__)
@@ -47,12 +51,17 @@ class MetricWriter:
         path, self._rollouts = run / "metrics.jsonl", run / "rollouts"
         write_atomically(path, "".join(json.dumps(row) + "\n" for row in read_metrics(run, step)))
         self._lines = path.open("a", buffering=1, encoding="utf-8")
-        self._board = SummaryWriter(str(run.resolve() / "tensorboard"), purge_step=step + 1, flush_secs=10)
+        # SummaryWriter's thread would die of a full disk, and leave this one waiting on its queue for ever.
+        (board := run.resolve() / "tensorboard").mkdir(exist_ok=True)
+        self._board, self._flushed = EventsWriter(str(board / "events"), f".{os.getpid()}"), time.monotonic()
+        self._add_event(step + 1, session_log=SessionLog(status=SessionLog.START))  # hides the steps that run again
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         self._lines.write(json.dumps({"step": step, **metrics}) + "\n")
         for name, value in metrics.items():
-            self._board.add_scalar(name, value, step)
+            self._add_event(step, summary=summary.scalar(name, value))
+        if time.monotonic() - self._flushed > _SECONDS_BETWEEN_FLUSHES:
+            self.flush()
 
     def show_replies(self, step: int, replies: Sequence[Mapping[str, Any]], aloud: bool) -> None:
         """The first reply of a few groups."""
@@ -63,7 +72,7 @@ class MetricWriter:
         ]
         # TensorBoard reads Markdown, in which an indented line is only text.
         text = "\n\n".join(f"    {line}" for line in lines)
-        self._board.add_text("replies", text.encode(errors="replace").decode(), step)
+        self._add_event(step, summary=summary.text("replies", text.encode(errors="replace").decode()))
         if aloud:
             prompt, reply = (f"{shown[0][key]!r:.{_CHARACTERS_ALOUD}}" for key in ("prompt", "text"))
             reward = "" if shown[0]["reward"] is None else f", reward {shown[0]['reward']:g}"
@@ -73,9 +82,28 @@ class MetricWriter:
         self._rollouts.mkdir(exist_ok=True)
         write_atomically(self._rollouts / f"{step}.jsonl", "".join(json.dumps(reply) + "\n" for reply in replies))
 
+    def flush(self) -> None:
+        os.fsync(self._lines.fileno())
+        self._board.flush()
+        self._flushed = time.monotonic()
+
     def close(self) -> None:
         self._lines.close()
         self._board.close()
+
+    def _add_event(self, step: int, **content: Any) -> None:
+        self._board.write_event(Event(wall_time=time.time(), step=step, **content))
+
+
+class _NoWriter:
+    def _ignore(self, *arguments: Any, **keywords: Any) -> None:
+        """The first process has the same to say."""
+
+    write = show_replies = save_replies = flush = close = _ignore
+
+
+def open_writer(run: Path, step: int) -> MetricWriter | _NoWriter:
+    return MetricWriter(run, step) if processes.is_first() else _NoWriter()
 
 
 class ProgressBar:
@@ -88,7 +116,7 @@ class ProgressBar:
         self._task = self._bar.add_task("compiling", total=steps, completed=step)
         self._steps, self._last_line = steps, 0.0
         self._first: tuple[int, float] | None = None  # The pace is taken from here, after compilation.
-        self._on_terminal = console.is_terminal
+        self._on_terminal = console.is_terminal and processes.is_first()
         if self._on_terminal:
             self._bar.start()
 

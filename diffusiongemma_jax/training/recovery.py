@@ -1,0 +1,86 @@
+"""Where a run goes on from, whatever ended it, and what it says when the disk is full."""
+
+import contextlib
+import errno
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model.weights import count_values
+from diffusiongemma_jax.store import checkpoints, run
+from diffusiongemma_jax.store.checkpoints import Progress
+from diffusiongemma_jax.training.experiment import Experiment
+from diffusiongemma_jax.training.step import TrainState
+from diffusiongemma_jax.training.writers import read_metrics
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+log = logging.getLogger(__name__)
+
+
+def last_good_step(experiment: Experiment, workdir: Path) -> int:
+    """The newest whole checkpoint, or 0. Later ones are cleared away, but only once this is known to be whole."""
+    steps, saved = experiment.record.settings.train.steps, checkpoints.saved_steps(workdir)
+    logged = max((row["step"] for row in read_metrics(workdir, steps)), default=0)
+    if not saved:
+        _check_none_were_taken(workdir, logged, steps)
+    items = [name for name, shapes in experiment.trainer.abstract_state._asdict().items() if shapes]
+    damaged = {}
+    while saved and (damage := checkpoints.find_damage(workdir, saved[-1], items)):
+        damaged[saved.pop()] = damage
+    if damaged and not saved:
+        raise UsageError(f"{damaged[max(damaged)]} No other checkpoint is whole. Restore one, or use a new --workdir.")
+    for step, damage in damaged.items():
+        log.warning(f"{damage} It has been moved to {checkpoints.set_aside(workdir, step)}.")
+    for name in checkpoints.clear_unfinished(workdir):
+        log.warning(f"The checkpoint of step {name} was left half-written, and has been deleted.")
+    good = saved[-1] if saved else 0
+    if logged > good:
+        log.warning(f"The run had logged step {logged}. The steps after {good} were not saved, and will run again.")
+    return good
+
+
+def _check_none_were_taken(workdir: Path, logged: float, steps: int) -> None:
+    """A run that was killed before its first save starts again. One whose checkpoints were taken away must not."""
+    has_finished = logged == steps and not run.is_unfinished(workdir)
+    if logged and (has_finished or not (workdir / "checkpoints").exists()):
+        raise UsageError(
+            f"{workdir} has a log up to step {logged}, but its checkpoints are missing. "
+            "Restore them, or choose another --workdir."
+        )
+
+
+def start(experiment: Experiment) -> tuple[TrainState, Params, Progress]:
+    backend, (weights, frozen) = experiment.trainer.model.backend, experiment.starting_weights()
+    devices = backend.mesh.size if backend.mesh else 1
+    beside = f", beside {count_values(frozen):,} frozen," if frozen else ""
+    log.info(f"Training {count_values(weights):,} parameters{beside} on {devices} × {backend.platform}.")
+    return experiment.trainer.init(weights), frozen, Progress()
+
+
+def restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainState, Params, Progress]:
+    templates, frozen = experiment.trainer.abstract_state._asdict(), experiment.trainer.abstract_frozen
+    items = {name: shapes and checkpoints.read_item(workdir, step, name, shapes) for name, shapes in templates.items()}
+    if experiment.source and experiment.record.base:
+        frozen = experiment.source.read_merged(frozen)
+    elif frozen:
+        frozen = checkpoints.read_item(workdir, step, "weights", frozen)
+    log.info(f"Resuming {workdir} from step {step}.")
+    return TrainState(**items), frozen, checkpoints.read_progress(workdir, step)
+
+
+@contextlib.contextmanager
+def explaining_a_full_disk(workdir: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # TensorStore and safetensors have their own classes, and quote the system's words.
+        if not (causes := [words for words in map(os.strerror, _NO_ROOM) if words in str(error)]):
+            raise
+        saved = checkpoints.saved_steps(workdir)
+        kept = f"The checkpoint of step {saved[-1]} is kept" if saved else "No checkpoint had been saved"
+        raise OSError(
+            f"Cannot write to {workdir}: {causes[0]}. {kept}. Make room, and the same command goes on from there."
+        ) from error
