@@ -30,6 +30,7 @@ from diffusiongemma_jax import sampling
 from diffusiongemma_jax.core.settings import LoraSettings, MeshSettings
 from diffusiongemma_jax.data.batches import Example, Layout, collate
 from diffusiongemma_jax.hub.config import model_config
+from diffusiongemma_jax.hub.released import CONFIG_26B
 from diffusiongemma_jax.model import Backend, Block, Transformer, abstract_params
 from diffusiongemma_jax.model.lora import init_adapters
 from diffusiongemma_jax.model.transformer import Params
@@ -37,17 +38,6 @@ from diffusiongemma_jax.objectives import Sft
 from diffusiongemma_jax.training.step import Trainer
 from diffusiongemma_jax.training.tuning import Tuning
 
-RELEASED = {
-    "hidden_size": 2816,
-    "intermediate_size": 2112,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "num_global_key_value_heads": 2,
-    "sliding_window": 1024,
-    "num_experts": 128,
-    "top_k_experts": 8,
-    "moe_intermediate_size": 704,
-}
 CANVAS, PROMPT_TOKENS, STEPS, REPEATS, USUAL_EXPERTS = 256, 4096, 24, 5, 84
 # A kernel belongs to the first of these that is in the name of its operation.
 PARTS = {"/experts/": "experts", "/router/": "router", "/attention/": "attention", "/mlp/": "mlp", "/cond/": "head"}
@@ -164,8 +154,8 @@ def main() -> None:
         peak = round(jax.devices()[0].memory_stats()["peak_bytes_in_use"] / 1e9, 2)
         print(json.dumps({name: value, "peak_gigabytes_so_far": peak}), flush=True)
 
-    text = RELEASED | {"num_hidden_layers": arguments.layers}
-    config = model_config({"model_type": "diffusion_gemma", "text_config": text})
+    text = CONFIG_26B["text_config"] | {"num_hidden_layers": arguments.layers}
+    config = model_config(CONFIG_26B | {"text_config": text})
     model = Transformer(config, Backend.create(MeshSettings(data=1)), jnp.dtype("bfloat16"))
     params = jax.device_put(random_params(model), model.backend.sharding())
     report("setup", {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "layers": arguments.layers})

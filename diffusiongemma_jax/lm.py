@@ -20,8 +20,7 @@ from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.kernels.dot import dot
 from diffusiongemma_jax.model import Backend, Block, ModelConfig, Transformer, abstract_params
 from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.parallel import processes
-from diffusiongemma_jax.parallel.runtime import cache_compilations, resolve_dtype
+from diffusiongemma_jax.parallel.runtime import cache_compilations, resolve_dtype, start_jax
 from diffusiongemma_jax.sampling import Belief
 from diffusiongemma_jax.sampling.generation import Generator, bucket
 from diffusiongemma_jax.sampling.options import apply_options, build_sampler, refuse_idle_options
@@ -46,7 +45,7 @@ def load(
     `tensor` and `expert` axes, each 1 by default. A run that kept averaged weights gives those, unless told not to.
     `base` says where a LoRA run's base is now, if it has moved.
     """
-    processes.join()
+    start_jax()
     return from_source(open_source(src, averaged, base), dtype, mesh)
 
 

@@ -1,8 +1,8 @@
 import os
 
-# Before JAX starts: four simulated devices, and no LLVM optimisation, as compiling takes longer than running.
+# Before JAX starts: eight simulated devices, and no LLVM optimisation, as compiling takes longer than running.
 PLATFORM = os.environ["JAX_PLATFORMS"] = os.environ.get("DIFFUSIONGEMMA_TEST_PLATFORM", "cpu")
-os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if PLATFORM != "cpu":
     # The workers share one accelerator, a resumed run is compared bit for bit, and the references need full float32.
@@ -39,9 +39,9 @@ def on_an_accelerator():
     """Keeps the tests in float32, which their tolerances assume, and skips those that need more devices."""
     create = Backend.create
 
-    def create_or_skip(settings):
+    def create_or_skip(*arguments):
         try:
-            return create(settings)
+            return create(*arguments)
         except UsageError as error:
             pytest.skip(str(error))
 

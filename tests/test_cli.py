@@ -19,7 +19,7 @@ from diffusiongemma_jax.training.experiment import build_experiment
 
 ROOT = Path(__file__).parent.parent
 LAYERS = "core parallel kernels diffusion model sampling hub store lm tasks data rewards evaluation"
-LAYERS += " objectives training cli"
+LAYERS += " objectives training studies cli"
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -61,8 +61,8 @@ def test_imports_point_one_way():
         (["--config.model.vocab_size=12"], "at least 260"),
         (["--config.model.max_context=50"], "model.max_context=50"),
         (["--config.train.microbatches=5"], "must divide"),
-        (["--config.mesh.tensor=8"], "needs 8 devices"),
-        (["--config.mesh.tensor=3"], "would fit: mesh.data=1 × mesh.tensor=2."),
+        (["--config.mesh.tensor=16"], "needs 16 devices"),
+        (["--config.mesh.tensor=3"], "would fit: mesh.data=1 × mesh.tensor=4."),
         (["--config.mesh.data=3"], "train.batch_size"),
         (["--config.data.heldout_fraction=0.5"], "does not apply"),
         (["--config=sft"], "--config.data.path"),

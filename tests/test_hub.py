@@ -8,28 +8,14 @@ import pytest
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.hub.config import model_config
 from diffusiongemma_jax.hub.generation import sampler_settings, stop_tokens
+from diffusiongemma_jax.hub.released import CONFIG_26B
 from tests.checkpoints import CONFIG, END_OF_TURN, LLAMA_CONFIG, text_tensors, write_checkpoint
 
-# The dimensions of google/diffusiongemma-26B-A4B-it.
-RELEASED = {
-    "model_type": "diffusion_gemma",
-    "text_config": {
-        "hidden_size": 2816,
-        "intermediate_size": 2112,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "num_global_key_value_heads": 2,
-        "sliding_window": 1024,
-        "num_experts": 128,
-        "top_k_experts": 8,
-        "moe_intermediate_size": 704,
-    },
-}
 NORM = "model.decoder.norm.weight"
 
 
 def test_the_released_size():
-    sizes = {name: math.prod(shape) for name, shape in text_tensors(RELEASED).items()}
+    sizes = {name: math.prod(shape) for name, shape in text_tensors(CONFIG_26B).items()}
     assert sum(sizes.values()) == 25_250_986_812
     assert sum(size for name, size in sizes.items() if ".experts." in name) == 22_837_985_280
 

@@ -7,10 +7,11 @@ import sys
 from collections.abc import Sequence
 
 from diffusiongemma_jax import __version__
-from diffusiongemma_jax.cli import data, evaluate, export, sample, train
+from diffusiongemma_jax.cli import data, evaluate, export, plan, sample, train
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.cli.arguments import Command
 from diffusiongemma_jax.core.errors import NonFiniteError, UsageError, brief, unknown
+from diffusiongemma_jax.core.memory import claim_device_memory
 
 COMMANDS: dict[str, Command] = {
     "train": train.COMMAND,
@@ -18,11 +19,13 @@ COMMANDS: dict[str, Command] = {
     "eval": evaluate.COMMAND,
     "data": data.COMMAND,
     "export": export.COMMAND,
+    "plan": plan.COMMAND,
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     reuse_freed_memory()
+    claim_device_memory()
     _log_to_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the locale cannot show.

@@ -46,8 +46,18 @@ def routed_experts(
         return mixed.astype(x.dtype)
 
     in_specs = (tokens, tokens, tokens, ExpertWeights(*map(_specs, weights, (inward, inward, outward))))
+    if backend.shards("width") > 1 or weights.gate.weight.dtype != x.dtype:
+        weights = jax.tree.map(lambda weight: _not_before(x, weight), weights)
     weights = jax.tree.map(lambda weight: weight.astype(x.dtype), weights)
     return backend.on_each_shard(on_shard, in_specs, tokens)(x, chosen, shares, weights)
+
+
+def _not_before(x: Array, weight: Array) -> Array:
+    """`weight`, made to depend on `x`. Experts are then cast and gathered for each pass, and dropped after it.
+
+    XLA would otherwise do that once for all of a step's passes, or outside the sampler's loop, and hold every layer's.
+    """
+    return jax.lax.optimization_barrier((weight, jax.lax.stop_gradient(x)))[0]
 
 
 def _specs(matrix: Matrix, spec: PartitionSpec) -> Matrix:

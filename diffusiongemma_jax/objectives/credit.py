@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from diffusiongemma_jax.core.settings import Settings, SpeedSettings
+from diffusiongemma_jax.core.settings import RlSettings, Settings, SpeedSettings
 from diffusiongemma_jax.objectives.sdrl import UNSCORED, Visited
 from diffusiongemma_jax.sampling.diffusion import Visit
 from diffusiongemma_jax.sampling.outputs import Output
@@ -37,6 +37,11 @@ def advantages(shaped: np.ndarray, scale: bool) -> np.ndarray:
     size, shifted = shaped.shape[-1], shaped - shaped[..., :1]  # Equal rewards then give exactly 0.
     centred = (shifted - shifted.mean(-1, keepdims=True)) * size / max(size - 1, 1)
     return centred / (shaped.std(-1, keepdims=True) + 1e-6) if scale else centred
+
+
+def action_count(rl: RlSettings, group_size: int) -> int:
+    """At a position: the accepted sample, and each rival's finished token."""
+    return 1 + group_size * bool(rl.canvas_weight)
 
 
 @dataclass(frozen=True)
@@ -82,8 +87,8 @@ class Credit:
         return (~groups.loops & (groups.rewards is not None and groups.rewards > threshold)).ravel()
 
     def _actions(self, visits: Visit) -> tuple[np.ndarray, np.ndarray]:
-        rl, size = self.settings.rl, self.groups.loops.shape[1]
-        count = 1 + size * bool(rl.canvas_weight)
+        rl = self.settings.rl
+        count = action_count(rl, self.groups.loops.shape[1])
         actions = np.full((*visits.canvas.shape, count), UNSCORED, np.int32)
         weights = np.zeros((*visits.step.shape, count), np.float32)
         if self.settings.objective == "distill":

@@ -88,12 +88,12 @@ class SdRl:
 
 def with_old_log_probs(model: Transformer, params: Params, batch: Visited) -> Visited:
     """`params` made the rollouts. Their hidden states were kept, so only the head runs again."""
-    old = processes.to_host(_old_log_probs(model, params, batch._replace(tokens=None)))
+    old = processes.to_host(old_log_probs(model, params, batch._replace(tokens=None)))
     return batch._replace(old_log_probs=old, visits=batch.visits._replace(hidden=None))  # type: ignore[arg-type]
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _old_log_probs(model: Transformer, params: Params, batch: Visited) -> Array:
+def old_log_probs(model: Transformer, params: Params, batch: Visited) -> Array:
     hidden = model.backend.constrain(batch.visits.hidden, "batch")
     return _policy(model, params, batch, hidden.reshape(len(hidden), -1, hidden.shape[-1]), None).log_prob
 

@@ -44,9 +44,9 @@ class Backend:
     mesh: Mesh | None = None
 
     @classmethod
-    def create(cls, settings: MeshSettings) -> "Backend":
-        """A mesh over the attached devices, of every process."""
-        devices = jax.devices()
+    def create(cls, settings: MeshSettings, devices: Sequence[Any] | None = None) -> "Backend":
+        """A mesh over `devices`; by default the attached ones, of every process."""
+        devices = devices or jax.devices()
         sizes = dataclasses.asdict(settings)
         for axis in ("fsdp", "data"):
             if sizes[axis] == -1:
@@ -108,6 +108,8 @@ class Backend:
 def dividing_meshes(devices: int, dimensions: Sequence[Dimension]) -> Iterator[dict[str, int]]:
     """The sizes of every mesh of exactly `devices` that cuts all of `dimensions` evenly."""
     distinct = {(axis, size) for axis, size, _ in dimensions}
+    if not any(axis == "experts" for axis, _ in distinct):
+        distinct.add(("experts", 1))  # Devices along that axis would only repeat each other's work.
     divisors = [size for size in range(1, devices + 1) if devices % size == 0]
     for sizes in itertools.product(divisors, repeat=len(_AXES) - 1):
         mesh = dict(zip(_AXES, (devices // math.prod(sizes), *sizes), strict=True))

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
 
 from diffusiongemma_jax.core.files import cache_folder
+from diffusiongemma_jax.core.memory import claim_device_memory
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import DType
+from diffusiongemma_jax.parallel import processes
 
 AUTOMATIC_DTYPES = {"cpu": "float32"}  # On a CPU, bfloat16 is the slower.
 
@@ -18,6 +20,12 @@ def resolve_dtype(name: str, platform: str) -> jnp.dtype:
     if check("dtype", name, DType) == "auto":
         name = AUTOMATIC_DTYPES.get(platform, "bfloat16")
     return jnp.dtype(name)
+
+
+def start_jax() -> None:
+    """What must come before JAX first looks at its devices."""
+    claim_device_memory()
+    processes.join()
 
 
 def cache_compilations() -> None:

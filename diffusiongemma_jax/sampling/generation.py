@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from diffusiongemma_jax.core.errors import NonFiniteError
-from diffusiongemma_jax.model import Transformer
+from diffusiongemma_jax.model import ModelConfig, Transformer
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK, Sampler, Until, prefill, run
@@ -21,6 +21,10 @@ Prompt = Sequence[int]
 def bucket(size: int, least: int = 32) -> int:
     """The next power of two, so that a range of sizes shares one compiled program."""
     return max(least, 1 << (size - 1).bit_length())
+
+
+def capacity_for(config: ModelConfig, prompt_tokens: int, max_new_tokens: int) -> int:
+    return min(prompt_tokens + bucket(max_new_tokens, 64), config.max_context)
 
 
 class Frame(NamedTuple):
@@ -82,7 +86,7 @@ class Generator:
         return _Shape(rows + -rows % self.model.backend.shards("batch"), bucket(prompt_tokens))
 
     def _start(self, shape: _Shape, prompts: Sequence[Prompt], indices: Sequence[int]) -> State:
-        capacity = min(shape.prompt_tokens + bucket(self.max_new_tokens, 64), self.model.config.max_context)
+        capacity = capacity_for(self.model.config, shape.prompt_tokens, self.max_new_tokens)
         requests = Requests.of(
             prompts, self.max_new_tokens, seed=self.seed, indices=indices, rows=shape.rows, capacity=capacity
         )

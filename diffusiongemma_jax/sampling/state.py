@@ -136,9 +136,13 @@ def insert(model: Transformer, state: State, slot: Array | int, request: Request
 
 
 def on_mesh(model: Transformer, state: State) -> State:
-    """Shards rows, and the cache's heads too. Every program returns this layout, so none compiles for a second."""
-    keys_or_values = ("batch", None, "heads")
-    return jax.tree.map(lambda x: model.backend.constrain(x, *(keys_or_values if x.ndim == 4 else ("batch",))), state)
+    """Every program returns this layout, so none compiles for a second."""
+    return jax.tree.map(lambda x: model.backend.constrain(x, *layout_of(x)), state)
+
+
+def layout_of(leaf: Array | jax.ShapeDtypeStruct) -> tuple[str | None, ...]:
+    """A state's rows are sharded, and the heads of its keys and values too."""
+    return ("batch", None, "heads") if leaf.ndim == 4 else ("batch",)
 
 
 def where_rows(rows: Bool[Array, "batch"], chosen: _Tree, otherwise: _Tree) -> _Tree:

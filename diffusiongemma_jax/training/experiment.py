@@ -57,10 +57,8 @@ class Experiment(NamedTuple):
 
     def reference(self) -> Params | None:
         """What makes `init` of the frozen weights, if the run needs it. With LoRA they are `init` already."""
-        settings, rollout = self.record.settings, self.record.settings.rollout
-        if settings.objective == "sft" or not (
-            rollout.measure_kl or settings.rl.kl_weight or rollout.teacher == "frozen"
-        ):
+        settings = self.record.settings
+        if not needs_reference(settings):
             return None
         assert self.source is not None
         return {} if settings.lora.rank else self.source.read_merged(self.trainer.abstract_state.weights)
@@ -78,7 +76,7 @@ def build_experiment(settings: Settings) -> Experiment:
     pretrained = source if settings.init_weights else None
     builder = dataset_builder(settings, source)
     config, stop_tokens = builder.model, builder.tokenizer.stop_tokens
-    model = _model(settings, config)
+    model = training_model(settings, config, Backend.create(settings.mesh))
     tuning = Tuning(settings.lora, settings.train.freeze, converting=source is not None and not source.denoises)
     tuning.check(config)
     optimizer = with_default_rate(
@@ -128,16 +126,24 @@ def build_experiment(settings: Settings) -> Experiment:
     return Experiment(record, stage, trainer, rate, sampler, source)
 
 
-def _model(settings: Settings, config: ModelConfig) -> Transformer:
-    train, backend = settings.train, Backend.create(settings.mesh)
+def needs_reference(settings: Settings) -> bool:
+    uses = (settings.rollout.measure_kl, settings.rl.kl_weight, settings.rollout.teacher == "frozen")
+    return settings.objective != "sft" and any(uses)
+
+
+def microbatch(settings: Settings) -> Dimension:
+    train = settings.train
     rows, named = train.batch_size, "train.batch_size"
     if settings.objective != "sft":
         rows, named = rows * settings.rollout.group_size, "train.batch_size × rollout.group_size"
     if rows % train.microbatches:
         raise UsageError(f"train.microbatches ({train.microbatches}) must divide {named} ({rows}).")
-    microbatch = Dimension("batch", rows // train.microbatches, f"{named} / train.microbatches")
-    backend.check_divides([microbatch, *weight_dimensions(config)])
-    return Transformer(config, backend, resolve_dtype(train.dtype, backend.platform), train.remat)
+    return Dimension("batch", rows // train.microbatches, f"{named} / train.microbatches")
+
+
+def training_model(settings: Settings, config: ModelConfig, backend: Backend) -> Transformer:
+    backend.check_divides([microbatch(settings), *weight_dimensions(config)])
+    return Transformer(config, backend, resolve_dtype(settings.train.dtype, backend.platform), settings.train.remat)
 
 
 def _steps(train: TrainSettings, dataset: Dataset) -> int:

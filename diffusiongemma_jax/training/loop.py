@@ -21,7 +21,7 @@ from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import join
 from diffusiongemma_jax.parallel import processes
-from diffusiongemma_jax.parallel.runtime import cache_compilations
+from diffusiongemma_jax.parallel.runtime import cache_compilations, start_jax
 from diffusiongemma_jax.rewards.calls import RewardError
 from diffusiongemma_jax.store import run
 from diffusiongemma_jax.store.checkpoints import CheckpointWriter, Progress
@@ -38,7 +38,7 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str
 
     Ctrl-C and SIGTERM save a checkpoint and then raise KeyboardInterrupt.
     """
-    processes.join()
+    start_jax()
     return run_experiment(build_experiment(to_settings(config)), user_path(workdir))
 
 

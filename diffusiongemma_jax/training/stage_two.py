@@ -14,7 +14,7 @@ from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.data.pipeline import prompt_batches
 from diffusiongemma_jax.data.prompts import Prompt, build_prompts
 from diffusiongemma_jax.lm import LanguageModel
-from diffusiongemma_jax.model import Transformer
+from diffusiongemma_jax.model import Backend, Transformer
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.objectives.credit import Credit, Groups, pressure
 from diffusiongemma_jax.objectives.sdrl import SdRl, with_old_log_probs
@@ -50,10 +50,7 @@ class StageTwo:
         self._prompts = build_prompts(builder, self._most_tokens)
         self.fingerprint, self.problems = self._prompts.fingerprint, self._prompts.problems
         self.has_heldout = bool(self._prompts.heldout)
-        slots = min(
-            settings.rollout.slots or settings.train.batch_size, settings.train.batch_size * settings.rollout.group_size
-        )
-        self.rows_at_once = slots + -slots % model.backend.shards("batch")
+        self.rows_at_once = slots_for(settings, model.backend)
         self.objective = SdRl(settings.rl.clip, settings.rl.kl_weight)
         self._watch = Watch(settings)
 
@@ -142,6 +139,12 @@ class StageTwo:
         state = prefill(model, params, self._sampler, state, min(width, PREFILL_CHUNK))
         sizes = {"group_size": options.group_size, "slots": self.rows_at_once, "kept": options.states * options.updates}
         return processes.to_host(roll_out(model, params, self._sampler, state, settings.distill.lookahead, **sizes))
+
+
+def slots_for(settings: Settings, backend: Backend) -> int:
+    prompts = settings.train.batch_size
+    slots = min(settings.rollout.slots or prompts, prompts * settings.rollout.group_size)
+    return slots + -slots % backend.shards("batch")
 
 
 def prompt_limit(builder: DatasetBuilder, max_new_tokens: int) -> int:

@@ -27,17 +27,17 @@ def dataset_builder(settings: Settings, source: Source | None) -> DatasetBuilder
     tokenizer = source.tokenizer if source else ByteTokenizer()
     if tokenizer is None or not tokenizer.stop_tokens:
         raise UsageError(f"{settings.init} has no tokenizer or no EOS token, and training on text needs both.")
-    config = _model_config(settings.model, source)
+    config = model_for(settings.model, source.config if source else None)
     return DatasetBuilder(settings.data, tokenizer.for_training(), config, settings.train.eval_examples, settings.seed)
 
 
-def _model_config(given: dict[str, Any], source: Source | None) -> ModelConfig:
-    if source is None:
+def model_for(given: dict[str, Any], of_init: ModelConfig | None) -> ModelConfig:
+    if of_init is None:
         config = parse(ModelConfig, given, "model.")
         if config.vocab_size < ByteTokenizer.VOCAB_SIZE:
             raise UsageError(f"model.vocab_size must be at least {ByteTokenizer.VOCAB_SIZE} for a byte-level model.")
         return config
-    inherited = dataclasses.asdict(source.config)
+    inherited = dataclasses.asdict(of_init)
     flat = flatten(inherited)
     for key, value in flatten(given).items():
         value = tuple(value) if isinstance(value, list) else value

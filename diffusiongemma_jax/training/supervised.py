@@ -25,15 +25,19 @@ from diffusiongemma_jax.training.stage import Lesson
 NOISE_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 
+def sft_objective(settings: Settings) -> Sft:
+    noise = settings.noise
+    return Sft(
+        schedule=registry.build("schedule", noise.schedule, noise.schedule_args, "noise.schedule_args"),
+        times=registry.build("times", noise.times, noise.times_args, "noise.times_args"),
+        encoder_weight=settings.sft.encoder_weight,
+        self_conditioning_rate=settings.sft.self_conditioning_rate,
+    )
+
+
 class Supervised:
     def __init__(self, settings: Settings, builder: DatasetBuilder) -> None:
-        noise = settings.noise
-        self.objective = Sft(
-            schedule=registry.build("schedule", noise.schedule, noise.schedule_args, "noise.schedule_args"),
-            times=registry.build("times", noise.times, noise.times_args, "noise.times_args"),
-            encoder_weight=settings.sft.encoder_weight,
-            self_conditioning_rate=settings.sft.self_conditioning_rate,
-        )
+        self.objective = sft_objective(settings)
         self._settings, self.dataset = settings, builder.build()
         self.tokenizer, self.fingerprint = self.dataset.tokenizer, self.dataset.fingerprint
         self.task, self.problems = self.dataset.task, self.dataset.problems

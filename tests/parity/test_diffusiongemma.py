@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import diffusiongemma_jax as dg
+from diffusiongemma_jax.hub.released import CONFIG_26B
 from tests import reference
+from tests.checkpoints import text_tensors
 from tests.parity import oracle
 from tests.support import assert_trees_close, random_tokens
 
@@ -107,15 +109,12 @@ def test_many_files_in_bfloat16_load_straight_onto_a_mesh(tmp_path):
 
 
 def test_the_released_config_names_exactly_their_text_tensors():
-    from tests.checkpoints import text_tensors
-    from tests.test_hub import RELEASED
-
     with oracle.torch.device("meta"):
-        config = oracle.transformers.DiffusionGemmaConfig(text_config=dict(RELEASED["text_config"]), vision_config={})
+        config = oracle.transformers.DiffusionGemmaConfig(text_config=dict(CONFIG_26B["text_config"]), vision_config={})
         model = oracle.transformers.DiffusionGemmaForBlockDiffusion(config)
     expected = {
         name: tuple(tensor.shape)
         for name, tensor in model.state_dict().items()
         if name.startswith("model.decoder.") or ("language_model" in name and name.endswith("layer_scalar"))
     }
-    assert text_tensors(RELEASED) == text_tensors(json.loads(config.to_json_string())) == expected
+    assert text_tensors(CONFIG_26B) == text_tensors(json.loads(config.to_json_string())) == expected

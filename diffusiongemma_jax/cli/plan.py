@@ -1,0 +1,145 @@
+"""`diffusiongemma plan`."""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+
+from diffusiongemma_jax.cli import config_flags
+from diffusiongemma_jax.cli.arguments import Command, Overrides
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.files import user_path
+from diffusiongemma_jax.core.memory import USABLE
+from diffusiongemma_jax.core.schema import check
+from diffusiongemma_jax.core.settings import MeshSettings, Settings
+from diffusiongemma_jax.studies.hardware import KINDS, Hardware
+
+if TYPE_CHECKING:
+    from diffusiongemma_jax.studies.jobs import Job
+
+_SAMPLING = {"batch_size": 1, "prompt_tokens": 4096, "max_new_tokens": 1024}
+_LEAST_ROOM = 1.15  # for a step, over the resident arrays
+
+
+def _define(values: flags.FlagValues) -> None:
+    config_flags.define(values)
+    text = f"KIND:COUNT, where the kind is {' or '.join(KINDS)}. Choose a mesh with --config.mesh.AXIS, or let it."
+    flags.DEFINE_string("hardware", None, text, flag_values=values)
+    flags.DEFINE_enum("job", "train", ["train", "sample"], "What to compile (default train).", flag_values=values)
+    for name, usual in _SAMPLING.items():
+        flags.DEFINE_integer(name, None, f"For --job=sample (default {usual}).", flag_values=values)
+    flags.DEFINE_string("dtype", None, "For --job=sample: bfloat16 (the default) or float32.", flag_values=values)
+    flags.DEFINE_string("hlo", None, "A folder in which to save each program's optimised HLO.", flag_values=values)
+
+
+def _run(values: flags.FlagValues, overrides: Overrides) -> None:
+    # Before JAX loads: no attached device is taken, and libtpu does not ask a cloud's metadata server where it is.
+    os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+    settings, hardware = config_flags.settings(values, overrides), Hardware.parse(values.hardware)
+    for name in (*_SAMPLING, "dtype"):
+        if values.job == "train" and values[name].value is not None:
+            raise UsageError(f"--{name} applies only to --job=sample. Training takes its sizes from the config.")
+    if values.hlo:
+        user_path(values.hlo).mkdir(parents=True, exist_ok=True)
+
+    from diffusiongemma_jax.studies.plan import make_plan
+
+    flagged = any(key.partition(".")[0] == "mesh" for key, _ in overrides)
+    has_mesh = flagged or (values.job == "train" and settings.mesh != MeshSettings())
+    plan = make_plan(_job(values, settings, hardware, has_mesh), hardware.kind.device_bytes)
+    for name, program in plan.programs.items():
+        if values.hlo and program.text:
+            (user_path(values.hlo) / f"{name.replace(' ', '_')}.hlo").write_text(program.text)
+    summary = plan.summary()
+    prefix = "--config.mesh." if values.job == "train" else "--mesh."
+    summary["flags"] = [f"{prefix}{axis}={size}" for axis, size in summary["mesh"].items()]
+    summary["advice"] = [] if plan.fits else _advice(summary, settings, hardware, values.job)
+    print(json.dumps(summary) if values.json else _report(summary, hardware))
+
+
+def _job(values: flags.FlagValues, settings: Settings, hardware: Hardware, has_mesh: bool) -> "Job":
+    from diffusiongemma_jax.model.weights import weight_dimensions
+    from diffusiongemma_jax.parallel.mesh import Backend, Dimension
+    from diffusiongemma_jax.studies.jobs import Subject, sample_job, train_job
+    from diffusiongemma_jax.studies.plan import choose_mesh
+    from diffusiongemma_jax.training.experiment import microbatch
+
+    subject = Subject.of(settings)
+    if values.job == "train":
+        build, rows = functools.partial(train_job, subject, settings=settings), microbatch(settings)
+        last_resorts = ("tensor", "expert", "fsdp")  # The first two repeat a batch's work, or talk in every layer.
+    else:
+        count, prompt, reply = (
+            check(f"--{name}", usual if values[name].value is None else values[name].value, int, at_least=1)
+            for name, usual in _SAMPLING.items()
+        )
+        if prompt + reply > subject.config.max_context:
+            raise UsageError(
+                f"--prompt_tokens={prompt} and --max_new_tokens={reply} pass the model's context of "
+                f"{subject.config.max_context}. Lower them."
+            )
+        subject = subject._replace(sampler=dataclasses.replace(subject.sampler, max_new_tokens=reply))
+        build = functools.partial(sample_job, subject, rows=count, prompt_tokens=prompt, dtype=values.dtype or "auto")
+        rows, last_resorts = Dimension("batch", count, "--batch_size"), ("fsdp", "expert", "tensor")
+    devices = hardware.devices()
+    if has_mesh:
+        if (needed := math.prod(size for size in dataclasses.astuple(settings.mesh) if size > 0)) > len(devices):
+            raise UsageError(f"The mesh needs {needed} devices, and --hardware has {len(devices)}.")
+        return build(Backend.create(settings.mesh, devices))
+    dimensions = [rows, *weight_dimensions(subject.config)]
+    return build(choose_mesh(build, devices, hardware.kind.device_bytes, dimensions, last_resorts))
+
+
+def _advice(summary: dict[str, Any], settings: Settings, hardware: Hardware, job: str) -> list[str]:
+    """What would shrink the part that is too large."""
+    parts, mesh, train = summary["parts"], summary["mesh"], settings.train
+    resident = summary["bytes_per_device"] - parts["temporaries"] - parts["inputs and outputs"]
+    usable, cuts = USABLE * summary["device_bytes"], math.prod(mesh.values()) // mesh["data"]
+    wanted = max(hardware.count + 1, _LEAST_ROOM * resident * cuts / usable)
+    more = next((count for count in hardware.kind.counts if count >= wanted and count.bit_count() == 1), None)
+    is_training, is_sft = job == "train", settings.objective == "sft"
+    in_the_step = is_training and _LEAST_ROOM * resident <= usable
+    options = {
+        "Cut the weights over more devices: move mesh.data's to mesh.fsdp or mesh.tensor.": mesh["data"] > 1,
+        "Set train.remat=True.": in_the_step and not train.remat,
+        "Raise train.microbatches, or lower train.batch_size.": in_the_step,
+        "Lower data.max_prompt_tokens or data.max_canvases.": in_the_step and is_sft,
+        "Lower rollout.slots, rollout.states or sampler.max_new_tokens.": in_the_step and not is_sft,
+        "Train adapters, with lora.rank=16, or use optimizer.name=adafactor.": is_training and not settings.lora.rank,
+        "Do without the reference: rl.kl_weight=0 and rollout.measure_kl=False.": "reference" in parts,
+        "Lower --batch_size or --prompt_tokens.": not is_training and parts["weights"] < usable,
+        f"Try --hardware={hardware.name}:{more}.": more is not None,
+    }
+    return [advice for advice, applies in options.items() if applies]
+
+
+def _report(summary: dict[str, Any], hardware: Hardware) -> str:
+    lines = [f"{summary['job']}, on {hardware.count} × {hardware.name}", f"mesh: {' '.join(summary['flags'])}", ""]
+    sizes = summary["parts"] | {"in all": summary["bytes_per_device"], "usable": USABLE * summary["device_bytes"]}
+    lines += ["Memory on each device", *(f"  {part:20}{size / 1e9:8.2f} GB" for part, size in sizes.items()), ""]
+    if not summary["programs"]:
+        lines.append("Nothing was compiled, as these alone are too large.")
+    for name, program in summary["programs"].items():
+        lines.append(f"{name}: {program['temp_bytes'] / 1e9:.2f} GB of temporaries")
+        lines += [
+            f"  {one['count']} × {kind}, of up to {one['largest_bytes'] / 1e6:,.1f} MB"
+            for kind, one in program["collectives"].items()
+        ]
+    lines += [f"About {summary['flops_per_step']:.2e} FLOPs a step, over all devices.", ""]
+    return "\n".join([*lines, "It fits." if summary["fits"] else "It does not fit.", *summary["advice"]])
+
+
+COMMAND = Command(
+    summary="Compile for hardware that is not attached, and say whether the job fits.",
+    examples=[
+        "--config=gemma4_26b_sft --hardware=h100:8",
+        "--config=diffusiongemma_26b_sdrl --hardware=v6e:4 --job=sample --batch_size=8",
+    ],
+    define=_define,
+    run=_run,
+    required=["config", "hardware"],
+)

@@ -1,0 +1,1 @@
+"""Questions about a config that take more than one run of it, or none."""

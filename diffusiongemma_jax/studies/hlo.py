@@ -1,0 +1,28 @@
+"""Reads what a compiled program sends between devices, from XLA's text for it."""
+
+import math
+import re
+
+_COLLECTIVE = re.compile(
+    r"= (?P<result>[^=\n]*?(?:/\*index=\d+\*/[^=\n]*?)*) "
+    r"(?P<kind>all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
+)
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+
+
+def array_bytes(text: str) -> list[int]:
+    """Of each array whose type, such as `bf16[8,256]`, is in `text`."""
+    return [
+        math.prod(int(size) for size in shape.split(",") if size) * int(bits or 8) // 8
+        for bits, shape in _ARRAY.findall(text)
+    ]
+
+
+def collectives(text: str) -> dict[str, dict[str, int]]:
+    """For each kind, how often it is written, and the largest array in its results. One in a loop counts once."""
+    found: dict[str, dict[str, int]] = {}
+    for match in _COLLECTIVE.finditer(text):
+        entry = found.setdefault(match["kind"], {"count": 0, "largest_bytes": 0})
+        entry["count"] += 1
+        entry["largest_bytes"] = max(entry["largest_bytes"], *array_bytes(match["result"]))
+    return found

@@ -1,0 +1,224 @@
+"""A job's real programs, with shapes in place of weights and data, so that they can be compiled for any mesh."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from diffusiongemma_jax.core.settings import RolloutSettings, SamplerSettings, Settings
+from diffusiongemma_jax.data.batches import Example, Layout, collate
+from diffusiongemma_jax.data.datasets import DatasetBuilder
+from diffusiongemma_jax.hub import released
+from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
+from diffusiongemma_jax.hub.config import model_config
+from diffusiongemma_jax.model import Backend, ModelConfig, Transformer, abstract_params
+from diffusiongemma_jax.model.weights import join
+from diffusiongemma_jax.objectives.credit import action_count
+from diffusiongemma_jax.objectives.sdrl import SdRl, Visited, old_log_probs
+from diffusiongemma_jax.parallel.runtime import resolve_dtype
+from diffusiongemma_jax.sampling import Requests, State, init, prefill, run
+from diffusiongemma_jax.sampling.diffusion import Visit
+from diffusiongemma_jax.sampling.generation import bucket, capacity_for
+from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK
+from diffusiongemma_jax.sampling.options import apply_options, build_sampler
+from diffusiongemma_jax.sampling.rollouts import roll_out
+from diffusiongemma_jax.sampling.state import layout_of
+from diffusiongemma_jax.training.experiment import needs_reference, training_model
+from diffusiongemma_jax.training.optimizers import build_optimizer, learning_rate, with_default_rate
+from diffusiongemma_jax.training.stage_two import prompt_limit, slots_for
+from diffusiongemma_jax.training.start import model_for, open_init
+from diffusiongemma_jax.training.step import Trainer
+from diffusiongemma_jax.training.supervised import sft_objective
+from diffusiongemma_jax.training.tuning import Tuning
+
+_STOP_TOKENS = (1,)  # Which they are changes no shape.
+
+
+class Subject(NamedTuple):
+    """What a plan needs to know of `init`."""
+
+    config: ModelConfig
+    sampler: SamplerSettings
+    converting: bool
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Subject":
+        if (denoises := released.DENOISES.get(settings.init.partition("@")[0])) is not None:
+            inherited, sampler = model_config(released.CONFIG_26B), SamplerSettings()
+            inherited = (
+                inherited if denoises else dataclasses.replace(inherited, canvas_length=ModelConfig.canvas_length)
+            )
+        elif source := open_init(settings, weights=False):
+            inherited, sampler, denoises = source.config, source.sampler, source.denoises
+        else:
+            inherited, sampler, denoises = None, SamplerSettings(), True
+        sampler = sampler if denoises else dataclasses.replace(sampler, mode="diffusion")
+        return cls(model_for(settings.model, inherited), apply_options(sampler, settings.sampler), not denoises)
+
+
+class Program(NamedTuple):
+    function: Any  # a jitted one
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+class Job(NamedTuple):
+    model: Transformer
+    description: str
+    resident: dict[str, Any]  # the arrays that stay on the devices throughout, by part
+    programs: dict[str, Program]
+    passes: list["Passes"]  # those of one step
+
+
+class Passes(NamedTuple):
+    """Work of one shape. A backward pass counts as two, and rematerialisation as one more."""
+
+    tokens: int
+    context: int  # the tokens that each may attend to
+    layers: int  # times through them
+    head: int  # products with the embedding table
+
+
+def sample_job(subject: Subject, backend: Backend, rows: int, prompt_tokens: int, dtype: str) -> Job:
+    model, options = Transformer(subject.config, backend, resolve_dtype(dtype, backend.platform)), subject.sampler
+    params, sampler = abstract_params(model, model.dtype), build_sampler(options, _STOP_TOKENS)
+    rows += -rows % backend.shards("batch")
+    state = _state(model, rows, capacity_for(model.config, bucket(prompt_tokens), options.max_new_tokens))
+    chunk = min(bucket(prompt_tokens), PREFILL_CHUNK)
+    is_ar, length = options.mode == "ar", prompt_tokens + options.max_new_tokens
+    return Job(
+        model,
+        f"sampling {rows} × ({prompt_tokens:,} tokens in, {options.max_new_tokens:,} out)",
+        {"weights": params, "cache and canvases": state},
+        {
+            "prefill": Program(prefill, (model, params, sampler, state, chunk), {}),
+            "sampler loop": Program(run, (model, params, sampler, state, 0), {}),
+        },
+        [Passes(rows, length, 1, 1) if is_ar else Passes(rows * model.config.canvas_length, length, 1, 2)],
+    )
+
+
+def train_job(subject: Subject, backend: Backend, settings: Settings) -> Job:
+    """At the longest prompts and replies that the config allows."""
+    model = training_model(settings, subject.config, backend)
+    tuning = Tuning(settings.lora, settings.train.freeze, subject.converting)
+    tuning.check(subject.config)
+    options = with_default_rate(settings.optimizer, bool(settings.init), settings.lora.rank > 0)
+    optimizer, train = build_optimizer(options, learning_rate(options, settings.train.steps)), settings.train
+    is_sft = settings.objective == "sft"
+    objective: Any = sft_objective(settings) if is_sft else SdRl(settings.rl.clip, settings.rl.kl_weight)
+    trainer = Trainer(model, objective, optimizer, train.microbatches, train.average_decay, tuning)
+    state = trainer.abstract_state
+    reference = None if not needs_reference(settings) else {} if settings.lora.rank else state.weights
+    resident = {
+        "frozen weights": trainer.abstract_frozen,
+        "trained weights": state.weights,
+        "optimiser": state.optimizer,
+        # Copies, so that they count as arrays of their own.
+        "averaged weights": (averaged := _copy(state.averaged)),
+        "reference": (reference := _copy(reference)),
+    }
+
+    def update(batch: Any, totals: Any) -> Program:
+        inputs = (state._replace(averaged=averaged), trainer.abstract_frozen, reference, batch, totals, 0, 1)
+        return Program(trainer.update, inputs, {})
+
+    builder = DatasetBuilder(settings.data, ByteTokenizer(), subject.config, 0, settings.seed)
+    if is_sft:
+        return _sft_job(settings, builder, trainer, update)._replace(resident=resident)
+    return _stage_two_job(settings, builder, trainer, update, subject.sampler)._replace(resident=resident)
+
+
+def _sft_job(settings: Settings, builder: DatasetBuilder, trainer: Trainer, update: Callable[..., Program]) -> Job:
+    rows, sft, layout = settings.train.batch_size, settings.sft, _layout(settings, builder)
+    batch = collate([[Example([0], [0])]] * rows, layout)
+    trained, replies = 3 + settings.train.remat, rows * layout.canvases * layout.canvas_length
+    head = 4 * (1 + bool(sft.encoder_weight)) + 2 * bool(sft.self_conditioning_rate)
+    return Job(
+        trainer.model,
+        f"SFT on {rows} × ({layout.prompt_tokens:,} + {layout.tokens - layout.prompt_tokens:,} tokens)",
+        {},
+        {"update": update(batch, trainer.objective.totals(batch))},
+        [
+            Passes(rows * layout.tokens, layout.tokens, trained, 0),
+            Passes(replies, layout.tokens + replies // rows, trained + bool(sft.self_conditioning_rate), head),
+        ],
+    )
+
+
+def _layout(settings: Settings, builder: DatasetBuilder) -> Layout:
+    """A byte-level model's generated problems have a known size. Anything else may reach the limits."""
+    return builder.build().layout if settings.data.task and not (builder.sources or settings.init) else builder.limits
+
+
+def _stage_two_job(
+    settings: Settings,
+    builder: DatasetBuilder,
+    trainer: Trainer,
+    update: Callable[..., Program],
+    student: SamplerSettings,
+) -> Job:
+    model, options, prompts = trainer.model, settings.rollout, settings.train.batch_size
+    teacher = apply_options(student, RolloutSettings().sampler | options.sampler, "rollout.sampler.")
+    sampler, length = build_sampler(teacher, _STOP_TOKENS), model.config.canvas_length
+    width, rows = prompt_limit(builder, teacher.max_new_tokens), prompts * options.group_size
+    params = join(trainer.abstract_frozen, trainer.abstract_state.weights)
+    state = _state(model, prompts, width + teacher.max_new_tokens)
+    sizes = {"group_size": options.group_size, "slots": slots_for(settings, model.backend)}
+    rollouts = Program(roll_out, (model, params, sampler, state, 1), sizes | {"kept": options.states * options.updates})
+
+    context, states = width + (-(-teacher.max_new_tokens // length) - 1) * length, (rows, options.states)
+    actions, zeros = action_count(settings.rl, options.group_size), functools.partial(_zeros, np.float32)
+    batch = Visited(
+        tokens=_zeros(np.int32, rows, context),
+        starts=_zeros(np.int32, *states),
+        visits=jax.tree.map(lambda x: _zeros(x.dtype, *states, *x.shape[1:]), _one_visit(model)),
+        counted=zeros(rows),
+        actions=_zeros(np.int32, *states, length, actions),
+        advantages=zeros(*states, actions),
+        targets=_zeros(np.int32, *states, length, 2),
+        target_weights=zeros(*states, 2),
+        entropy_weight=zeros(rows),
+    )
+    learnt = batch._replace(visits=batch.visits._replace(hidden=None), old_log_probs=zeros(*states, length, actions))  # type: ignore[arg-type]
+    trained = (3 + settings.train.remat + bool(settings.rl.kl_weight)) * options.updates
+    return Job(
+        model,
+        f"stage two on {prompts} groups of {options.group_size} × ({width:,} + {teacher.max_new_tokens:,} tokens)",
+        {},
+        {
+            "prefill": Program(prefill, (model, params, sampler, state, min(width, PREFILL_CHUNK)), {}),
+            "rollouts": rollouts,
+            "old probabilities": Program(old_log_probs, (model, params, batch._replace(tokens=None)), {}),
+            "update": update(learnt, trainer.objective.totals(batch)),
+        },
+        [
+            Passes(rows * (context + length - width) * teacher.max_steps, context + length, 1, 2),
+            Passes(rows * context, context, trained, 0),
+            Passes(rows * options.states * length, context + length, trained, 5 * options.updates),
+        ],
+    )
+
+
+def _one_visit(model: Transformer) -> Visit:
+    return jax.eval_shape(lambda: Visit.idle(model, 1))
+
+
+def _zeros(dtype: Any, *shape: int) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def _copy(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), tree)
+
+
+def _state(model: Transformer, rows: int, capacity: int) -> State:
+    shapes = jax.eval_shape(lambda requests: init(model, requests), Requests.of([], 0, rows=rows, capacity=capacity))
+
+    def place(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=model.backend.sharding(layout_of(x), x.shape))
+
+    return jax.tree.map(place, shapes)

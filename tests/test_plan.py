@@ -1,0 +1,95 @@
+"""`plan`, with the simulated CPU devices standing in for absent hardware."""
+
+import json
+
+import jax
+import pytest
+
+import diffusiongemma_jax as dg
+from diffusiongemma_jax.core.config import apply_overrides, to_settings
+from diffusiongemma_jax.hub.config import model_config
+from diffusiongemma_jax.hub.released import CONFIG_26B
+from diffusiongemma_jax.studies import hlo
+from diffusiongemma_jax.studies.hardware import KINDS, Hardware
+from diffusiongemma_jax.studies.jobs import Passes, Subject, train_job
+from diffusiongemma_jax.studies.plan import flops
+from diffusiongemma_jax.training.experiment import build_experiment
+from tests.support import TINY_RUN, config_flags
+
+NO_MESH = config_flags({key: value for key, value in TINY_RUN.items() if key != "mesh.data"})
+
+
+@pytest.fixture
+def with_memory(monkeypatch):
+    monkeypatch.setattr(Hardware, "devices", lambda self: jax.devices()[: self.count])
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # so that the command's own setting is undone
+    return lambda size: monkeypatch.setitem(KINDS, "h100", KINDS["h100"]._replace(device_bytes=size))
+
+
+@pytest.mark.extended
+def test_a_plan_counts_what_a_real_run_holds_and_cuts_weights_only_as_it_must(cli, tiny_run, with_memory):
+    weights = json.loads((tiny_run / "config.json").read_text())["parameter_bytes_per_device"]
+    with_memory(10**9)
+    (plan,) = cli.json("plan", "--config=sudoku4", "--hardware=h100:4", *NO_MESH)
+    assert plan["fits"] and plan["flags"][:2] == ["--config.mesh.data=4", "--config.mesh.fsdp=1"]
+    assert plan["parts"]["trained weights"] == plan["parts"]["averaged weights"] == weights
+    assert 2 * weights <= plan["parts"]["optimiser"] < 2 * weights + 64  # AdamW's two moments, and its counters
+    assert plan["bytes_per_device"] > 4 * weights + plan["temp_bytes"] > 5 * weights
+    assert "all-reduce" in plan["programs"]["update"]["collectives"]
+
+    with_memory(weights)
+    (plan,) = cli.json("plan", "--config=sudoku4", "--hardware=h100:4", *NO_MESH)
+    assert not plan["fits"] and plan["mesh"]["fsdp"] == 4 and plan["advice"][-1] == "Try --hardware=h100:8."
+
+
+@pytest.mark.extended
+def test_the_planned_update_of_stage_two_takes_what_the_real_one_does(tiny_run):
+    config = dg.load_config("sudoku6_sdrl")
+    keys = {"init": tiny_run, "data.task": "sudoku4", "data.task_args": "{}", "mesh.data": 1, "train.batch_size": 2}
+    apply_overrides(config, [(key, str(value)) for key, value in (keys | {"data.max_prompt_tokens": 18}).items()])
+    experiment = build_experiment(settings := to_settings(config))
+    weights, _ = experiment.starting_weights()
+    real = experiment.stage.prepare(next(experiment.stage.stream(0)), 1, lambda: weights, True).batches[0]
+    planned = train_job(Subject.of(settings), experiment.trainer.model.backend, settings).programs["update"]
+    assert jax.tree.map(jax.typeof, planned.arguments[3:5]) == jax.tree.map(jax.typeof, real)
+
+
+@pytest.mark.extended
+def test_the_released_model_needs_no_download_and_its_weights_are_too_large_for_one_device(cli, with_memory):
+    code, out, _ = cli("plan", "--config=gemma4_26b_sft", "--hardware=h100:1")
+    assert code == 0 and "101.00 GB" in out and "Nothing was compiled" in out and "It does not fit." in out
+    assert "lora.rank" in out and "remat" not in out and "--hardware=h100:8" in out
+
+
+@pytest.mark.extended
+def test_flops_are_those_of_the_active_parameters():
+    """The model's name says that 4 billion are active; 3.8 of them are the text model's."""
+    assert flops(model_config(CONFIG_26B), [Passes(1, 1, 1, 1)]) == pytest.approx(2 * 3.82e9, rel=0.01)
+
+
+def test_collectives_are_read_from_a_programs_text():
+    text = """
+  %a.1 = (bf16[4,8]{1,0}, bf16[32,8]{1,0}) all-gather-start(%p), channel_id=1, dimensions={0}
+  %a.2 = bf16[32,8]{1,0} all-gather-done(%a.1), metadata={op_name="all-gather(x)"}
+  %r = (f32[], f32[], f32[], f32[], f32[], /*index=5*/f32[100]{0:T(128)}) all-reduce(%a, %b), to_apply=%add
+  ROOT %s = pred[3]{0} all-reduce(%c), to_apply=%or
+"""
+    assert hlo.collectives(text) == {
+        "all-gather": {"count": 1, "largest_bytes": 512},
+        "all-reduce": {"count": 2, "largest_bytes": 400},
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--hardware=h10:8"], "Did you mean 'h100'"),
+        (["--hardware=v6e:3"], "1, 4, 8, 16"),
+        (["--hardware=h100:1", "--batch_size=2"], "only to --job=sample"),
+        (["--hardware=h100:1", "--job=sample"], "pass the model's context of 512"),
+        (["--hardware=h100:2", "--config.mesh.tensor=4"], "--hardware has 2"),
+    ],
+    ids=str,
+)
+def test_a_mistake_is_refused(cli, with_memory, flags, message):
+    cli.refuses("plan", "--config=sudoku6", *flags, saying=message)
