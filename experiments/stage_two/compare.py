@@ -42,7 +42,7 @@ ARMS: dict[str, tuple[str, str, dict[str, Any]]] = {
         "sudoku6_distill",
         NO_REWARD | FROZEN_TEACHER | {"rollout.group_size": 1, "optimizer.learning_rate": 0.001},
     ),
-    "more_sft": ("Control: more SFT, on true solutions", "sudoku6_hard", {"train.steps": 1200}),
+    "more_sft": ("Control: more SFT, on true solutions", "sudoku6_hard", {"train.steps": 750}),
     "loose": ("Control: SFT with entropy bound 1.0", "", {}),
     "shuffled": ("Control: both, shuffled rewards", "sudoku6_sdrl", SHUFFLED),
 }
