@@ -21,7 +21,7 @@ def read(tmp_path, name, content, columns=PAIRS):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     path = str(tmp_path / name)
     records = read_file(path, columns, Notes()) if columns.needs_response else read_prompts(path, columns)
-    return [tuple(record[1:]) if isinstance(record, Record) else "".join(record.chunks) for record in records]
+    return [tuple(record[1:3]) if isinstance(record, Record) else "".join(record.chunks) for record in records]
 
 
 def saved(rng, header, rows):

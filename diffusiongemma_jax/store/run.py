@@ -168,7 +168,7 @@ def check_agreed(record: RunRecord) -> None:
 
 def check_shared(folder: Path) -> None:
     """Once it has been claimed. Each process writes its own shards of a checkpoint there."""
-    if not folder.is_dir():
+    if not (folder / _LOCK).exists():
         raise UsageError(f"Not every process can see {folder}. Put --workdir on a file system that all hosts share.")
 
 

@@ -33,6 +33,7 @@ def _h100(count: int) -> dict[str, Any]:
 def _v6e(count: int) -> dict[str, Any]:
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", f"v6e-{count}")
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+    os.environ.setdefault("TPU_WORKER_ID", "0")
     alone = {"chips_per_host_bounds": (1, 1, 1)} if count == 1 else {}
     return {"topology_name": f"v6e:{_V6E_SLICES[count]}", "platform": "tpu", **alone}
 

@@ -77,7 +77,8 @@ def explaining_a_full_disk(workdir: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # TensorStore and safetensors have their own classes, and quote the system's words.
-        if not (causes := [words for words in map(os.strerror, _NO_ROOM) if words in str(error)]):
+        causes = [words for words in map(os.strerror, _NO_ROOM) if words in str(error)]
+        if not causes or isinstance(error, UsageError):
             raise
         saved = checkpoints.saved_steps(workdir)
         kept = f"The checkpoint of step {saved[-1]} is kept" if saved else "No checkpoint had been saved"
