@@ -25,7 +25,7 @@ from diffusiongemma_jax.training.experiment import build_experiment
 from diffusiongemma_jax.training.start import dataset_builder, open_init
 from diffusiongemma_jax.training.watch import Watch, group_metrics, reward_metrics
 from tests.checkpoints import GEMMA4_CONFIG, MOE_CONFIG, published_template, write_model
-from tests.support import RL, assert_trees_close, config_flags, metrics_of, snapshot, tuning_flags
+from tests.support import RL, STAGE_TWO_CONFIG, assert_trees_close, config_flags, metrics_of, snapshot, tuning_flags
 
 
 @pytest.fixture
@@ -215,7 +215,7 @@ def test_an_autoregressive_model_must_be_converted_first(cli, flags, tmp_path):
 
 @pytest.mark.slow
 def test_the_source_of_a_reward_is_part_of_a_runs_identity(cli, flags, trained, tmp_path):
-    (edited := tmp_path / "mine.py").write_text(CONFIG_FILE.replace("% 3", "% 4"))
+    (edited := tmp_path / "mine.py").write_text(STAGE_TWO_CONFIG.replace("% 3", "% 4"))
     before, (command, _, *rest) = snapshot(trained), flags(trained)
     cli.refuses(command, f"--config={edited}", *rest, saying="the reward 'digits' has changed")
     assert snapshot(trained) == before
