@@ -135,9 +135,9 @@ def test_teachers(cli, flags, tmp_path):
     texts = {}
     for name, changes in (runs | {"still": {"optimizer.learning_rate": 0}}).items():
         (last,) = cli.json(*flags(tmp_path / name, keys | changes))
-        texts[name] = [[reply["tokens"] for reply in saved_rollouts(tmp_path / name, step)] for step in (1, 4)]
+        texts[name] = [[reply["tokens"] for reply in saved_rollouts(tmp_path / name, step)] for step in range(1, 5)]
         assert "reward" not in last and last["ahead_loss"] > 0 == last["best_loss"]
-    assert len({str(first) for first, _ in texts.values()}) == 1
+    assert len({str(first) for first, *_ in texts.values()}) == 1
     assert texts["frozen"] == texts["still"] and len({str(texts[name]) for name in runs}) == 3
 
 
@@ -170,7 +170,13 @@ def test_the_full_size_config_runs_on_a_small_checkpoint(cli, tmp_path):
     base = write_model(tmp_path / "base", config, template=published_template("diffusion_gemma"))
     (tmp_path / "a.csv").write_text("question,answer\n" + "".join(f"{n} + 1,{n + 1}\n" for n in range(40)))
     keys = {"init": base, "data.path": tmp_path / "a.csv", "train.steps": 2, "train.batch_size": 2}
-    keys |= {"train.microbatches": 2, "sampler.max_steps": 2, "rollout.sampler.max_steps": 2}
+    keys |= {
+        "mesh.data": 1,
+        "mesh.fsdp": 4,
+        "train.microbatches": 2,
+        "sampler.max_steps": 2,
+        "rollout.sampler.max_steps": 2,
+    }
     (last,) = cli.json(
         "train", "--config=diffusiongemma_26b_sdrl", f"--workdir={tmp_path / 'run'}", *config_flags(keys)
     )
