@@ -8,20 +8,20 @@ from absl import flags
 from diffusiongemma_jax.cli import config_flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.files import user_path
+from diffusiongemma_jax.core.files import run_path
 
 
 def _define(values: flags.FlagValues) -> None:
     config_flags.define(values)
-    text = "The run directory (default runs/NAME, after the config). The same command resumes it."
+    text = "The run directory, which may be at gs:// (default runs/NAME, after the config). The same command resumes."
     flags.DEFINE_string("workdir", None, text, flag_values=values)
 
 
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     settings = config_flags.settings(values, overrides)
-    if values.workdir is not None and (not values.workdir or "://" in values.workdir):
-        raise UsageError(f"--workdir must be a path on a mounted file system, not {values.workdir!r}.")
-    workdir = user_path(values.workdir or Path("runs") / Path(values.config.partition(".py:")[0]).stem)
+    if values.workdir == "":
+        raise UsageError("--workdir is empty. Give a path, or leave the flag out.")
+    workdir = run_path(values.workdir or Path("runs") / Path(values.config.partition(".py:")[0]).stem)
 
     from diffusiongemma_jax.cli.showcase import show_result
     from diffusiongemma_jax.training.experiment import build_experiment

@@ -4,10 +4,12 @@ import errno
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from diffusiongemma_jax.core import buckets
 from diffusiongemma_jax.core.errors import UsageError, brief
 
 _SAMPLE_BYTES = 1 << 16
@@ -16,7 +18,13 @@ _SAMPLES = 1024
 
 def user_path(text: str | os.PathLike[str]) -> Path:
     """Expands `~`, which a shell leaves alone in `--flag=~/x`. Unlike pathlib, it lets an unknown user pass."""
+    if re.match(r"[a-z][a-z0-9]+://", os.fspath(text)):
+        raise UsageError(f"{text} is a URL, and only a run directory may be one, at gs://. Use a path on a disk.")
     return Path(os.path.expanduser(text))
+
+
+def run_path(text: str | os.PathLike[str]) -> Path:
+    return buckets.bucket_path(text) if buckets.in_bucket(text) else user_path(text)
 
 
 def cache_folder(name: str) -> Path:
@@ -38,6 +46,9 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 def write_atomically(path: Path, text: str) -> None:
     """Leaves either the old contents or the new, whenever the process dies."""
+    if buckets.in_bucket(path):
+        path.write_bytes(text.encode())  # An object appears whole or not at all.
+        return
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("w", encoding="utf-8") as file:
         file.write(text)
@@ -50,10 +61,8 @@ def fingerprint_weights(paths: Iterable[Path]) -> str:
     """Hashes files whole up to 64 MiB, and larger ones at 1,024 evenly spaced places: checkpoints are 50 GB."""
     digest = hashlib.sha256()
     for path in sorted(paths):
-        size = path.stat().st_size
+        size = buckets.size_of(path)
         digest.update(size.to_bytes(8, "little"))
-        with path.open("rb") as file:
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
+        for span in buckets.read_spans(path, range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)), _SAMPLE_BYTES):
+            digest.update(span)
     return digest.hexdigest()

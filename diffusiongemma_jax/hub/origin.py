@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from diffusiongemma_jax.core.buckets import on_disk
 from diffusiongemma_jax.hub.names import is_other_modality
 from diffusiongemma_jax.hub.tensors import Stored, read_headers, write_tensors
 
@@ -18,7 +19,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def from_copy(cls, folder: Path) -> "Origin | None":
-        return cls(folder, read_headers([folder / _TENSORS])) if folder.exists() else None
+        return cls(local := on_disk(folder), read_headers([local / _TENSORS])) if folder.exists() else None
 
     @property
     def other_modalities(self) -> dict[str, Stored]:

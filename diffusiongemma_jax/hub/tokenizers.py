@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from diffusiongemma_jax.core.buckets import on_disk
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.hub.byte_tokenizer import Messages, as_messages, only_turn
 
@@ -71,7 +72,7 @@ class HubTokenizer:
         import transformers
 
         try:
-            return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            return transformers.AutoTokenizer.from_pretrained(on_disk(self.folder), trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises plain Exception.
             raise UsageError(f"Cannot load the tokenizer in {self.folder}: {brief(error)}. Fetch it again.") from error
 

@@ -1,9 +1,9 @@
 """Orbax checkpoints. Weights, averaged weights, optimiser and progress are separate items, so sampling reads one."""
 
 import dataclasses
+import functools
 import itertools
 import json
-import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import orbax.checkpoint as ocp
 import tensorstore
 
+from diffusiongemma_jax.core import buckets
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.files import read_json_object
 from diffusiongemma_jax.core.schema import parse
@@ -29,8 +30,15 @@ class Progress:
 
 
 def saved_steps(run: Path) -> list[int]:
-    """Orbax gives a folder its number only once it is whole."""
-    return sorted(int(entry.name) for entry in (run / "checkpoints").glob("*") if entry.name.isdecimal())
+    folders = (run / "checkpoints").glob("*")
+    return sorted(int(entry.name) for entry in folders if entry.name.isdecimal() and not _is_unfinished(entry))
+
+
+def _is_unfinished(folder: Path) -> bool:
+    """On a disk, Orbax gives a folder its number once it is whole. A bucket cannot rename, so there it adds a file."""
+    if buckets.in_bucket(folder):
+        return folder.name.isdecimal() and not (folder / "commit_success.txt").exists()
+    return ocp.path.step.TMP_DIR_SUFFIX in folder.name
 
 
 def choose_step(run: Path, selector: str | None) -> int:
@@ -61,7 +69,7 @@ def read_progress(run: Path, step: int) -> Progress:
 
 def read_item(run: Path, step: int, item: str, template: Any) -> Any:
     """Restores the arrays that `template` has, with its types and shardings, whichever mesh saved them."""
-    folder = item_folder(run, step, item).resolve()
+    folder = buckets.absolute(item_folder(run, step, item))
     try:
         _check_whole(folder)
         placement = ocp.checkpoint_utils.construct_restore_args(template)
@@ -79,7 +87,7 @@ def find_damage(run: Path, step: int, items: Iterable[str]) -> str:
     for item in ("progress", *items):
         folder = item_folder(run, step, item)
         try:
-            read_json_object(folder / "metadata") if item == "progress" else _check_whole(folder.resolve())
+            read_json_object(folder / "metadata") if item == "progress" else _check_whole(buckets.absolute(folder))
         except Exception as error:
             return f"The checkpoint {folder} is truncated or damaged ({brief(error.__cause__ or error, 80)})."
     return ""
@@ -89,15 +97,15 @@ def set_aside(run: Path, step: int) -> Path:
     """Never deleted: what looks like damage may be a file system's passing fault."""
     places = (run / "damaged" / (f"{step}-{copy}" if copy else str(step)) for copy in itertools.count())
     place = next(place for place in places if not place.exists())
-    place.parent.mkdir(exist_ok=True)
-    return (run / "checkpoints" / str(step)).rename(place)
+    buckets.move_tree(run / "checkpoints" / str(step), place)
+    return place
 
 
 def clear_unfinished(run: Path) -> list[str]:
     """Deletes the saves that were cut short, and gives their steps. On a full disk, that makes room to go on."""
-    folders = sorted((run / "checkpoints").glob(f"*{ocp.path.step.TMP_DIR_SUFFIX}*"))
+    folders = sorted(filter(_is_unfinished, (run / "checkpoints").glob("*")))
     for folder in folders:
-        shutil.rmtree(folder)
+        buckets.remove_tree(folder)
     return [folder.name.partition(".")[0] for folder in folders]
 
 
@@ -107,7 +115,8 @@ def _check_whole(folder: Path) -> None:
     Orbax would find out too, but in the middle of many reads, each of which then prints a traceback.
     """
     json.loads((folder / "_METADATA").read_bytes())
-    store = tensorstore.KvStore.open({"driver": "file", "path": f"{folder}/"}).result()
+    place: Any = f"{folder}/" if buckets.in_bucket(folder) else {"driver": "file", "path": f"{folder}/"}
+    store, size_of = tensorstore.KvStore.open(place).result(), functools.cache(buckets.size_of)
     nodes = [tensorstore.ocdbt.dump(store).result()["versions"][-1]["root"]["location"]]
     while nodes:
         for entry in tensorstore.ocdbt.dump(store, nodes.pop()).result()["entries"]:
@@ -115,7 +124,7 @@ def _check_whole(folder: Path) -> None:
                 nodes.append(entry["location"])
             elif "indirect_value" in entry:
                 _, base, name, offset, length = entry["indirect_value"].split(":")
-                if (folder / base / name).stat().st_size < int(offset) + int(length):
+                if size_of(folder / base / name) < int(offset) + int(length):
                     raise EOFError(f"{base}{name} is too short")
 
 
@@ -132,7 +141,7 @@ class CheckpointWriter:
     def __init__(self, run: Path, keep_last: int) -> None:
         self._keep_last, self._progress = keep_last, Progress()
         options = ocp.CheckpointManagerOptions(preservation_policy=self)
-        self._manager = ocp.CheckpointManager((run / "checkpoints").resolve(), options=options)
+        self._manager = ocp.CheckpointManager(buckets.absolute(run / "checkpoints"), options=options)
 
     def save(self, progress: Progress, items: Mapping[str, Any]) -> None:
         self._progress = progress

@@ -6,14 +6,12 @@ import importlib.metadata
 import json
 import logging
 import platform
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from diffusiongemma_jax import __version__
+from diffusiongemma_jax.core import buckets
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.files import read_json_object, write_atomically
 from diffusiongemma_jax.core.schema import flatten, parse
@@ -23,6 +21,7 @@ from diffusiongemma_jax.hub.origin import Origin
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer, Tokenizer
 from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.parallel import processes
+from diffusiongemma_jax.store import locks
 
 FORMAT, FORMAT_VERSION = "diffusiongemma-jax-run", 1
 
@@ -35,7 +34,7 @@ _MAY_CHANGE = (
     *("reward.on_error", "reward.timeout", "reward.workers"),
     *_PATHS,
 )
-_LOCK, _UNFINISHED = ".lock", ".unfinished"
+_UNFINISHED = ".unfinished"
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
 
 log = logging.getLogger(__name__)
@@ -114,22 +113,12 @@ def _write_record(folder: Path, record: RunRecord) -> None:
 
 
 @contextlib.contextmanager
-def claim(folder: Path, record: RunRecord) -> Iterator[None]:
-    """Holds `folder` for this run. Nothing is written to one that holds something else."""
+def claim(folder: Path, record: RunRecord) -> Iterator[Callable[[], None]]:
+    """Holds `folder` for this run, as `locks.hold` does. Nothing is written to one that holds something else."""
     _check_belongs(folder, record)
-    lock = filelock.FileLock(folder / _LOCK, timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise UsageError(f"Another process is training in {folder}. Stop it, or choose another --workdir.") from error
-    except OSError as error:
-        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another --workdir.") from error
-    try:
+    with locks.hold(folder) as check_held:
         _check_belongs(folder, record)  # Another process may have come and gone since the first look.
-        yield
-    finally:
-        lock.release()
+        yield check_held
 
 
 def begin(folder: Path, record: RunRecord, step: int, origin: Callable[[], Origin | None]) -> None:
@@ -142,11 +131,13 @@ def begin(folder: Path, record: RunRecord, step: int, origin: Callable[[], Origi
     if step:
         return
     for name in ("tokenizer", "origin"):
-        shutil.rmtree(folder / name, ignore_errors=True)
+        buckets.remove_tree(folder / name)
     if isinstance(record.tokenizer, HubTokenizer):
-        record.tokenizer.save(folder / "tokenizer")
+        with buckets.staged(folder / "tokenizer") as place:
+            record.tokenizer.save(place)
     if record.base is None and (found := origin()):
-        found.copy(folder / "origin")
+        with buckets.staged(folder / "origin") as place:
+            found.copy(place)
 
 
 def finish(folder: Path) -> None:
@@ -168,7 +159,7 @@ def check_agreed(record: RunRecord) -> None:
 
 def check_shared(folder: Path) -> None:
     """Once it has been claimed. Each process writes its own shards of a checkpoint there."""
-    if not (folder / _LOCK).exists():
+    if not (folder / locks.LOCK).exists():
         raise UsageError(f"Not every process can see {folder}. Put --workdir on a file system that all hosts share.")
 
 
@@ -186,7 +177,7 @@ def _check_belongs(folder: Path, record: RunRecord) -> None:
         return
     differences, log_file = _differences(read_record(folder), record), folder / "metrics.jsonl"
     # A run that died before its first step, as for want of memory, left nothing to protect.
-    if differences and (any(folder.glob("checkpoints/*")) or (log_file.exists() and log_file.stat().st_size)):
+    if differences and (any(folder.glob("checkpoints/*")) or (log_file.exists() and buckets.size_of(log_file))):
         listed = "; ".join(differences[:4]) + (f"; and {len(differences) - 4} more" if differences[4:] else "")
         raise UsageError(f"{folder} holds a different run: {listed}. Choose another --workdir, or undo the change.")
 

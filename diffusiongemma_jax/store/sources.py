@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from diffusiongemma_jax.core import buckets
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.files import fingerprint_weights, read_json_object, user_path
+from diffusiongemma_jax.core.files import fingerprint_weights, read_json_object, run_path
 from diffusiongemma_jax.core.schema import flatten, parse
 from diffusiongemma_jax.core.settings import DataSettings, SamplerSettings
 from diffusiongemma_jax.hub.download import download
@@ -63,7 +64,7 @@ def open_source(
 
 
 def _open(name: str, averaged: bool, base: str, weights: bool) -> Source:
-    folder, selector = user_path(name), None
+    folder, selector = run_path(name), None
     if not folder.exists() and "@" in folder.name:
         stem, _, selector = folder.name.rpartition("@")
         folder = folder.with_name(stem) if stem else folder.parent
@@ -75,10 +76,12 @@ def _open(name: str, averaged: bool, base: str, weights: bool) -> Source:
         raise UsageError(
             f"There is no checkpoint at {name!r}. Give a run directory, a Hugging Face folder or a hub id."
         )
-    if not (folder / "config.json").is_file():
+    if not (folder / "config.json").exists():
         raise UsageError(f"{folder} has no config.json. Give the run directory or Hugging Face folder that holds one.")
     if run.is_run(read_json_object(folder / "config.json")):
         return _open_run(folder, selector, averaged, base)
+    if buckets.in_bucket(folder):
+        raise UsageError(f"{folder} is a Hugging Face folder, and only runs are read from a bucket. Copy it to a disk.")
     if selector is not None:
         raise UsageError(f"{folder} is a Hugging Face folder, which has no steps. Leave out @{selector}.")
     source = _from_folder(Folder(folder, lambda: folder), str(folder.resolve()), "")
@@ -108,9 +111,9 @@ def _open_run(folder: Path, selector: str | None, averaged: bool, base: str) -> 
 
     record, step = run.read_record(folder), checkpoints.choose_step(folder, selector)
     item = "averaged" if averaged and record.settings.train.average_decay else "weights"
-    files = [path for path in checkpoints.item_folder(folder, step, item).rglob("[!.]*") if path.is_file()]
+    files = [path for path in buckets.file_sizes(checkpoints.item_folder(folder, step, item)) if path.name[0] != "."]
     source = Source(
-        id=str(folder.resolve()),
+        id=str(buckets.absolute(folder)),
         revision=str(step),
         config=parse(ModelConfig, record.settings.model, "model."),
         tokenizer=record.tokenizer,

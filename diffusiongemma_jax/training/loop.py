@@ -7,7 +7,7 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 
 from diffusiongemma_jax.core.config import to_settings
 from diffusiongemma_jax.core.errors import NonFiniteError
-from diffusiongemma_jax.core.files import user_path
+from diffusiongemma_jax.core.files import run_path
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import join
 from diffusiongemma_jax.parallel import processes
@@ -39,7 +39,7 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str
     Ctrl-C and SIGTERM save a checkpoint and then raise KeyboardInterrupt.
     """
     start_jax()
-    return run_experiment(build_experiment(to_settings(config)), user_path(workdir))
+    return run_experiment(build_experiment(to_settings(config)), run_path(workdir))
 
 
 def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
@@ -47,7 +47,8 @@ def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
     record, steps = experiment.record, experiment.record.settings.train.steps
     run.check_agreed(record)
     with recovery.explaining_a_full_disk(workdir), contextlib.ExitStack() as claim:
-        processes.on_first(lambda: claim.enter_context(run.claim(workdir, record)))
+        checks: list[Callable[[], None]] = []  # Only the first process holds the workdir.
+        processes.on_first(lambda: checks.append(claim.enter_context(run.claim(workdir, record))))
         step = processes.on_first(lambda: recovery.last_good_step(experiment, workdir))
         if step >= steps:
             key = "tokens" if record.settings.train.tokens else "steps"
@@ -56,12 +57,19 @@ def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
             processes.on_each(lambda: run.check_shared(workdir))
             beginning = recovery.restore(experiment, workdir, step) if step else recovery.start(experiment)
             processes.on_first(lambda: run.begin(workdir, record, step, experiment.origin))
-            _train_from(experiment, workdir, *beginning)
+            _train_from(experiment, workdir, checks[0] if checks else lambda: None, *beginning)
             processes.on_first(lambda: run.finish(workdir))
         return processes.on_first(lambda: (read_metrics(workdir, steps) or [{"step": steps}])[-1])
 
 
-def _train_from(experiment: Experiment, workdir: Path, state: TrainState, frozen: Params, progress: Progress) -> None:
+def _train_from(
+    experiment: Experiment,
+    workdir: Path,
+    check_held: Callable[[], None],
+    state: TrainState,
+    frozen: Params,
+    progress: Progress,
+) -> None:
     settings, stage, trainer = experiment.record.settings, experiment.stage, experiment.trainer
     options, tuning, updates, reference = (
         settings.train,
@@ -73,7 +81,7 @@ def _train_from(experiment: Experiment, workdir: Path, state: TrainState, frozen
         interrupted = stack.enter_context(_interruptions())
         stack.enter_context(contextlib.closing(stage))
         saver = stack.enter_context(contextlib.closing(CheckpointWriter(workdir, options.keep_last)))
-        writer = stack.enter_context(contextlib.closing(open_writer(workdir, progress.step)))
+        writer = stack.enter_context(contextlib.closing(open_writer(workdir, progress.step, check_held)))
         bar = stack.enter_context(contextlib.closing(ProgressBar(progress.step, options.steps)))
         last_saved = progress.step
 

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,11 @@ from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
+from diffusiongemma_jax.core import buckets
 from diffusiongemma_jax.core.files import write_atomically
 from diffusiongemma_jax.parallel import processes
 
-_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FLUSHES = 20, 10
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FLUSHES, _SECONDS_BETWEEN_UPLOADS = 20, 10, 60
 _REPLIES_SHOWN, _CHARACTERS_ALOUD = 4, 200
 
 log = logging.getLogger(__name__)
@@ -45,14 +46,20 @@ def describe_heldout(metrics: Mapping[str, float]) -> str:
 
 
 class MetricWriter:
-    """Appends after `step`. Later lines go, because the steps since the last checkpoint are about to run again."""
+    """Appends after `step`. Later lines go, because the steps since the last checkpoint are about to run again.
 
-    def __init__(self, run: Path, step: int) -> None:
-        path, self._rollouts = run / "metrics.jsonl", run / "rollouts"
+    A bucket's objects cannot be appended to, so there the logs grow on a disk, and each flush uploads them.
+    """
+
+    def __init__(self, run: Path, step: int, check_held: Callable[[], None]) -> None:
+        self._run, self._check_held = run, check_held
+        self._local = buckets.scratch_folder() if buckets.in_bucket(run) else run
+        self._patience = _SECONDS_BETWEEN_UPLOADS if buckets.in_bucket(run) else _SECONDS_BETWEEN_FLUSHES
+        path, self._rollouts = self._local / "metrics.jsonl", run / "rollouts"
         write_atomically(path, "".join(json.dumps(row) + "\n" for row in read_metrics(run, step)))
         self._lines = path.open("a", buffering=1, encoding="utf-8")
         # SummaryWriter's thread would die of a full disk, and leave this one waiting on its queue for ever.
-        (board := run.resolve() / "tensorboard").mkdir(exist_ok=True)
+        (board := self._local.resolve() / "tensorboard").mkdir(exist_ok=True)
         self._board, self._flushed = EventsWriter(str(board / "events"), f".{os.getpid()}"), time.monotonic()
         self._add_event(step + 1, session_log=SessionLog(status=SessionLog.START))  # hides the steps that run again
 
@@ -60,7 +67,7 @@ class MetricWriter:
         self._lines.write(json.dumps({"step": step, **metrics}) + "\n")
         for name, value in metrics.items():
             self._add_event(step, summary=summary.scalar(name, value))
-        if time.monotonic() - self._flushed > _SECONDS_BETWEEN_FLUSHES:
+        if time.monotonic() - self._flushed > self._patience:
             self.flush()
 
     def show_replies(self, step: int, replies: Sequence[Mapping[str, Any]], aloud: bool) -> None:
@@ -79,17 +86,25 @@ class MetricWriter:
             log.info(f"step {step}: {prompt} → {reply} ({shown[0]['forwards']} forwards{reward})")
 
     def save_replies(self, step: int, replies: Sequence[Mapping[str, Any]]) -> None:
-        self._rollouts.mkdir(exist_ok=True)
+        self._check_held()
+        buckets.make_folder(self._rollouts)
         write_atomically(self._rollouts / f"{step}.jsonl", "".join(json.dumps(reply) + "\n" for reply in replies))
 
     def flush(self) -> None:
         os.fsync(self._lines.fileno())
         self._board.flush()
+        self._publish()
         self._flushed = time.monotonic()
 
     def close(self) -> None:
         self._lines.close()
         self._board.close()
+        self._publish()
+
+    def _publish(self) -> None:
+        if self._local != self._run:
+            self._check_held()
+            buckets.upload(self._local, self._run)
 
     def _add_event(self, step: int, **content: Any) -> None:
         self._board.write_event(Event(wall_time=time.time(), step=step, **content))
@@ -102,8 +117,8 @@ class _NoWriter:
     write = show_replies = save_replies = flush = close = _ignore
 
 
-def open_writer(run: Path, step: int) -> MetricWriter | _NoWriter:
-    return MetricWriter(run, step) if processes.is_first() else _NoWriter()
+def open_writer(run: Path, step: int, check_held: Callable[[], None]) -> MetricWriter | _NoWriter:
+    return MetricWriter(run, step, check_held) if processes.is_first() else _NoWriter()
 
 
 class ProgressBar:

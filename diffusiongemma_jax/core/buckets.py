@@ -1,0 +1,123 @@
+"""Run directories in Google Cloud Storage: what differs from a disk. Each function here takes a path of either kind.
+
+A bucket's path is an `epath.Path`, as in Orbax. It lists, reads and writes like pathlib's.
+"""
+
+import atexit
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from diffusiongemma_jax.core.errors import UsageError, brief
+
+_SCHEME = "gs://"
+
+
+def in_bucket(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).startswith(_SCHEME)
+
+
+def bucket_path(url: str | os.PathLike[str]) -> Path:
+    """Refuses a bucket that is missing or closed to this user. None is ever created."""
+    from etils import epath
+
+    bucket, _, folder = os.fspath(url).removeprefix(_SCHEME).partition("/")
+    if not bucket or not folder.strip("/") or set(folder) & set("*?[#"):
+        raise UsageError(f"{url} must be written as gs://BUCKET/FOLDER, with none of * ? [ # in it.")
+    try:
+        _client().call("GET", "b/{}/o", bucket, maxResults=1)
+    except Exception as error:  # gcsfs has classes of its own, and passes on those of aiohttp and google.auth.
+        why = "there is no such bucket" if isinstance(error, FileNotFoundError) else brief(error)
+        raise UsageError(f"Cannot open {url}: {why}. Check its name, and your Google Cloud credentials.") from error
+    return cast(Path, epath.Path(url))
+
+
+def _client() -> Any:
+    import fsspec
+
+    # TensorStore and other hosts write there too, so a remembered listing would be wrong. Orbax's client obeys this.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return fsspec.filesystem("gcs")
+
+
+def absolute(path: Path) -> Path:
+    return path if in_bucket(path) else path.resolve()
+
+
+def make_folder(folder: Path) -> None:
+    if not in_bucket(folder):  # A bucket has only names with slashes in them.
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def remove_tree(folder: Path) -> None:
+    if folder.exists():
+        _client().rm(str(folder), recursive=True) if in_bucket(folder) else shutil.rmtree(folder)
+
+
+def move_tree(folder: Path, to: Path) -> None:
+    if in_bucket(folder):
+        files = list(file_sizes(folder))
+        _client().copy(list(map(str, files)), [f"{to}{str(file).removeprefix(str(folder))}" for file in files])
+        remove_tree(folder)
+    else:
+        make_folder(to.parent)
+        folder.rename(to)
+
+
+def file_sizes(folder: Path) -> dict[Path, int]:
+    """Of every file at any depth."""
+    if not in_bucket(folder):
+        return {path: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    found = _client().find(str(folder), detail=True).items()
+    return {type(folder)(_SCHEME + name): int(about["size"]) for name, about in found if about["type"] == "file"}
+
+
+def size_of(file: Path) -> int:
+    return int(_client().size(str(file))) if in_bucket(file) else file.stat().st_size
+
+
+def read_spans(file: Path, offsets: Sequence[int], length: int) -> Iterator[bytes]:
+    if in_bucket(file):
+        ends = [offset + length for offset in offsets]
+        yield from _client().cat_ranges([str(file)] * len(offsets), list(offsets), ends, on_error="raise")
+        return
+    with file.open("rb") as stream:
+        for offset in offsets:
+            stream.seek(offset)
+            yield stream.read(length)
+
+
+def on_disk(folder: Path) -> Path:
+    """For libraries that read only real files. A bucket's folder is copied, until this process ends."""
+    if not in_bucket(folder):
+        return folder
+    copy = scratch_folder()
+    for file in file_sizes(folder):
+        _client().get_file(str(file), f"{copy}{str(file).removeprefix(str(folder))}")
+    return copy
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """For libraries that write only real files. It gives a place on a disk, which need not exist yet."""
+    if not in_bucket(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch) / folder.name
+        upload(Path(scratch) / folder.name, folder)
+
+
+def upload(local: Path, folder: Path) -> None:
+    for file in file_sizes(local):
+        _client().put_file(str(file), str(folder / file.relative_to(local).as_posix()))
+
+
+def scratch_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="diffusiongemma-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
