@@ -4,6 +4,7 @@
     python3 run.py test [FLAGS]           the tests, with PyTorch for the comparisons; FLAGS go to pytest
     python3 run.py fast-test [FLAGS]      the quicker ones, which do not need PyTorch
     python3 run.py extended-test [FLAGS]  those that `test` leaves out; one downloads SmolLM2 (270 MB)
+    python3 run.py compile-test [FLAGS]   compiles the full-size sampler for an H100; Linux, Python 3.12, 5 GB
     python3 run.py lint                   ruff and mypy
 
 The environment is `.venv`, or the folder that DIFFUSIONGEMMA_VENV names.
@@ -27,9 +28,10 @@ PYTEST = ["pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile"]
 # A job's extras, and the modules that it runs.
 JOBS = {
     "quickstart": ("", [["diffusiongemma_jax", "train", "--config=sudoku6", "--workdir=runs/sudoku6"]]),
-    "test": ("[test,oracle]", [[*PYTEST, "-m", "not extended"]]),
+    "test": ("[test,oracle]", [[*PYTEST, "-m", "not extended and not compiler"]]),
     "extended-test": ("[test,oracle]", [[*PYTEST, "-m", "extended"]]),
     "fast-test": ("[test]", [[*PYTEST, "-m", "not slow and not extended", "--ignore=tests/parity"]]),
+    "compile-test": ("[test,plan]", [["pytest", "-m", "compiler", "tests/test_full_size.py"]]),
     "lint": ("[lint]", [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]),
 }
 

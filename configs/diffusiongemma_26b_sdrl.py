@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.mesh.fsdp = -1
     config.reward.weights.final_number = 1.0
     config.sampler.max_new_tokens = 1024
-    config.rollout.update(group_size=4, states=2)
+    config.rollout.update(group_size=8, states=2)
     # A reply that takes the whole budget loses about 0.2 for its forwards and 0.1 for its length.
     config.rl.update(kl_weight=0.05, forward_penalty=1e-3, length_penalty=1e-4)
     config.speed.entropy_weight = 0.1

@@ -98,7 +98,8 @@ class Diffusion:
         belief = model.belief(params, hidden, temperature, state.keys(Purpose.SAMPLE, number, taken))
         step = Step(taken + 1, jnp.full_like(taken, self.max_steps), state.draft.argmax)
         decision = jax.vmap(self.accept.__call__)(belief, step, state.keys(Purpose.ACCEPT, number, taken))
-        finished = rows & (jax.vmap(self.stop.__call__)(belief, step) | (step.number >= self.max_steps))
+        with jax.named_scope("stop_rule"):  # to find it in HLO and in profiles
+            finished = rows & (jax.vmap(self.stop.__call__)(belief, step) | (step.number >= self.max_steps))
 
         tokens = jnp.where(decision.accept, belief.sample, canvas)
         draft = Draft(step.number, tokens, decision.accept | decision.keep, belief.argmax, belief.embedding)

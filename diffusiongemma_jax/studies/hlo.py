@@ -1,4 +1,4 @@
-"""Reads what a compiled program sends between devices, from XLA's text for it."""
+"""Reads what a compiled program makes, and sends between devices, from XLA's text for it."""
 
 import math
 import re
@@ -26,3 +26,11 @@ def collectives(text: str) -> dict[str, dict[str, int]]:
         entry["count"] += 1
         entry["largest_bytes"] = max(entry["largest_bytes"], *array_bytes(match["result"]))
     return found
+
+
+def largest_array(text: str, scope: str) -> list[int]:
+    """The shape of the largest result of an operation inside the module or named scope `scope`, fused or not."""
+    inside = re.compile(rf'op_name="[^"]*[/(]{re.escape(scope)}[/)]')
+    lines = (line.partition(", metadata=")[0] for line in text.splitlines() if inside.search(line))
+    shapes = {shape for line in lines for _, shape in _ARRAY.findall(line)}
+    return max(([int(size) for size in shape.split(",") if size] for shape in sorted(shapes)), key=math.prod)

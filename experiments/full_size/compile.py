@@ -1,0 +1,49 @@
+"""Compiles the full-size jobs, and reads what their programs do with experts. Run again, it does only what is missing.
+
+python experiments/full_size/compile.py FOLDER [--jobs sampler ...]
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from diffusiongemma_jax.studies import hlo
+
+SAMPLER = ["--config=diffusiongemma_26b_sudoku_lora", "--job=sample"]
+JOBS = {
+    "sampler": [*SAMPLER, "--hardware=h100:1"],
+    "lora": ["--config=diffusiongemma_26b_sudoku_lora", "--hardware=h100:1"],
+    "lora_on_two": ["--config=diffusiongemma_26b_sudoku_lora", "--hardware=h100:2", "--config.mesh.fsdp=2"],
+    "sft": ["--config=gemma4_26b_sft", "--hardware=h100:8"],
+    "sdrl_lora": ["--config=diffusiongemma_26b_sdrl", "--hardware=h100:8"],
+    "sdrl": ["--config=diffusiongemma_26b_sdrl", "--hardware=h100:16", "--config.lora.rank=0"],
+    "tpu_sampler": [*SAMPLER, "--hardware=v6e:4"],
+    "tpu_sft": ["--config=gemma4_26b_sft", "--hardware=v6e:16", "--config.train.batch_size=16"],
+}
+
+
+def result(job: str, folder: Path) -> dict[str, Any]:
+    if not (saved := folder / "plan.json").exists():
+        command = [sys.executable, "-m", "diffusiongemma_jax", "plan", *JOBS[job], "--json", f"--hlo={folder}"]
+        saved.write_bytes(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    plan = json.loads(saved.read_text())
+    for name, program in plan["programs"].items():
+        if (path := folder / f"{name.replace(' ', '_')}.hlo").exists():
+            program["largest_expert_array"] = hlo.largest_array(path.read_text(), "experts")
+    return {"name": job, "command": " ".join(JOBS[job]), **plan}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--jobs", nargs="*", choices=JOBS, default=list(JOBS))
+    options = parser.parse_args()
+    for job in options.jobs:
+        print(json.dumps(result(job, options.folder / job)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
