@@ -8,5 +8,5 @@ TOP_LEVEL = {"diffusiongemma_jax.configs": "configs", "diffusiongemma_jax.launch
 setup(
     packages=[*find_packages(include=["diffusiongemma_jax*"]), *TOP_LEVEL],
     package_dir={"diffusiongemma_jax": "diffusiongemma_jax", **TOP_LEVEL},
-    package_data={"diffusiongemma_jax": ["py.typed"]},
+    package_data={"diffusiongemma_jax": ["py.typed", "studies/report.html"]},
 )

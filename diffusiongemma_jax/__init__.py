@@ -8,9 +8,11 @@ from diffusiongemma_jax.core.registry import register
 
 if TYPE_CHECKING:
     from diffusiongemma_jax.core.config import load_config
+    from diffusiongemma_jax.evaluation.benchmarks import evaluate
     from diffusiongemma_jax.lm import LanguageModel, load
     from diffusiongemma_jax.sampling.outputs import Output
     from diffusiongemma_jax.store.export import export
+    from diffusiongemma_jax.studies.sweep import sweep
     from diffusiongemma_jax.training.loop import train
 
 __version__ = "0.1.0"
@@ -19,10 +21,12 @@ __all__ = [
     "NonFiniteError",
     "Output",
     "UsageError",
+    "evaluate",
     "export",
     "load",
     "load_config",
     "register",
+    "sweep",
     "train",
 ]
 
@@ -30,9 +34,11 @@ __all__ = [
 _LAZY = {
     "LanguageModel": "lm",
     "Output": "sampling.outputs",
+    "evaluate": "evaluation.benchmarks",
     "export": "store.export",
     "load": "lm",
     "load_config": "core.config",
+    "sweep": "studies.sweep",
     "train": "training.loop",
 }
 

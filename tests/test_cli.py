@@ -18,8 +18,8 @@ from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.training.experiment import build_experiment
 
 ROOT = Path(__file__).parent.parent
-LAYERS = "core parallel kernels diffusion model sampling hub store lm tasks data rewards evaluation"
-LAYERS += " objectives training studies cli"
+LAYERS = "core parallel kernels diffusion model sampling hub store lm tasks data rewards objectives"
+LAYERS += " evaluation training studies cli"
 
 
 @pytest.mark.parametrize("command", COMMANDS)

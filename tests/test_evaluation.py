@@ -4,7 +4,8 @@ import pytest
 from scipy import stats
 
 from diffusiongemma_jax import Output
-from diffusiongemma_jax.evaluation.scores import evaluate, wilson_interval
+from diffusiongemma_jax.evaluation.intervals import wilson_interval
+from diffusiongemma_jax.evaluation.scores import evaluate
 from diffusiongemma_jax.sampling.outputs import Timing
 from diffusiongemma_jax.sampling.statistics import has_loop, summarise
 from diffusiongemma_jax.tasks import ExactMatch, Problem

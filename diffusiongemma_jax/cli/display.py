@@ -10,6 +10,10 @@ from typing import Any
 from diffusiongemma_jax.tasks.sudoku import BOXES
 
 _MOST_SHOWN = 4000  # characters of a document
+_TEXT_SCORES = (
+    *("bits_per_byte", "ar_bits_per_byte"),
+    *(f"{kind}_{measure}" for kind in ("sample", "reference") for measure in ("perplexity", "entropy")),
+)
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -26,17 +30,42 @@ def print_example(title: str, prompt: str, supervised: str) -> None:
 
 
 def scores_table(scores: Mapping[str, Any]) -> str:
-    low, high = scores["accuracy_ci95"]
-    rows = {
-        "accuracy": f"{scores['accuracy']:.1%} of {scores['n']} (95% interval {low:.1%} to {high:.1%})",
-        "effective steps": f"{scores['effective_steps']:.2f}",
+    def within(key: str, form: str) -> str:
+        interval = scores.get(f"{key}_ci95")
+        return f"{scores[key]:{form}}" + (
+            f" (95% interval {interval[0]:{form}} to {interval[1]:{form}})" if interval else ""
+        )
+
+    rows = {}
+    if scores["accuracy"] is not None:
+        rows["accuracy"] = within("accuracy", ".1%").replace(" (", f" of {scores['n']} (")
+    rows |= {key.replace("_at_", "@"): within(key, ".1%") for key in scores if key.startswith("pass_at_")}
+    rows |= {key.replace("_", " "): within(key, ".3f") for key in _TEXT_SCORES if key in scores}
+    rows |= {
+        "effective steps": within("effective_steps", ".2f"),
         "loop rate": f"{scores['loop_rate']:.1%}",
-        "tokens per forward": f"{scores['tokens_per_forward']:.2f}",
+        "tokens per forward": within("tokens_per_forward", ".2f"),
         "mean tokens": f"{scores['mean_tokens']:.1f}",
         "tokens per second": f"{scores['tokens_per_second']:,.0f} (not counting {scores['prefill_seconds']:.1f} s of "
         f"prefill and {scores['compile_seconds']:.1f} s of compilation)",
     }
-    return "\n".join(f"{name:20}{value}" for name, value in rows.items())
+    lines = [f"{name:22}{value}" for name, value in rows.items()]
+    if len(levels := scores.get("by_difficulty", [])) > 1:
+        lines.append(f"\n{'difficulty':22}{'n':>6}{'accuracy':>10}{'steps':>8}{'loops':>8}")
+        for one in levels:
+            name, accuracy = (
+                printable(str(one["difficulty"]))[:21],
+                f"{one['accuracy']:.1%}" if "accuracy" in one else "",
+            )
+            lines.append(f"{name:22}{one['n']:6}{accuracy:>10}{one['effective_steps']:8.2f}{one['loop_rate']:8.1%}")
+    return "\n".join(lines)
+
+
+def print_columns(lines: Sequence[Sequence[str]]) -> None:
+    cells = [[printable(" ".join(cell.split())) for cell in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
 def print_sudoku_steps(puzzle: str, grids: Sequence[tuple[str, str]]) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+from pathlib import Path
 
 from absl import flags
 
@@ -11,75 +13,84 @@ from diffusiongemma_jax.cli.display import scores_table
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.config import read_value
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.schema import check
-from diffusiongemma_jax.core.settings import DataSettings
-from diffusiongemma_jax.data.records import Columns, read_problems
-from diffusiongemma_jax.tasks import GeneratedTask, Problem, Task
-from diffusiongemma_jax.tasks.task import heldout_problems
+from diffusiongemma_jax.core.files import json_lines, user_path, write_atomically
+from diffusiongemma_jax.core.schema import parse
+from diffusiongemma_jax.core.settings import EvalSettings
+from diffusiongemma_jax.tasks.code import submission
 
-_GENERATED_PROBLEMS = 512
+_PROBLEM_FLAGS = {
+    "task": f"{', '.join(registry.names('task'))}, text, or your own. The default is the run's task.",
+    "task_args": 'The arguments as JSON, such as {"max_blanks": 22}, on top of those the run trained with.',
+    "data": "A file of problems. Without it, the task generates problems that no run trains on.",
+    "split": "Of generated problems: test (the default), or validation for choosing settings.",
+    "response_column": "The file's response column, if it has an unusual name.",
+    "difficulty_column": "A column by which to split the scores, in place of the task's own measure.",
+    "verifier": "A reward, which may be your own. A reply is then right if it scores above 0.",
+    "judge": "For text: the AR model under which to measure the samples' perplexity.",
+}
 
 log = logging.getLogger(__name__)
 
 
 def _define(values: flags.FlagValues) -> None:
     generation_flags.define_checkpoint(values)
-    for name, text in {
-        "task": f"{', '.join(registry.names('task'))}, or your own. The default is the run's task.",
-        "task_args": 'The arguments as JSON, such as {"max_blanks": 22}, on top of those the run trained with.',
-        "data": "A file of problems. Without it, the task generates problems that no run trains on.",
-        "response_column": "The file's response column, if it has an unusual name.",
-    }.items():
+    for name, text in _PROBLEM_FLAGS.items():
         flags.DEFINE_string(name, "", text, flag_values=values)
-    text = f"The most problems to score (default: all of --data, or {_GENERATED_PROBLEMS} generated ones)."
+    text = "The most problems to score (default: all of --data, or 512 generated ones)."
     flags.DEFINE_integer("limit", None, text, flag_values=values)
+    flags.DEFINE_integer("samples", 1, "Replies to each problem, for pass@k (default 1).", flag_values=values)
+    flags.DEFINE_string("replies", "", "A new file in which to save each reply, as JSON lines.", flag_values=values)
+    text = "For livecodebench: a new file in which to save the code, for that benchmark's own scorer."
+    flags.DEFINE_string("submission", "", text, flag_values=values)
     generation_flags.define(values)
 
 
-def _task(values: flags.FlagValues, trained_on: DataSettings) -> Task:
-    if not (name := values.task or trained_on.task):
-        raise UsageError(f"This checkpoint has no task of its own. Give --task: {', '.join(registry.names('task'))}.")
-    if values.task_args and values.data and name.startswith("sudoku"):
-        raise UsageError("--task_args shapes generated puzzles, so it does not apply with --data.")
-    arguments = check("--task_args", read_value(values.task_args or "{}"), dict[str, object])
-    # A run's own task also answers to the name of its family, as `sudoku4` does to `sudoku`.
-    if trained_on.task in registry.names("task") and issubclass(
-        registry.lookup("task", trained_on.task), registry.lookup("task", name)
-    ):
-        name, arguments = trained_on.task, trained_on.task_args | arguments
-    return registry.build("task", name, arguments, "task_args")
+def _settings(values: flags.FlagValues) -> EvalSettings:
+    names = (*_PROBLEM_FLAGS, "prompt_column", "limit", "samples", "dtype")
+    given = {name: value for name in names if (value := values[name].value) != ""}
+    return parse(EvalSettings, given | {"task_args": read_value(values.task_args or "{}")}, "--")
 
 
-def _problems(values: flags.FlagValues, task: Task) -> list[Problem]:
-    limit = check("--limit", values.limit, int | None, at_least=1)
-    if values.data:
-        return read_problems(values.data, task, Columns(values.prompt_column, values.response_column))[:limit]
-    if values.prompt_column or values.response_column:
-        raise UsageError("--prompt_column and --response_column apply only to --data=FILE.")
-    if not isinstance(task, GeneratedTask):
-        raise UsageError("This task generates no problems. Give them with --data=FILE.")
-    return heldout_problems(task, "test", limit or _GENERATED_PROBLEMS)
+def _new_file(name: str) -> Path:
+    path = user_path(name)
+    if path.exists():
+        raise UsageError(f"{name} exists. Choose another file, as nothing is overwritten.")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise UsageError(f"Cannot write {name}: {path.parent} is not a folder that may be written to.")
+    return path
 
 
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
-    from diffusiongemma_jax.evaluation.scores import evaluate
+    settings = _settings(values)
+    if bool(values.submission) != (settings.task == "livecodebench"):
+        raise UsageError("--task=livecodebench and --submission=FILE go together: code is saved, and never run here.")
+    replies_file, code_file = (name and _new_file(name) for name in (values.replies, values.submission))
+    if code_file and code_file == replies_file:
+        raise UsageError("--replies and --submission name the same file. Give each its own.")
+
+    from diffusiongemma_jax.evaluation.benchmarks import open_benchmark
+    from diffusiongemma_jax.parallel import processes
     from diffusiongemma_jax.store.sources import open_source
 
     source = open_source(values.checkpoint, values.averaged, values.base)
-    task = _task(values, source.data)
-    problems = _problems(values, task)
-    lm, options = generation_flags.load(source, values, [problem.prompt for problem in problems])
-    scores = evaluate(lm, task, problems, **options)
-    if scores["length_rate"]:
+    benchmark = open_benchmark(settings, source)
+    lm, options = generation_flags.load(source, values, benchmark.prompts, benchmark.sampler_defaults)
+    scores, replies, _, _ = benchmark.run(lm, **options)
+    if scores["length_rate"] and settings.task != "text":
         log.warning(f"{scores['length_rate']:.1%} of the replies were cut off by max_new_tokens.")
     print(json.dumps(scores) if values.json else scores_table(scores))
+    if replies_file and processes.is_first():
+        write_atomically(replies_file, json_lines(replies))
+    if code_file and processes.is_first():
+        write_atomically(code_file, json.dumps(submission(replies), indent=1) + "\n")
 
 
 COMMAND = Command(
     summary="Score quality and speed.",
     examples=[
         "--checkpoint=runs/sudoku6 --task=sudoku --max_steps=4",
-        "--checkpoint=runs/mine --task=exact_match --data=test.jsonl --json",
+        "--checkpoint=runs/mine --task=gsm8k --data=test.jsonl --samples=8 --replies=replies.jsonl --json",
+        "--checkpoint=runs/shakespeare --task=text --data=heldout.txt --judge=HuggingFaceTB/SmolLM2-135M-Instruct",
     ],
     define=_define,
     run=_run,

@@ -1,7 +1,7 @@
 """The flags that `sample` and `eval` share."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -22,7 +22,7 @@ _SAMPLER = {
     "stop_entropy": "Diffusion: the mean entropy at which a stable canvas is finished.",
     "temperature_start": "Diffusion: the first step's temperature.",
     "temperature_end": "Diffusion: the temperature that the steps fall towards.",
-    "accept": "Diffusion: the acceptance rule; entropy_bound, or your own.",
+    "accept": "Diffusion: the acceptance rule; entropy_bound, confidence, margin, fixed, ancestral, or your own.",
     "accept_args": "Diffusion: that rule's arguments, as JSON.",
     "stop": "Diffusion: the stop rule; confident_and_stable, confident, stable, never, or your own.",
     "stop_args": "Diffusion: that rule's arguments, as JSON.",
@@ -59,13 +59,15 @@ def define(values: flags.FlagValues) -> None:
         )
 
 
-def load(source: "Source", values: flags.FlagValues, prompts: Sequence[Any]) -> tuple["LanguageModel", dict[str, Any]]:
+def load(
+    source: "Source", values: flags.FlagValues, prompts: Sequence[Any], defaults: Mapping[str, Any] = {}
+) -> tuple["LanguageModel", dict[str, Any]]:
     """The model, and the keywords for `generate`. Flags and prompts are checked before any weight is read."""
     from diffusiongemma_jax.hub.prompts import encode_prompts
     from diffusiongemma_jax.lm import from_source, sampler_settings
     from diffusiongemma_jax.sampling.options import build_sampler
 
-    options = {name: read_value(text) for name in _SAMPLER if (text := values[name].value) is not None}
+    options = {**defaults, **{name: read_value(text) for name in _SAMPLER if (text := values[name].value) is not None}}
     settings = sampler_settings(source.sampler, options)
     build_sampler(settings, source.stop_tokens)
     encode_prompts(prompts, source.tokenizer, source.config, settings.max_new_tokens)

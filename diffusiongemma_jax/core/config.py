@@ -19,13 +19,14 @@ from diffusiongemma_jax.core.settings import Settings
 _PACKAGE = "diffusiongemma_jax.configs"
 _ARGUMENTS_OF = {
     "optimizer.name": "optimizer.args",
-    **{key: f"{key}_args" for key in ("data.task", "noise.schedule", "noise.times", "sampler.accept", "sampler.stop")},
+    **{key: f"{key}_args" for key in ("data.task", "sft.loss", "sampler.accept", "sampler.stop", "eval.task")},
+    **{key: f"{key}_args" for key in ("noise.schedule", "noise.times", "noise.corruption")},
 }
 
 
 def config_names() -> list[str]:
     modules = pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__)
-    return sorted(module.name for module in modules if module.name != "base")
+    return sorted(module.name for module in modules if module.name not in ("base", "study"))
 
 
 def load_config(name: str) -> ConfigDict:
@@ -44,29 +45,34 @@ def load_config(name: str) -> ConfigDict:
     return config
 
 
-def apply_overrides(config: ConfigDict, overrides: Sequence[tuple[str, str]]) -> None:
-    """Applies each `--config.KEY=TEXT`. Choosing another part drops the arguments that the config gave the old one."""
+def apply_overrides(config: ConfigDict, overrides: Sequence[tuple[str, str]], schema: type = Settings) -> None:
+    """Applies each `--config.KEY=TEXT`."""
+    values = [(key, text if type_of(key, schema) is str else read_value(text)) for key, text in overrides]
+    apply_changes(config, values, schema)
+
+
+def apply_changes(config: ConfigDict, changes: Sequence[tuple[str, Any]], schema: type = Settings) -> None:
+    """Choosing another part drops the arguments that the config gave the old one."""
     current = flatten(config.to_dict())
-    if "train.steps" in dict(overrides):
-        if "train.tokens" in dict(overrides):
+    if "train.steps" in dict(changes):
+        if "train.tokens" in dict(changes):
             raise UsageError("train.steps and train.tokens both say how long to train. Give one.")
         if current.get("train.tokens"):
             _set(config, "train.tokens", 0.0)
-    for key, text in overrides:
-        if key in _ARGUMENTS_OF and current.get(key) != text:
+    for key, value in changes:
+        if key in _ARGUMENTS_OF and current.get(key) != value:
             _set(config, _ARGUMENTS_OF[key], ConfigDict())
-    for key, text in overrides:
-        _override(config, key, text)
+    for key, value in changes:
+        _change(config, key, value, schema)
 
 
-def _override(config: ConfigDict, key: str, text: str) -> None:
-    hint = _type_of(key)
-    value = check(key, text if hint is str else read_value(text), hint)
+def _change(config: ConfigDict, key: str, value: Any, schema: type) -> None:
+    value = check(key, value, type_of(key, schema))
     if isinstance(value, tuple):  # A config holds plain values only.
         value = tuple(dataclasses.asdict(item) if hasattr(item, "__dataclass_fields__") else item for item in value)
     if isinstance(value, dict):  # It adds to a group's keys, and leaves the others as they are.
         for name, item in value.items():
-            _override(config, f"{key}.{name}", repr(item))
+            _change(config, f"{key}.{name}", item, schema)
     else:
         _set(config, key, value)
 
@@ -95,35 +101,41 @@ def read_value(text: str) -> Any:
     return text
 
 
-def _type_of(key: str) -> Any:
-    hint: Any = Settings
+def type_of(key: str, schema: type) -> Any:
+    hint: Any = schema
     for name in key.split("."):
         if typing.get_origin(hint) is dict:
             return Any
         hints = typing.get_type_hints(hint) if dataclasses.is_dataclass(hint) else {}
         if name not in hints:
-            raise _unknown_key(key)
+            raise _unknown_key(key, schema)
         hint = hints[name]
     if dataclasses.is_dataclass(hint):
         raise UsageError(f"{key} is a group of keys. Set one of them, as in --config.{key}.NAME=VALUE.")
     return hint
 
 
-def _unknown_key(key: str) -> UsageError:
-    keys = list(flatten(dataclasses.asdict(Settings())))
+def _unknown_key(key: str, schema: type) -> UsageError:
+    keys = list(flatten(dataclasses.asdict(schema())))
     group, _, leaf = key.rpartition(".")
     misplaced = [known for known in keys if known.rpartition(".")[2] == leaf]
     if len(misplaced) == 1:
         return UsageError(f"Unknown config key {key!r}. Did you mean {misplaced[0]!r}?")
     siblings = [known for known in keys if known.startswith(group + ".")]
-    groups = [field.name for field in dataclasses.fields(Settings)]
+    groups = [field.name for field in dataclasses.fields(schema)]
     return unknown("config key", key, siblings or groups)
 
 
 def to_settings(config: ConfigDict | Mapping[str, Any]) -> Settings:
+    if "grid" in config:
+        raise UsageError("This config is a study. Run it with `sweep`.")
+    return parse(Settings, plain_values(config))
+
+
+def plain_values(config: ConfigDict | Mapping[str, Any]) -> Mapping[str, Any]:
     values = config.to_dict() if isinstance(config, ConfigDict) else config
     try:
         json.dumps(values)
     except TypeError as error:
         raise UsageError(f"A config holds only numbers, text, lists and dictionaries: {error}.") from error
-    return parse(Settings, values)
+    return values

@@ -12,6 +12,10 @@ class NonFiniteError(FloatingPointError):
     """A model produced NaN or infinity. The exit code is 1."""
 
 
+class PointsFailed(Exception):
+    """A sweep finished, and wrote its results, without some of its points. The exit code is 1."""
+
+
 def unknown(what: str, name: str, known: Iterable[str], hint: str = "") -> UsageError:
     """The error for a name that is not among `known`, with the nearest spelling if one is near."""
     choices = sorted(known)

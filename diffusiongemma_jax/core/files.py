@@ -44,13 +44,17 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
+def json_lines(rows: Iterable[Any]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
 def write_atomically(path: Path, text: str) -> None:
     """Leaves either the old contents or the new, whenever the process dies."""
     if buckets.in_bucket(path):
         path.write_bytes(text.encode())  # An object appears whole or not at all.
         return
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
+    with partial.open("w", encoding="utf-8", newline="") as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())

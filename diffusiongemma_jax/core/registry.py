@@ -1,5 +1,6 @@
 """Swappable parts, registered by name. A run stores a part's name and arguments, never its code."""
 
+import ast
 import dataclasses
 import functools
 import hashlib
@@ -17,7 +18,7 @@ from diffusiongemma_jax.core.schema import parse
 
 Part = TypeVar("Part", bound=Callable[..., Any])
 
-_KINDS = ("schedule", "times", "optimizer", "accept", "stop", "task", "reward")
+_KINDS = ("schedule", "times", "corruption", "loss", "optimizer", "accept", "stop", "task", "reward")
 _PARTS: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS}
 
 
@@ -76,7 +77,36 @@ def source_fingerprint(kind: str, name: str) -> str | None:
     file = getattr(sys.modules.get(_module_of(part)), "__file__", None)
     if _is_built_in(part) or file is None or not Path(file).is_file():
         return None
-    return hashlib.sha256(Path(file).read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    return hashlib.sha256(_without_config(Path(file).read_bytes().replace(b"\r\n", b"\n"))).hexdigest()
+
+
+def source_fingerprints(parts: Iterable[tuple[str, str | None]]) -> dict[str, str]:
+    """Of those among `parts`, each a kind and a name, that are the user's."""
+    sources = {f"the {kind} {name!r}": source_fingerprint(kind, name) for kind, name in parts if name}
+    return {part: source for part, source in sources.items() if source}
+
+
+def _without_config(source: bytes) -> bytes:
+    """Leaves out a `get_config` that cannot affect a part, so that adding a seed to a study repeats nothing."""
+    try:
+        statements = ast.parse(source).body
+    except SyntaxError:
+        return source
+    function = next((one for one in statements if isinstance(one, ast.FunctionDef) and one.name == "get_config"), None)
+    if function is None:
+        return source
+    elsewhere = [node for one in statements if one is not function for node in ast.walk(one)]
+    defined = {node.name for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    defined |= {node.id for node in elsewhere if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    inside = list(ast.walk(function))[1:]
+    read = {node.id for node in inside if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    own = {node.id for node in inside if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    defines = any(isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Lambda | ast.Global) for node in inside)
+    is_called = any(isinstance(node, ast.Name) and node.id == "get_config" for node in elsewhere)
+    if defines or is_called or (read - own) & (defined | {"globals"}):
+        return source
+    lines = source.split(b"\n")
+    return b"\n".join(lines[: function.lineno - 1] + lines[function.end_lineno :])
 
 
 def _is_built_in(part: Any) -> bool:

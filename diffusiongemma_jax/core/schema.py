@@ -22,9 +22,12 @@ _TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or f
 INT32_MAX = 2**31 - 1
 
 
-def bounded(default: Any, **limits: float) -> Any:
-    """A numeric field with limits (`at_least`, `above`, `at_most`, `below`) that `parse` enforces."""
-    return dataclasses.field(default=default, metadata={"limits": limits})
+def bounded(default: Any, static: bool = False, **limits: float) -> Any:
+    """A numeric field with limits (`at_least`, `above`, `at_most`, `below`) that `parse` enforces.
+
+    In a `flax.struct` dataclass, a `static` one is not traced.
+    """
+    return dataclasses.field(default=default, metadata={"limits": limits, "pytree_node": not static})
 
 
 def parse(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:

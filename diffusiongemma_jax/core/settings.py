@@ -67,12 +67,16 @@ class NoiseSettings:
     schedule_args: dict[str, Any] = field(default_factory=dict)
     times: str = "uniform"
     times_args: dict[str, Any] = field(default_factory=dict)
+    corruption: str = ""  # by default that of `init`, or uniform
+    corruption_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class SftSettings:
     encoder_weight: float = bounded(1.0, at_least=0)
     self_conditioning_rate: float = bounded(0.5, at_least=0, at_most=1)
+    loss: str = "cross_entropy"
+    loss_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -177,6 +181,9 @@ class SamplerSettings:
     temperature: float = bounded(0.0, at_least=0)
     top_k: int = bounded(0, at_least=0)
     top_p: float = bounded(1.0, above=0, at_most=1)
+    # What the weights were trained to undo. Only `noise.corruption` changes it.
+    corruption: str = "uniform"
+    corruption_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -200,3 +207,34 @@ class Settings:
     rl: RlSettings = field(default_factory=RlSettings)
     distill: DistillSettings = field(default_factory=DistillSettings)
     speed: SpeedSettings = field(default_factory=SpeedSettings)
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    """The flags of `eval` that say what to score, and the keys under `eval` in a study."""
+
+    task: str = ""  # by default the run's own
+    task_args: dict[str, Any] = field(default_factory=dict)
+    data: str = ""
+    split: Literal["test", "validation"] = "test"
+    prompt_column: str = ""
+    response_column: str = ""
+    difficulty_column: str = ""
+    limit: int | None = bounded(None, at_least=1)
+    samples: int = bounded(1, at_least=1, at_most=10_000)
+    verifier: str = ""
+    judge: str = ""
+    batch_size: int = bounded(8, at_least=1)
+    dtype: DType = "auto"
+
+
+@dataclass(frozen=True)
+class StudySettings(Settings):
+    """A training config, with what to vary and what to score. With `checkpoint`, nothing is trained."""
+
+    checkpoint: str = ""
+    grid: dict[str, Any] = field(default_factory=dict)  # a list of values under each key
+    points: tuple[dict[str, Any], ...] = ()  # Each is crossed with the grid.
+    seeds: tuple[int, ...] = ()  # by default, `seed` alone
+    ar: bool = False  # Also scores each model in AR mode.
+    eval: EvalSettings = field(default_factory=EvalSettings)

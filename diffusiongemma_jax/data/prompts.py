@@ -52,14 +52,19 @@ def build_prompts(builder: DatasetBuilder, most_tokens: int) -> Prompts:
     return _from_files(builder, most_tokens) if builder.sources else _generated(builder, most_tokens)
 
 
-def _prompt(builder: DatasetBuilder, place: str, problem: Problem, columns: dict[str, Any]) -> Prompt:
+def for_rewards(problem: Problem, columns: dict[str, Any]) -> str:
+    """The JSON of [prompt, record]."""
     record = {"prompt": problem.prompt, **columns, **({} if problem.answer is None else {"response": problem.answer})}
+    return json.dumps([problem.prompt, record], ensure_ascii=False, default=str)
+
+
+def _prompt(builder: DatasetBuilder, place: str, problem: Problem, columns: dict[str, Any]) -> Prompt:
     try:
         ids = builder.tokenizer.prompt(problem.prompt)
     except UsageError as error:
         raise UsageError(f"{place}: {error}") from error
     tokens = np.array(checked_ids(ids, place, builder.model.vocab_size, may_be_empty=True), np.int32)
-    return Prompt(place, tokens, json.dumps([problem.prompt, record], ensure_ascii=False, default=str))
+    return Prompt(place, tokens, for_rewards(problem, columns))
 
 
 def _generated(builder: DatasetBuilder, most_tokens: int) -> Prompts:

@@ -37,6 +37,8 @@ class Record(NamedTuple):
             raise UsageError(f"{self.place}: the prompt must be text here, and not token ids or a conversation.")
         problem = Problem(self.prompt, self.response)
         try:
+            if self.row is not None and hasattr(task, "read_row"):
+                problem = task.read_row(problem, self.row)  # type: ignore[union-attr]
             return problem if task is None else task.read(problem)
         except ValueError as error:
             raise UsageError(f"{self.place}: {error}.") from error

@@ -1,9 +1,20 @@
-"""Keeps JAX from mistaking one swappable part for another."""
+"""Swappable parts as pytrees, which JAX traces and must not mistake for one another."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import flax.struct
 import jax
+
+from diffusiongemma_jax.core import registry
+from diffusiongemma_jax.core.errors import UsageError
+
+
+def build_traced(kind: str, name: str, arguments: Mapping[str, Any], key: str) -> Any:
+    part = registry.build(kind, name, arguments, key)
+    if jax.tree_util.all_leaves([part]):
+        raise UsageError(f"The {kind} {name!r} must be a pytree. Declare it with @flax.struct.dataclass.")
+    return part
 
 
 def classes_field() -> Any:

@@ -1,6 +1,7 @@
 """Schedules α(t): the chance that a token is kept, falling from 1 at t = 0 to 0 at t = 1.
 
-The network takes no time input, so a schedule changes which corruption rates training sees, and not the sampler.
+The network takes no time input, so a schedule changes which corruption rates training sees, and an ancestral
+sampler's grid. It does not change the default sampler.
 """
 
 from typing import Protocol

@@ -11,10 +11,10 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from diffusiongemma_jax.kernels.dot import dot
-from diffusiongemma_jax.kernels.vocabulary import BLOCK, logits_of, table_spec, tile_size
+from diffusiongemma_jax.kernels.vocabulary import BLOCK, logits_of, narrowed, table_spec, tile_size
 from diffusiongemma_jax.parallel.mesh import Backend
 
 IMPOSSIBLE = -1e30  # A finite logit, so that its probability times itself is 0 and not NaN.
@@ -30,6 +30,17 @@ class Belief:
     sample: Int[Array, "..."]
     sample_log_prob: Float[Array, "..."]
     embedding: Float[Array, "... width"]  # p · E · √width: the next step's self-conditioning
+
+    def certain_of(self, tokens: Int[Array, "..."], where: Bool[Array, "..."]) -> "Belief":
+        """The embedding stays the model's own, as it is in training."""
+        return Belief(
+            entropy=jnp.where(where, 0, self.entropy),
+            argmax=jnp.where(where, tokens, self.argmax),
+            top_log_probs=jnp.where(where[..., None], jnp.array([0, IMPOSSIBLE]), self.top_log_probs),
+            sample=jnp.where(where, tokens, self.sample),
+            sample_log_prob=jnp.where(where, 0, self.sample_log_prob),
+            embedding=self.embedding,
+        )
 
 
 class _Leader(NamedTuple):
@@ -78,7 +89,7 @@ def stream_belief(
         return functools.reduce(_merge, parts)
 
     in_specs = (rows, vocab, rows, PartitionSpec(*rows, None, *vocab))
-    tables = [one.astype(hidden.dtype) for one in (table, embedding) if one is not None]
+    tables = [narrowed(one, hidden.dtype, backend) for one in (table, embedding) if one is not None]
     summary = backend.on_each_shard(on_shard, in_specs, rows)(hidden, tables, temperature, block_noise)
     return _conclude(summary, token_noise)
 

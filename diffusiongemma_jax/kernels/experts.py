@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels.dot import Matrix
 from diffusiongemma_jax.kernels.grouped import grouped_linear
+from diffusiongemma_jax.kernels.order import gradients_together, not_before
 from diffusiongemma_jax.parallel.mesh import Backend
 
 
@@ -17,6 +18,9 @@ class ExpertWeights(NamedTuple):
     gate: Matrix  # [experts, width, hidden]
     up: Matrix
     down: Matrix  # [experts, hidden, width]
+
+
+_AXES = (("experts", "width", "hidden"), ("experts", "width", "hidden"), ("experts", "hidden", "width"))
 
 
 def gated(gate: Array, up: Array, activation: str) -> Array:
@@ -47,17 +51,13 @@ def routed_experts(
 
     in_specs = (tokens, tokens, tokens, ExpertWeights(*map(_specs, weights, (inward, inward, outward))))
     if backend.shards("width") > 1 or weights.gate.weight.dtype != x.dtype:
-        weights = jax.tree.map(lambda weight: _not_before(x, weight), weights)
-    weights = jax.tree.map(lambda weight: weight.astype(x.dtype), weights)
+        weights = not_before(x, weights)
+    if backend.shards("width") > 1:
+        # Still cut as they are stored, so they travel in the narrower type, and their gradients return cut.
+        x, narrow = gradients_together(x, jax.tree.map(lambda weight: weight.astype(x.dtype), weights))
+        cut = (backend.constrain(matrix.weight, *axes) for matrix, axes in zip(narrow, _AXES, strict=True))
+        weights = ExpertWeights(*map(Matrix, cut, (matrix.adapter for matrix in narrow)))
     return backend.on_each_shard(on_shard, in_specs, tokens)(x, chosen, shares, weights)
-
-
-def _not_before(x: Array, weight: Array) -> Array:
-    """`weight`, made to depend on `x`. Experts are then cast and gathered for each pass, and dropped after it.
-
-    XLA would otherwise do that once for all of a step's passes, or outside the sampler's loop, and hold every layer's.
-    """
-    return jax.lax.optimization_barrier((weight, jax.lax.stop_gradient(x)))[0]
 
 
 def _specs(matrix: Matrix, spec: PartitionSpec) -> Matrix:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels.dot import dot
@@ -32,6 +33,11 @@ def tile_size(positions: int, platform: str) -> int:
 def table_spec(table: Float[Array, "vocab width"], backend: Backend) -> PartitionSpec:
     """Devices share the vocabulary if it cuts into whole blocks. Otherwise each streams all of it."""
     return backend.spec(("vocab",), (len(table) // BLOCK,)) if len(table) % BLOCK == 0 else PartitionSpec(None)
+
+
+def narrowed(table: Float[Array, "vocab width"], dtype: DTypeLike, backend: Backend) -> Array:
+    """Cast while it is still cut, so that it is gathered in the narrower type."""
+    return backend.constrain(table.astype(dtype), "vocab", "width")
 
 
 def cross_entropy(
@@ -79,7 +85,9 @@ def over_tiles(
 
     stream = backend.on_each_shard(on_shard, (rows, vocab, rows), PartitionSpec(*vocab, *rows))
     # A hidden state enters in float32, so that its gradient adds up over the tiles in float32.
-    return stream([x.astype(jnp.float32) for x in hiddens], [table.astype(dtype) for table in tables], by_row)
+    return stream(
+        [x.astype(jnp.float32) for x in hiddens], [narrowed(table, dtype, backend) for table in tables], by_row
+    )
 
 
 def _map_tiles(reduce: Callable[[list[Array], Array | int], Any], tables: list[Array], tile: int) -> Any:

@@ -4,15 +4,18 @@ from typing import Any, NamedTuple
 
 import chex
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from diffusiongemma_jax.kernels.belief import Belief, stream_belief
+from diffusiongemma_jax.kernels.mixture import stream_mixture
+from diffusiongemma_jax.kernels.order import gradients_together
 from diffusiongemma_jax.kernels.policy import Policy, stream_policy
 from diffusiongemma_jax.kernels.vocabulary import cross_entropy, logits_of
 from diffusiongemma_jax.model.block import Block
-from diffusiongemma_jax.model.cache import Cache
+from diffusiongemma_jax.model.cache import Cache, KeyValues
 from diffusiongemma_jax.model.layers import Layer, Mlp, Weighted, rms
 from diffusiongemma_jax.parallel.mesh import Backend
 
@@ -40,8 +43,7 @@ class Transformer(Weighted):
         table = self._table("embedding")
         if not config.tie_embeddings:
             self._table("head")
-        # Whole rows, as the head needs too. XLA can turn a sharded width into a sharded batch only by replicating.
-        x = self.backend.constrain(table, "vocab")[block.tokens].astype(jnp.float32)
+        x = self._look_up(table, block.tokens).astype(jnp.float32)
         x = (x * config.width**0.5 if config.scale_embeddings else x).astype(self.dtype)
         if block.conditioning is not None:
             chex.assert_equal_shape([x, block.conditioning])
@@ -52,11 +54,9 @@ class Transformer(Weighted):
             x = jnp.where(block.is_decoder[:, None, None], conditioned, x)
         x = self.backend.constrain(x, "batch")
 
-        layer_class = nn.remat(Layer) if self.remat else Layer
         kvs, choices = [], []
         for index in range(config.num_layers):
-            layer = layer_class(config, self.backend, index, name=f"layer_{index}")
-            x, kv, chosen = layer(x, block, None if cache is None else cache[index])
+            x, kv, chosen = self._layer(index, x, block, None if cache is None else cache[index])
             kvs.append(kv)
             if chosen is not None:
                 choices.append(chosen)
@@ -90,6 +90,13 @@ class Transformer(Weighted):
         return cross_entropy(hidden, self._head(params), targets, self.config.softcap, self.backend)
 
     @nn.nowrap
+    def mixture(
+        self, params: Params, hidden: Float[Array, "batch length width"], clean: Array, noisy: Array, odds: Array
+    ) -> tuple[Array, Array, Array]:
+        """What the likelihood bound reads, under uniform noise."""
+        return stream_mixture(hidden, self._head(params), clean, noisy, odds, self.config.softcap, self.backend)
+
+    @nn.nowrap
     def policy(
         self,
         params: Params,
@@ -104,6 +111,25 @@ class Transformer(Weighted):
         if reference is not None:
             hiddens, heads = [*hiddens, reference[1]], [*heads, self._head(reference[0])]
         return stream_policy(hiddens, heads, temperature, actions, targets, self.config.softcap, self.backend)
+
+    @nn.nowrap
+    def _look_up(self, table: Array, tokens: Array) -> Array:
+        """A cut width must be gathered: that of the chosen rows, or of the table if that is smaller."""
+        constrain = self.backend.constrain
+        if self.backend.shards("width") == 1 or tokens.size >= len(table):
+            return constrain(table, "vocab")[tokens]
+        return constrain(constrain(table[constrain(tokens)], None, None, "width"))
+
+    @nn.nowrap
+    def _layer(self, index: int, x: Array, block: Block, cache: KeyValues | None) -> Any:
+        name = f"layer_{index}"
+        if not self.remat or self.is_initializing():
+            return Layer(self.config, self.backend, index, name=name)(x, block, cache)
+        params = self.variables["params"][name]
+        # The experts order their own gradients, while those are still in the narrower type.
+        x, others = gradients_together(x, {key: value for key, value in params.items() if key != "experts"})
+        layer = Layer(self.config, self.backend, index, name=name, parent=None)
+        return jax.checkpoint(layer.apply)({"params": {**params, **others}}, x, block, cache)
 
     @nn.nowrap
     def _table(self, name: str) -> Array:

@@ -7,19 +7,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data.batches import Batch
-from diffusiongemma_jax.diffusion import Linear, Schedule, TimeSampler, UniformTimes, corrupt
+from diffusiongemma_jax.diffusion import Corruption, Linear, Schedule, TimeSampler, Uniform, UniformTimes, corrupt
 from diffusiongemma_jax.diffusion.keys import Purpose, fold
 from diffusiongemma_jax.diffusion.pytrees import classes_field, classes_in
 from diffusiongemma_jax.model import Block, Forward, Transformer
 from diffusiongemma_jax.model.cache import Cache
 from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.objectives.losses import CrossEntropy, Loss, Prediction
 from diffusiongemma_jax.objectives.objective import Metrics, Totals
 
 
 @flax.struct.dataclass
 class Sft:
-    """Cross-entropy on every canvas position, corrupted or not (arXiv 2608.00146).
+    """By default, cross-entropy on every canvas position, corrupted or not (arXiv 2608.00146).
 
     The encoder's next-token loss, which keeps AR mode alive, and the self-conditioning rate follow Google's public
     fine-tuning recipe. Both are static, so that setting one to 0 removes its work.
@@ -29,10 +31,14 @@ class Sft:
     times: TimeSampler = flax.struct.field(default_factory=UniformTimes)
     encoder_weight: float = flax.struct.field(pytree_node=False, default=1.0)
     self_conditioning_rate: float = flax.struct.field(pytree_node=False, default=0.5)
+    corruption: Corruption = flax.struct.field(default_factory=Uniform)
+    denoising_loss: Loss = flax.struct.field(default_factory=CrossEntropy)
     _classes: tuple[type, ...] = classes_field()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_classes", classes_in(self.schedule, self.times))
+        object.__setattr__(
+            self, "_classes", classes_in(self.schedule, self.times, self.corruption, self.denoising_loss)
+        )
 
     def totals(self, batch: Batch) -> Totals:
         """The denominators of a whole batch."""
@@ -49,22 +55,22 @@ class Sft:
         keys = jax.vmap(lambda index: fold(key, index))(batch.index)
         noisy = self.noisy_canvases(batch, keys, totals["examples"], model.config.vocab_size)
         targets = batch.canvases.reshape(noisy.shape)
-        offsets = jnp.arange(batch.canvases.shape[2])
+        size = batch.canvases.shape[2]
         # The fill after a reply is scored too: that is how a model learns to stop.
-        scored = jnp.repeat(batch.lengths > 0, len(offsets), axis=1)
+        scored = jnp.repeat(batch.lengths > 0, size, axis=1)
 
         encoded = encode_clean(model, params, batch, whole_reply=self.encoder_weight > 0)
         conditioning = self.conditioning(model, params, batch, noisy, encoded.kv, keys)
         decoded = decode_noisy(model, params, batch, noisy, encoded.kv, conditioning)
-        loss = (
-            jnp.where(scored, model.cross_entropy(params, decoded.hidden, targets), 0).sum() / totals["canvas_tokens"]
-        )
+        time = jnp.repeat(self._times(batch, keys, totals["examples"]), size, axis=1)
+        prediction = Prediction(model, params, self.corruption, self.schedule, decoded.hidden, targets, noisy, time)
+        if (shape := jnp.shape(each := self.denoising_loss(prediction))) != scored.shape:
+            raise UsageError(f"sft.loss must give a number for each position, of shape {scored.shape}, not {shape}.")
+        loss = jnp.where(scored, each, 0).sum() / totals["canvas_tokens"]
         metrics = {"denoising_loss": loss}
 
         if self.encoder_weight:
-            before = (batch.starts[..., None] - 1 + offsets).reshape(targets.shape)
-            hidden = jnp.take_along_axis(encoded.hidden, before[..., None], 1, mode="clip")
-            in_reply = (offsets < batch.lengths[..., None]).reshape(targets.shape)
+            hidden, in_reply = before_each_token(batch, encoded.hidden)
             losses = jnp.where(in_reply, model.cross_entropy(params, hidden, targets), 0)
             metrics["encoder_loss"] = losses.sum() / totals["reply_tokens"]
             loss = loss + self.encoder_weight * metrics["encoder_loss"]
@@ -77,14 +83,21 @@ class Sft:
     ) -> Int[Array, "batch length"]:
         """Corrupts each canvas at a time of its own, and lays a row's canvases end to end."""
 
-        def row(canvases: Array, key: PRNGKeyArray, index: Array) -> Array:
-            def canvas(tokens: Array, number: Array) -> Array:
-                time = self.times(fold(key, Purpose.TIME, number), index, batch_size)
-                return corrupt(fold(key, Purpose.NOISE, number), tokens, self.schedule(time), vocab_size)
+        def row(canvases: Array, key: PRNGKeyArray, times: Array) -> Array:
+            def canvas(tokens: Array, number: Array, time: Array) -> Array:
+                noise_key = fold(key, Purpose.NOISE, number)
+                return corrupt(noise_key, tokens, self.schedule(time), vocab_size, self.corruption)
 
-            return jax.vmap(canvas)(canvases, jnp.arange(len(canvases))).ravel()
+            return jax.vmap(canvas)(canvases, jnp.arange(len(canvases)), times).ravel()
 
-        return jax.vmap(row)(batch.canvases, keys, batch.index)
+        return jax.vmap(row)(batch.canvases, keys, self._times(batch, keys, batch_size))
+
+    def _times(self, batch: Batch, keys: PRNGKeyArray, batch_size: Array) -> Float[Array, "batch canvases"]:
+        def row(key: PRNGKeyArray, index: Array) -> Array:
+            numbers = jnp.arange(batch.canvases.shape[1])
+            return jax.vmap(lambda number: self.times(fold(key, Purpose.TIME, number), index, batch_size))(numbers)
+
+        return jax.vmap(row)(keys, batch.index).astype(jnp.float32)
 
     def conditioning(
         self, model: Transformer, params: Params, batch: Batch, noisy: Array, cache: Cache, keys: PRNGKeyArray
@@ -107,13 +120,29 @@ def encode_clean(model: Transformer, params: Params, batch: Batch, whole_reply: 
     return model.forward(params, dataclasses.replace(block, floors=batch.floors[:, :-unread]))
 
 
+def before_each_token(batch: Batch, encoded: Float[Array, "batch tokens width"]) -> tuple[Array, Array]:
+    """The encoder's state that predicts each canvas position, and whether that position is in the reply."""
+    offsets = jnp.arange(batch.canvases.shape[2])
+    before = (batch.starts[..., None] - 1 + offsets).reshape(len(encoded), -1)
+    in_reply = (offsets < batch.lengths[..., None]).reshape(before.shape)
+    return jnp.take_along_axis(encoded, before[..., None], 1, mode="clip"), in_reply
+
+
 def decode_noisy(
-    model: Transformer, params: Params, batch: Batch, noisy: Array, cache: Cache, conditioning: Array
+    model: Transformer,
+    params: Params,
+    batch: Batch,
+    noisy: Array,
+    cache: Cache,
+    conditioning: Array,
+    present: Bool[Array, "batch length"] | None = None,
 ) -> Forward:
+    """A position that is not `present` is seen by none that is, as if its canvas were shorter."""
     length = batch.canvases.shape[2]
     anchors = jnp.repeat(batch.starts, length, axis=1)
     positions = anchors + jnp.arange(noisy.shape[1]) % length
     floors = jnp.take_along_axis(batch.floors, anchors - 1, 1, mode="clip")
+    anchors = anchors if present is None else jnp.where(present, anchors, -1)
     block = Block(noisy, positions, anchors, jnp.ones(len(noisy), bool), conditioning, floors)
     return model.forward(params, block, cache)
 

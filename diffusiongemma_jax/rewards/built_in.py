@@ -2,23 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from fractions import Fraction
 from typing import Any
 
 from diffusiongemma_jax.core.registry import register
 from diffusiongemma_jax.tasks import Countdown, ExactMatch, Problem, Sudoku, Task
 from diffusiongemma_jax.tasks.countdown import reaches
-
-_NUMBER = re.compile(
-    r"""
-    (?: (?<![\w)]) (-) [$€£]? )?                          # After a digit or a letter, a minus subtracts or joins.
-    ( (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ | (?<![\w.]) (?=\.\d) )  # Commas group thousands only in threes.
-      (?: /0*[1-9]\d* | (?:\.\d+)? (?:[eE][-+]?\d{1,3}\b)? ) )
-    """,
-    re.VERBOSE | re.ASCII,
-)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-_LONGEST_NUMBER = 100
+from diffusiongemma_jax.tasks.numbers import last_number
 
 
 @register("reward", "sudoku")
@@ -45,16 +34,10 @@ def exact_match(prompt: Any, reply: str, record: Mapping[str, Any]) -> float:
 @register("reward", "final_number")
 def final_number(prompt: Any, reply: str, record: Mapping[str, Any]) -> float:
     """Whether the last number of the reply has the value of the last number of the record's response."""
-    if (expected := _last_number(str(record.get("response", "")))) is None:
+    if (expected := last_number(str(record.get("response", "")))) is None:
         raise ValueError("final_number needs a response that holds a number beside each prompt")
-    return float(_last_number(reply) == expected)
+    return float(last_number(reply) == expected)
 
 
 def _verdict(task: Task, problem: Problem, reply: str) -> float:
     return float(task.is_correct(task.read(problem), reply))
-
-
-def _last_number(text: str) -> Fraction | None:
-    found = _NUMBER.findall(_LATEX_FRACTION.sub(r"\1/\2", text.replace("−", "-").replace("–", "-")))
-    number = "".join(found[-1]).replace(",", "") if found else ""
-    return Fraction(number) if 0 < len(number) <= _LONGEST_NUMBER else None

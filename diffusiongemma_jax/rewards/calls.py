@@ -1,6 +1,7 @@
 """One call of a reward, whatever it does: the result is finite scores, or the reason that there are none."""
 
 import contextlib
+import inspect
 import json
 import math
 import signal
@@ -10,6 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
+from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.data.tables import column_name
 
@@ -36,6 +38,15 @@ def batched(function: _Function) -> _Function:
 
 def is_batched(function: Reward) -> bool:
     return getattr(function, "is_batched", False)
+
+
+def checked_reward(name: str) -> Reward:
+    reward = registry.lookup("reward", name)
+    try:
+        inspect.signature(reward).bind("prompt", "reply", {})
+    except TypeError as error:
+        raise UsageError(f"The reward {name!r} must take (prompt, reply, record): {error}.") from error
+    return reward
 
 
 class _Record(dict[str, Any]):

@@ -1,6 +1,5 @@
 """Scores a step's groups of replies with every reward, and decides what a failure does."""
 
-import inspect
 import logging
 import queue
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,12 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diffusiongemma_jax.core import registry
-from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import RewardSettings
 from diffusiongemma_jax.data.prompts import Prompt
-from diffusiongemma_jax.rewards.calls import Case, Outcome, Reward, RewardError, call_within, can_interrupt, is_batched
+from diffusiongemma_jax.rewards.calls import (
+    Case,
+    Outcome,
+    RewardError,
+    call_within,
+    can_interrupt,
+    checked_reward,
+    is_batched,
+)
 from diffusiongemma_jax.rewards.worker import Worker, pack
 
 _MOST_WARNINGS = 5
@@ -39,7 +44,7 @@ class Scorer:
     def __init__(self, settings: RewardSettings) -> None:
         weights = {name: check(f"reward.weights.{name}", weight, float) for name, weight in settings.weights.items()}
         self.weights = {name: weight for name, weight in weights.items() if weight}
-        self._settings, self._rewards = settings, {name: _checked(name) for name in self.weights}
+        self._settings, self._rewards = settings, {name: checked_reward(name) for name in self.weights}
         count = settings.workers or int(not can_interrupt())
         packed = pack(self._rewards) if count and self._rewards else ""
         self._workers = [Worker(packed) for _ in range(count) if packed]
@@ -117,15 +122,6 @@ class Scorer:
         self._warnings += 1
         if self._warnings <= _MOST_WARNINGS:
             log.warning(message + (" Later failures will not be shown." if self._warnings == _MOST_WARNINGS else ""))
-
-
-def _checked(name: str) -> Reward:
-    reward = registry.lookup("reward", name)
-    try:
-        inspect.signature(reward).bind("prompt", "reply", {})
-    except TypeError as error:
-        raise UsageError(f"The reward {name!r} must take (prompt, reply, record): {error}.") from error
-    return reward
 
 
 def _short(value: object) -> str:

@@ -1,6 +1,7 @@
 """The sampler: a state machine under one jitted `while_loop`, and the rules that steer it."""
 
 from diffusiongemma_jax.kernels.belief import Belief
+from diffusiongemma_jax.sampling.acceptance import Ancestral, Confidence, EntropyBound, FixedNumber, Margin
 from diffusiongemma_jax.sampling.autoregressive import Autoregressive
 from diffusiongemma_jax.sampling.diffusion import Diffusion
 from diffusiongemma_jax.sampling.loop import Until, prefill, run
@@ -9,7 +10,6 @@ from diffusiongemma_jax.sampling.rules import (
     Confident,
     ConfidentAndStable,
     Decision,
-    EntropyBound,
     Never,
     Stable,
     Step,
@@ -19,13 +19,17 @@ from diffusiongemma_jax.sampling.state import Requests, State, init, insert
 
 __all__ = [
     "AcceptRule",
+    "Ancestral",
     "Autoregressive",
     "Belief",
+    "Confidence",
     "Confident",
     "ConfidentAndStable",
     "Decision",
     "Diffusion",
     "EntropyBound",
+    "FixedNumber",
+    "Margin",
     "Never",
     "Requests",
     "Stable",

@@ -1,18 +1,20 @@
 """The denoising step (DiffusionGemma Technical Report, arXiv 2608.00146)."""
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import flax.struct
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from diffusiongemma_jax.diffusion import uniform_noise
+from diffusiongemma_jax.diffusion import Corruption, Uniform
 from diffusiongemma_jax.diffusion.keys import Purpose
 from diffusiongemma_jax.diffusion.pytrees import classes_field, classes_in
+from diffusiongemma_jax.kernels.belief import Belief
 from diffusiongemma_jax.model import Block, Transformer, commit
 from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.sampling.rules import AcceptRule, ConfidentAndStable, EntropyBound, Step, StopRule
+from diffusiongemma_jax.sampling.acceptance import EntropyBound
+from diffusiongemma_jax.sampling.rules import AcceptRule, ConfidentAndStable, Step, StopRule
 from diffusiongemma_jax.sampling.state import Draft, State, where_rows
 
 
@@ -45,12 +47,13 @@ class Diffusion:
     max_steps: int = 48
     temperature_start: float = 0.8
     temperature_end: float = 0.4
+    corruption: Corruption = flax.struct.field(default_factory=Uniform)
     _classes: tuple[type, ...] = classes_field()
 
     held_back: ClassVar[int] = 0  # prompt tokens that `prefill` leaves for `step`
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_classes", classes_in(self.accept, self.stop))
+        object.__setattr__(self, "_classes", classes_in(self.accept, self.stop, self.corruption))
 
     def step(self, model: Transformer, params: Params, state: State) -> State:
         """One forward pass. A row whose cache lacks some of its tokens encodes them, and the others denoise."""
@@ -63,7 +66,7 @@ class Diffusion:
         denoising = ~state.done & ~encoding
 
         noise_keys = state.keys(Purpose.NOISE, state.reply_length // length, state.draft.steps)
-        noise = jax.vmap(lambda key: uniform_noise(key, (length,), model.config.vocab_size))(noise_keys)
+        noise = jax.vmap(lambda key: self.corruption.noise(key, (length,), model.config.vocab_size))(noise_keys)
         canvas = jnp.where(state.draft.held, state.draft.tokens, noise)
         tokens = jnp.where(encoding[:, None], state.uncached(length), canvas)
         block = Block.decoder(tokens, state.cached, state.draft.conditioning).encoding_where(encoding)
@@ -96,30 +99,40 @@ class Diffusion:
         number, taken = state.reply_length // model.config.canvas_length, state.draft.steps
         temperature = self.temperature(taken).astype(jnp.float32)
         belief = model.belief(params, hidden, temperature, state.keys(Purpose.SAMPLE, number, taken))
-        step = Step(taken + 1, jnp.full_like(taken, self.max_steps), state.draft.argmax)
-        decision = jax.vmap(self.accept.__call__)(belief, step, state.keys(Purpose.ACCEPT, number, taken))
-        with jax.named_scope("stop_rule"):  # to find it in HLO and in profiles
-            finished = rows & (jax.vmap(self.stop.__call__)(belief, step) | (step.number >= self.max_steps))
+        failed, settled = rows & ~jnp.isfinite(belief.entropy).all(1), self.corruption.is_settled(canvas)
+        belief = belief.certain_of(canvas, settled)
 
-        tokens = jnp.where(decision.accept, belief.sample, canvas)
-        draft = Draft(step.number, tokens, decision.accept | decision.keep, belief.argmax, belief.embedding)
+        def decide(belief: Belief, taken: Array, argmax: Array, canvas: Array, key: PRNGKeyArray) -> Any:
+            step = Step(
+                taken + 1, jnp.asarray(self.max_steps), argmax, canvas, self.corruption, model.config.vocab_size
+            )
+            with jax.named_scope("stop_rule"):  # to find it in HLO and in profiles
+                stops = self.stop(belief, step) | (step.number >= self.max_steps)
+            return self.accept(belief, step, key), stops
+
+        keys = state.keys(Purpose.ACCEPT, number, taken)
+        decision, stops = jax.vmap(decide)(belief, taken, state.draft.argmax, canvas, keys)
+        finished, accepted = rows & stops, decision.accept & ~settled
+
+        tokens = jnp.where(accepted, belief.sample, canvas)
+        draft = Draft(taken + 1, tokens, accepted | decision.keep | settled, belief.argmax, belief.embedding)
         draft = where_rows(finished, Draft.blank(model, len(rows)), where_rows(rows, draft, state.draft))
         ended = finished[:, None] & (jnp.arange(state.steps.shape[1]) == number[:, None])
         visit = Visit(
             number=number,
-            step=step.number,
+            step=taken + 1,
             canvas=canvas,
             conditioning=state.draft.conditioning.astype(model.dtype),
             hidden=hidden,
             temperature=temperature,
             outcome=jnp.where(finished[:, None], belief.argmax, belief.sample),
-            acted=decision.accept & ~finished[:, None],
+            acted=accepted & ~finished[:, None],
             entropy=belief.entropy.mean(1),
         )
         # Stopped or out of steps, a canvas is its last argmax, and never the re-noised tokens.
         state = state.append(belief.argmax, finished, self.stop_tokens).replace(
             draft=draft,
-            steps=jnp.where(ended, step.number[:, None], state.steps),
-            failed=state.failed | (rows & ~jnp.isfinite(belief.entropy).all(1)),
+            steps=jnp.where(ended, visit.step[:, None], state.steps),
+            failed=state.failed | failed,
         )
         return state, where_rows(rows, visit, Visit.idle(model, len(rows)))

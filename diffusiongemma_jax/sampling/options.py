@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, unknown
-from diffusiongemma_jax.core.schema import parse
+from diffusiongemma_jax.core.schema import check, parse
 from diffusiongemma_jax.core.settings import SamplerSettings
+from diffusiongemma_jax.diffusion import Corruption
+from diffusiongemma_jax.diffusion.pytrees import build_traced
 from diffusiongemma_jax.sampling.autoregressive import Autoregressive
 from diffusiongemma_jax.sampling.diffusion import Diffusion
 from diffusiongemma_jax.sampling.loop import Sampler
@@ -23,6 +23,8 @@ _RULE_SETTING = {"accept": "entropy_bound", "stop": "stop_entropy"}
 def apply_options(defaults: SamplerSettings, options: Mapping[str, Any], prefix: str = "") -> SamplerSettings:
     values = dataclasses.asdict(defaults)
     for name in options:
+        if name in ("corruption", "corruption_args") and options[name] != values[name]:
+            raise UsageError(f"{prefix}{name} belongs to the weights. Choose it in SFT, with noise.{name}.")
         if name not in values:
             raise unknown("sampler option", prefix + name, (prefix + known for known in values))
     for kind in _RULE_SETTING:
@@ -47,9 +49,12 @@ def build_sampler(settings: SamplerSettings, stop_tokens: tuple[int, ...]) -> Sa
     if settings.mode == "ar":
         return Autoregressive(stop_tokens, settings.temperature, settings.top_k, settings.top_p)
     accept, stop = _build_rule("accept", settings), _build_rule("stop", settings)
-    return Diffusion(
-        stop_tokens, accept, stop, settings.max_steps, settings.temperature_start, settings.temperature_end
-    )
+    temperatures = settings.temperature_start, settings.temperature_end
+    return Diffusion(stop_tokens, accept, stop, settings.max_steps, *temperatures, build_corruption(settings))
+
+
+def build_corruption(settings: SamplerSettings) -> Corruption:
+    return build_traced("corruption", settings.corruption, settings.corruption_args, "noise.corruption_args")
 
 
 def _takes(kind: str, rule: str, name: str) -> bool:
@@ -62,7 +67,16 @@ def _build_rule(kind: str, settings: SamplerSettings) -> Any:
         raise UsageError(f"{setting} is a sampler setting of its own. Take it out of {kind}_args.")
     if _takes(kind, name, setting):
         arguments[setting] = getattr(settings, setting)
-    rule = registry.build(kind, name, arguments, f"{kind}_args")
-    if jax.tree_util.all_leaves([rule]):
-        raise UsageError(f"The {kind} rule {name!r} must be a pytree. Declare it with @flax.struct.dataclass.")
-    return rule
+    if "schedule" in arguments and _takes(kind, name, "schedule"):
+        schedule = check(f"{kind}_args.schedule", arguments["schedule"], str)
+        key = f"{kind}_args.schedule_args"
+        its_own = check(key, arguments.pop("schedule_args", {}), dict[str, Any])
+        arguments["schedule"] = build_traced("schedule", schedule, its_own, key)
+    return build_traced(kind, name, arguments, f"{kind}_args")
+
+
+def parts_of(settings: SamplerSettings) -> list[tuple[str, str]]:
+    """The kind and name of each part that the sampler is made of."""
+    parts = [(kind, getattr(settings, kind)) for kind in ("accept", "stop", "corruption")]
+    named = [arguments.get("schedule") for arguments in (settings.accept_args, settings.stop_args)]
+    return [] if settings.mode == "ar" else parts + [("schedule", name) for name in named if name]

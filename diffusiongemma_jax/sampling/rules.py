@@ -1,4 +1,4 @@
-"""Which positions a denoising step accepts, and when a canvas is finished.
+"""What a sampler's rules see and decide, and the rules for when a canvas is finished.
 
 A rule sees one canvas; the sampler maps it over rows. Its fields are traced, so a new number does not compile again.
 """
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from diffusiongemma_jax.core.registry import register
+from diffusiongemma_jax.diffusion import Corruption, Uniform
 from diffusiongemma_jax.kernels.belief import Belief
 
 
@@ -18,6 +19,14 @@ class Step:
     number: Int[Array, ""]  # from 1
     max_steps: Int[Array, ""]
     previous_argmax: Int[Array, "canvas"]  # −1 at the first step
+    canvas: Int[Array, "canvas"] = 0  # type: ignore[assignment]  # what the decoder read
+    corruption: Corruption = flax.struct.field(default_factory=Uniform)
+    vocab_size: int = flax.struct.field(pytree_node=False, default=0)
+
+    @property
+    def settled(self) -> Bool[Array, "canvas"]:
+        """Tokens that stay whatever is decided. The belief there is certain of them."""
+        return self.corruption.is_settled(jnp.broadcast_to(self.canvas, self.previous_argmax.shape))
 
 
 @flax.struct.dataclass
@@ -34,23 +43,6 @@ class AcceptRule(Protocol):
 
 class StopRule(Protocol):
     def __call__(self, belief: Belief, step: Step) -> Bool[Array, ""]: ...
-
-
-@register("accept", "entropy_bound")
-@flax.struct.dataclass
-class EntropyBound:
-    """Accepts the surest positions while their summed entropy, less the largest, fits the bound.
-
-    Ben-Hamu et al., arXiv 2505.24857. A position that was accepted earlier has to earn its place again.
-    """
-
-    entropy_bound: float = 0.1
-
-    def __call__(self, belief: Belief, step: Step, key: PRNGKeyArray) -> Decision:
-        order = jnp.argsort(belief.entropy, stable=True)
-        spent_before = jnp.cumulative_sum(belief.entropy[order], include_initial=True)[:-1]
-        nowhere = jnp.zeros(len(order), bool)
-        return Decision(accept=nowhere.at[order].set(spent_before <= self.entropy_bound), keep=nowhere)
 
 
 @register("stop", "confident")

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -34,6 +35,8 @@ Tensors = dict[str, np.ndarray]
 
 SHARD_BYTES = 4 << 30
 
+log = logging.getLogger(__name__)
+
 
 def export(
     src: str | os.PathLike[str],
@@ -53,6 +56,8 @@ def export(
         raise UsageError(f"{to} exists and is not an empty folder. Choose another, as nothing is overwritten.")
     source = open_source(src, averaged, base)
     origin = source.origin(True)
+    if source.sampler.corruption != "uniform":
+        log.warning(f"This model undoes {source.sampler.corruption} noise, and `transformers` samples with uniform.")
     config = read_json_object(origin.folder / "config.json") if origin else gemma4_config(source.config)
     try:
         target.mkdir(parents=True, exist_ok=True)

@@ -163,6 +163,11 @@ def check_shared(folder: Path) -> None:
         raise UsageError(f"Not every process can see {folder}. Put --workdir on a file system that all hosts share.")
 
 
+def training_identity(record: RunRecord) -> dict[str, Any]:
+    """What decides the final weights, up to rounding."""
+    return {key: value for key, value in _identity(record).items() if key == "train.steps" or not _may_change(key)}
+
+
 def _identity(record: RunRecord) -> dict[str, Any]:
     settings = flatten(json.loads(json.dumps(dataclasses.asdict(record.settings))))
     return {key: value for key, value in settings.items() if key not in _PATHS} | record.fingerprints

@@ -29,7 +29,7 @@ from diffusiongemma_jax.sampling.state import layout_of
 from diffusiongemma_jax.training.experiment import needs_reference, training_model
 from diffusiongemma_jax.training.optimizers import build_optimizer, learning_rate, with_default_rate
 from diffusiongemma_jax.training.stage_two import prompt_limit, slots_for
-from diffusiongemma_jax.training.start import model_for, open_init
+from diffusiongemma_jax.training.start import model_for, open_init, sampler_for
 from diffusiongemma_jax.training.step import Trainer
 from diffusiongemma_jax.training.supervised import sft_objective
 from diffusiongemma_jax.training.tuning import Tuning
@@ -55,8 +55,7 @@ class Subject(NamedTuple):
             inherited, sampler, denoises = source.config, source.sampler, source.denoises
         else:
             inherited, sampler, denoises = None, SamplerSettings(), True
-        sampler = sampler if denoises else dataclasses.replace(sampler, mode="diffusion")
-        return cls(model_for(settings.model, inherited), apply_options(sampler, settings.sampler), not denoises)
+        return cls(model_for(settings.model, inherited), sampler_for(settings, sampler, not denoises), not denoises)
 
 
 class Program(NamedTuple):
@@ -109,7 +108,9 @@ def train_job(subject: Subject, backend: Backend, settings: Settings) -> Job:
     options = with_default_rate(settings.optimizer, bool(settings.init), settings.lora.rank > 0)
     optimizer, train = build_optimizer(options, learning_rate(options, settings.train.steps)), settings.train
     is_sft = settings.objective == "sft"
-    objective: Any = sft_objective(settings) if is_sft else SdRl(settings.rl.clip, settings.rl.kl_weight)
+    objective: Any = (
+        sft_objective(settings, subject.sampler) if is_sft else SdRl(settings.rl.clip, settings.rl.kl_weight)
+    )
     trainer = Trainer(model, objective, optimizer, train.microbatches, train.average_decay, tuning)
     state = trainer.abstract_state
     reference = None if not needs_reference(settings) else {} if settings.lora.rank else state.weights

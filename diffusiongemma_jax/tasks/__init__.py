@@ -1,8 +1,21 @@
 """Problems with checkable answers."""
 
+from diffusiongemma_jax.tasks.code import LiveCodeBench
 from diffusiongemma_jax.tasks.countdown import Countdown
 from diffusiongemma_jax.tasks.exact_match import ExactMatch
+from diffusiongemma_jax.tasks.gsm8k import Gsm8k
+from diffusiongemma_jax.tasks.multiple_choice import MultipleChoice
 from diffusiongemma_jax.tasks.sudoku import Sudoku
 from diffusiongemma_jax.tasks.task import GeneratedTask, Problem, Task
 
-__all__ = ["Countdown", "ExactMatch", "GeneratedTask", "Problem", "Sudoku", "Task"]
+__all__ = [
+    "Countdown",
+    "ExactMatch",
+    "GeneratedTask",
+    "Gsm8k",
+    "LiveCodeBench",
+    "MultipleChoice",
+    "Problem",
+    "Sudoku",
+    "Task",
+]

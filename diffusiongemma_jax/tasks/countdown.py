@@ -11,6 +11,7 @@ from diffusiongemma_jax.tasks.arithmetic import calculate
 from diffusiongemma_jax.tasks.task import Problem
 
 _PROMPT = re.compile(r"\[?([0-9]{1,9}(?:[, ]+[0-9]{1,9})+)\]?\s*=\s*(-?[0-9]{1,9})")
+_MOST_SEARCHED = 12
 _SUMS = ("{0}+{1}+{2}", "{0}+{1}-{2}", "{0}-{1}+{2}", "{0}-{1}-{2}", "{1}+{2}-{0}")
 _PRODUCTS = (
     *("{}*{}+{}", "{}*{}-{}", "{}-{}*{}", "{}/{}+{}", "{}/{}-{}", "{}-{}/{}", "{}*{}*{}", "{}*{}/{}", "{}/{}/{}"),
@@ -49,6 +50,14 @@ class Countdown:
 
     def is_correct(self, problem: Problem, reply: str) -> bool:
         return reaches(*_parse(problem.prompt), reply)
+
+    def difficulty(self, problem: Problem) -> str:
+        """Whether adding and subtracting can reach the target."""
+        numbers, target = _parse(problem.prompt)
+        totals = {0}
+        for number in numbers[:_MOST_SEARCHED]:
+            totals = {total + sign * number for total in totals for sign in (1, -1)}
+        return "unknown" if numbers[_MOST_SEARCHED:] else "sums" if target in totals else "products"
 
 
 def reaches(numbers: list[int], target: int, reply: str) -> bool:

@@ -149,6 +149,10 @@ class Sudoku:
             and not _has_repeats(grid)
         )
 
+    def difficulty(self, problem: Problem) -> int:
+        """The blanks."""
+        return problem.prompt.count("0")
+
 
 @register("task", "sudoku4")
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ class Problem(NamedTuple):
 
 
 class Task(Protocol):
+    """It may also have `difficulty(problem)`, and `read_row(problem, row)` to see a file's other columns first."""
+
     def read(self, problem: Problem) -> Problem:
         """A problem from a user's file, in the form that the model gets. Raises ValueError if it is not one."""
 

@@ -23,14 +23,14 @@ from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import bytes_per_device, join, weight_dimensions
 from diffusiongemma_jax.parallel.mesh import Dimension
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
-from diffusiongemma_jax.sampling.options import apply_options, build_sampler
+from diffusiongemma_jax.sampling.options import build_sampler, parts_of
 from diffusiongemma_jax.store.run import Base, RunRecord
 from diffusiongemma_jax.store.sources import Source
 from diffusiongemma_jax.training.applicable import refuse_idle_keys
 from diffusiongemma_jax.training.optimizers import build_optimizer, learning_rate, with_default_rate
 from diffusiongemma_jax.training.stage import Stage
 from diffusiongemma_jax.training.stage_two import StageTwo
-from diffusiongemma_jax.training.start import dataset_builder, open_init
+from diffusiongemma_jax.training.start import check_mask, dataset_builder, open_init, sampler_for
 from diffusiongemma_jax.training.step import Trainer
 from diffusiongemma_jax.training.supervised import Supervised
 from diffusiongemma_jax.training.tuning import Tuning
@@ -82,17 +82,16 @@ def build_experiment(settings: Settings) -> Experiment:
     optimizer = with_default_rate(
         settings.optimizer, pretrained is not None, settings.lora.rank > 0, settings.objective != "sft"
     )
-    inherited = source.sampler if source else SamplerSettings()
-    inherited = dataclasses.replace(inherited, mode="diffusion") if tuning.converting else inherited
-    sampler = apply_options(inherited, settings.sampler, "sampler.")
+    sampler = sampler_for(settings, source.sampler if source else SamplerSettings(), tuning.converting)
     # So that a mistake is refused now, and not after a corpus has been tokenised.
     build_sampler(sampler, stop_tokens)
+    check_mask(sampler, builder)
     build_optimizer(optimizer, learning_rate(optimizer, settings.train.steps))
     tuning.abstract(model)
 
     stage: Stage
     if settings.objective == "sft":
-        stage = Supervised(settings, builder)
+        stage = Supervised(settings, builder, sampler)
         dataset, steps = stage.dataset, _steps(settings.train, stage.dataset)
         if "max_new_tokens" not in settings.sampler and not dataset.tokenizer.plain:
             sampler = dataclasses.replace(sampler, max_new_tokens=dataset.layout.canvases * config.canvas_length)
@@ -172,9 +171,9 @@ def _part_fingerprints(settings: Settings, sampler: SamplerSettings) -> dict[str
         ("times", settings.noise.times),
         ("optimizer", settings.optimizer.name),
         ("task", settings.data.task),
-        *((kind, getattr(sampler, kind)) for kind in ("accept", "stop")),
+        ("loss", settings.sft.loss),
+        *parts_of(dataclasses.replace(sampler, mode="diffusion")),
         *((kind, settings.rollout.sampler.get(kind)) for kind in ("accept", "stop")),
         *(("reward", name) for name, weight in settings.reward.weights.items() if weight),
     ]
-    sources = {f"the {kind} {name!r}": registry.source_fingerprint(kind, name) for kind, name in parts if name}
-    return {part: source for part, source in sources.items() if source}
+    return registry.source_fingerprints(parts)

@@ -5,11 +5,12 @@ from typing import Any
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import flatten, parse
-from diffusiongemma_jax.core.settings import Settings
+from diffusiongemma_jax.core.settings import SamplerSettings, Settings
 from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.model.config import FREE_KEYS
+from diffusiongemma_jax.sampling.options import apply_options
 from diffusiongemma_jax.store.sources import Source, open_source
 
 
@@ -21,6 +22,27 @@ def open_init(settings: Settings, weights: bool = True) -> Source | None:
             raise UsageError("base and init_weights do not apply without init. Leave them at their defaults.")
         return None
     return open_source(settings.init, base=settings.base, weights=weights and settings.init_weights)
+
+
+def sampler_for(settings: Settings, inherited: SamplerSettings, converting: bool) -> SamplerSettings:
+    """The one that the run's checkpoints will have."""
+    noise, sampler = settings.noise, dataclasses.replace(inherited, mode="diffusion") if converting else inherited
+    if noise.corruption:
+        sampler = dataclasses.replace(sampler, corruption=noise.corruption, corruption_args=noise.corruption_args)
+    elif noise.corruption_args:
+        raise UsageError("noise.corruption_args does not apply without noise.corruption. Name one.")
+    return apply_options(sampler, settings.sampler, "sampler.")
+
+
+def check_mask(sampler: SamplerSettings, builder: DatasetBuilder) -> None:
+    if sampler.corruption != "masked":
+        return
+    advice = "Set noise.corruption_args.mask_token to the id of a token that no reply holds."
+    if not isinstance(builder.tokenizer, ByteTokenizer) and "mask_token" not in sampler.corruption_args:
+        raise UsageError(f"Masked noise has no default mask for this tokenizer. {advice}")
+    mask = sampler.corruption_args.get("mask_token", 0)
+    if mask in builder.tokenizer.stop_tokens or mask >= builder.model.vocab_size:
+        raise UsageError(f"The mask {mask} is a stop token, or is outside the vocabulary. {advice}")
 
 
 def dataset_builder(settings: Settings, source: Source | None) -> DatasetBuilder:

@@ -3,41 +3,50 @@
 import functools
 from collections.abc import Callable, Iterator
 
+import flax.struct
 import jax
 import numpy as np
 from jaxtyping import Array
 
 from diffusiongemma_jax.core import registry
-from diffusiongemma_jax.core.settings import Settings
+from diffusiongemma_jax.core.settings import SamplerSettings, Settings
 from diffusiongemma_jax.data.batches import Batch, Row, collate
 from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.data.pipeline import batches
-from diffusiongemma_jax.diffusion import UniformTimes
+from diffusiongemma_jax.diffusion import Corruption, UniformTimes
+from diffusiongemma_jax.diffusion.pytrees import build_traced
 from diffusiongemma_jax.evaluation.scores import evaluate
 from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.model import Transformer
 from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.objectives import Sft
+from diffusiongemma_jax.objectives import Bound, Prediction, Sft
+from diffusiongemma_jax.objectives.losses import check_has_bound
 from diffusiongemma_jax.objectives.objective import Metrics, Totals
+from diffusiongemma_jax.sampling.options import build_corruption
 from diffusiongemma_jax.training.stage import Lesson
 
 # Chances of corruption, not times, so that runs with different schedules can be compared.
 NOISE_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 
-def sft_objective(settings: Settings) -> Sft:
-    noise = settings.noise
-    return Sft(
+def sft_objective(settings: Settings, sampler: SamplerSettings) -> Sft:
+    noise, sft = settings.noise, settings.sft
+    objective = Sft(
         schedule=registry.build("schedule", noise.schedule, noise.schedule_args, "noise.schedule_args"),
         times=registry.build("times", noise.times, noise.times_args, "noise.times_args"),
-        encoder_weight=settings.sft.encoder_weight,
-        self_conditioning_rate=settings.sft.self_conditioning_rate,
+        encoder_weight=sft.encoder_weight,
+        self_conditioning_rate=sft.self_conditioning_rate,
+        corruption=build_corruption(sampler),
+        denoising_loss=build_traced("loss", sft.loss, sft.loss_args, "sft.loss_args"),
     )
+    if isinstance(objective.denoising_loss, Bound):
+        check_has_bound(objective.corruption)
+    return objective
 
 
 class Supervised:
-    def __init__(self, settings: Settings, builder: DatasetBuilder) -> None:
-        self.objective = sft_objective(settings)
+    def __init__(self, settings: Settings, builder: DatasetBuilder, sampler: SamplerSettings) -> None:
+        self.objective = sft_objective(settings, sampler)
         self._settings, self.dataset = settings, builder.build()
         self.tokenizer, self.fingerprint = self.dataset.tokenizer, self.dataset.fingerprint
         self.task, self.problems = self.dataset.task, self.dataset.problems
@@ -57,8 +66,9 @@ class Supervised:
         whole = collate([*dataset.heldout, *padding], dataset.layout)
         totals = self.objective.totals(whole)
         parts = [Batch(*(array[first : first + rows] for array in whole)) for first in range(0, len(whole.index), rows)]
+        objectives = [_at_noise(level, self.objective.corruption) for level in NOISE_LEVELS]
         shares = jax.device_get(
-            [[_losses(lm.model, lm.params, part, totals, level) for part in parts] for level in NOISE_LEVELS]
+            [[_losses(lm.model, lm.params, one, part, totals) for part in parts] for one in objectives]
         )
         by_level = [sum(share["denoising_loss"] for share in level) for level in shares]
         metrics = {
@@ -79,7 +89,20 @@ class Supervised:
         """It holds nothing open."""
 
 
+def _at_noise(level: float, corruption: Corruption) -> Sft:
+    return Sft(
+        times=UniformTimes(level, level), self_conditioning_rate=0.0, corruption=corruption, denoising_loss=_Unsettled()
+    )
+
+
+@flax.struct.dataclass
+class _Unsettled:
+    """Whatever the run's own loss. The sampler never asks about a settled token, and the bound never trains one."""
+
+    def __call__(self, prediction: Prediction) -> Array:
+        return prediction.unsettled_cross_entropy()
+
+
 @functools.partial(jax.jit, static_argnames="model")
-def _losses(model: Transformer, weights: Params, batch: Batch, totals: Totals, level: Array) -> Metrics:
-    objective = Sft(times=UniformTimes(level, level), self_conditioning_rate=0.0)  # type: ignore[arg-type]
+def _losses(model: Transformer, weights: Params, objective: Sft, batch: Batch, totals: Totals) -> Metrics:
     return objective.loss(weights, model, batch, totals, jax.random.key(0))[1]

@@ -16,7 +16,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from diffusiongemma_jax.core import buckets
-from diffusiongemma_jax.core.files import write_atomically
+from diffusiongemma_jax.core.files import json_lines, write_atomically
 from diffusiongemma_jax.parallel import processes
 
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FLUSHES, _SECONDS_BETWEEN_UPLOADS = 20, 10, 60
@@ -56,7 +56,7 @@ class MetricWriter:
         self._local = buckets.scratch_folder() if buckets.in_bucket(run) else run
         self._patience = _SECONDS_BETWEEN_UPLOADS if buckets.in_bucket(run) else _SECONDS_BETWEEN_FLUSHES
         path, self._rollouts = self._local / "metrics.jsonl", run / "rollouts"
-        write_atomically(path, "".join(json.dumps(row) + "\n" for row in read_metrics(run, step)))
+        write_atomically(path, json_lines(read_metrics(run, step)))
         self._lines = path.open("a", buffering=1, encoding="utf-8")
         # SummaryWriter's thread would die of a full disk, and leave this one waiting on its queue for ever.
         (board := self._local.resolve() / "tensorboard").mkdir(exist_ok=True)
@@ -88,7 +88,7 @@ class MetricWriter:
     def save_replies(self, step: int, replies: Sequence[Mapping[str, Any]]) -> None:
         self._check_held()
         buckets.make_folder(self._rollouts)
-        write_atomically(self._rollouts / f"{step}.jsonl", "".join(json.dumps(reply) + "\n" for reply in replies))
+        write_atomically(self._rollouts / f"{step}.jsonl", json_lines(replies))
 
     def flush(self) -> None:
         os.fsync(self._lines.fileno())

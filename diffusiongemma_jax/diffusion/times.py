@@ -1,10 +1,9 @@
-"""Drawing a time for each canvas, and corrupting its tokens."""
+"""Drawing a time for each canvas."""
 
 from typing import Protocol
 
 import flax.struct
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from diffusiongemma_jax.core.registry import register
@@ -39,14 +38,3 @@ class StratifiedTimes(UniformTimes):
 
     def __call__(self, key: PRNGKeyArray, index: Array, batch_size: Array) -> Array:
         return self._at_quantile((index + jax.random.uniform(key)) / batch_size)
-
-
-def uniform_noise(key: PRNGKeyArray, shape: tuple[int, ...], vocab_size: int) -> Int[Array, "..."]:
-    return jax.random.randint(key, shape, 0, vocab_size, jnp.int32)
-
-
-def corrupt(key: PRNGKeyArray, tokens: Int[Array, "..."], alpha: Array | float, vocab_size: int) -> Int[Array, "..."]:
-    """Keeps each token with probability `alpha`, and otherwise draws one uniformly. There is no mask token."""
-    keep_key, noise_key = jax.random.split(key)
-    kept = jax.random.uniform(keep_key, tokens.shape) < alpha
-    return jnp.where(kept, tokens, uniform_noise(noise_key, tokens.shape, vocab_size))

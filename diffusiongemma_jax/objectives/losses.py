@@ -1,0 +1,94 @@
+"""What SFT minimises at each position of a noisy canvas."""
+
+import math
+from typing import NamedTuple, Protocol
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.registry import register
+from diffusiongemma_jax.core.schema import bounded
+from diffusiongemma_jax.diffusion import Corruption, Masked, Schedule, Uniform, bound
+from diffusiongemma_jax.model.transformer import Params, Transformer
+
+_LEAST_ALPHA = 1e-3  # The rate tends to a constant at 0, and below this float32 loses it.
+
+
+class Prediction(NamedTuple):
+    """The decoder's reading of noisy canvases, laid end to end in each row."""
+
+    model: Transformer
+    params: Params
+    corruption: Corruption
+    schedule: Schedule
+    hidden: Float[Array, "batch length width"]
+    clean: Int[Array, "batch length"]
+    noisy: Int[Array, "batch length"]
+    time: Float[Array, "batch length"]
+
+    @property
+    def alpha(self) -> Float[Array, "batch length"]:
+        return jax.vmap(jax.vmap(self.schedule.__call__))(self.time)
+
+    @property
+    def slope(self) -> Float[Array, "batch length"]:
+        """−dα/dt."""
+        return -jax.vmap(jax.vmap(jax.grad(self.schedule.__call__)))(self.time)
+
+    def cross_entropy(self) -> Float[Array, "batch length"]:
+        return self.model.cross_entropy(self.params, self.hidden, self.clean)
+
+    def logits(self) -> Float[Array, "batch length vocab"]:
+        """All of them. Unlike the other methods, this takes memory for the whole vocabulary."""
+        return self.model.logits(self.params, self.hidden)
+
+    def unsettled_cross_entropy(self) -> Float[Array, "batch length"]:
+        return jnp.where(self.corruption.is_settled(self.noisy), 0, self.cross_entropy())
+
+    def bound_rate(self) -> Float[Array, "batch length"]:
+        """The likelihood bound's integrand over α."""
+        alpha, vocab_size = jnp.clip(self.alpha, _LEAST_ALPHA, 1 - bound.LEAST_NOISE), self.model.config.vocab_size
+        if type(self.corruption) is Masked:
+            return bound.masked_rate(alpha, ~self.corruption.is_settled(self.noisy), self.cross_entropy())
+        terms = self.model.mixture(self.params, self.hidden, self.clean, self.noisy, bound.odds(alpha, vocab_size))
+        return bound.uniform_rate(alpha, vocab_size, self.clean == self.noisy, *terms)
+
+
+class Loss(Protocol):
+    def __call__(self, prediction: Prediction) -> Float[Array, "batch length"]: ...
+
+
+@register("loss", "cross_entropy")
+@flax.struct.dataclass
+class CrossEntropy:
+    """On every position, corrupted or not, times t^late · (1 − t)^early, scaled to a mean of 1 over [0, 1]."""
+
+    late: float = bounded(0.0, static=True, at_least=0, at_most=100)
+    early: float = bounded(0.0, static=True, at_least=0, at_most=100)
+
+    def __call__(self, prediction: Prediction) -> Array:
+        if not (self.late or self.early):
+            return prediction.cross_entropy()
+        log_mean = math.lgamma(self.late + 1) + math.lgamma(self.early + 1) - math.lgamma(self.late + self.early + 2)
+        weight = prediction.time**self.late * (1 - prediction.time) ** self.early / math.exp(log_mean)
+        return weight * prediction.cross_entropy()
+
+
+@register("loss", "bound")
+@flax.struct.dataclass
+class Bound:
+    """The likelihood bound, if times are uniform. Canvases with less than the least noise stand for its last step."""
+
+    def __call__(self, prediction: Prediction) -> Array:
+        last_step = prediction.unsettled_cross_entropy() / bound.LEAST_NOISE
+        return prediction.slope * jnp.where(
+            1 - prediction.alpha < bound.LEAST_NOISE, last_step, prediction.bound_rate()
+        )
+
+
+def check_has_bound(corruption: Corruption) -> None:
+    if type(corruption) not in (Uniform, Masked):
+        raise UsageError("The likelihood bound is known only for uniform and masked noise.")
