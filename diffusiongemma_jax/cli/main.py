@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 
 from diffusiongemma_jax import __version__
-from diffusiongemma_jax.cli import data, evaluate, export, plan, sample, train
+from diffusiongemma_jax.cli import data, evaluate, export, plan, sample, sweep, train
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.cli.arguments import Command
-from diffusiongemma_jax.core.errors import NonFiniteError, UsageError, brief, unknown
+from diffusiongemma_jax.core.errors import NonFiniteError, PointsFailed, UsageError, brief, unknown
 from diffusiongemma_jax.core.memory import claim_device_memory
 
 COMMANDS: dict[str, Command] = {
@@ -19,6 +19,7 @@ COMMANDS: dict[str, Command] = {
     "eval": evaluate.COMMAND,
     "data": data.COMMAND,
     "export": export.COMMAND,
+    "sweep": sweep.COMMAND,
     "plan": plan.COMMAND,
 }
 
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As with `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (NonFiniteError, OSError) as error:
+    except (NonFiniteError, OSError, PointsFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except RuntimeError as error:

@@ -1,0 +1,117 @@
+"""A study's folder, which several processes may share. docs/formats.md has the layout."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.files import json_lines, read_json_object, write_atomically
+from diffusiongemma_jax.studies.points import Point
+
+FORMAT, FORMAT_VERSION = "diffusiongemma-jax-study", 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    scores: dict[str, Any]
+    metric: str  # the score that measures quality; empty if there is none
+    each: list[float]  # one value a problem, whose mean is that score
+    problems: str  # Measurements that agree on this met the same ones.
+    budget: int | None  # max_steps; None in AR mode
+    steps: dict[str, int]  # how many canvases took each number
+    replay: dict[str, Any] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """With neither a measurement nor an error, another process is still at work on the point."""
+
+    point: Point
+    id: str = ""
+    measurement: Measurement | None = None
+    error: str = ""
+    curves: Sequence[Mapping[str, float]] = ()  # the metrics of the run that trained its model
+
+
+def digest(identity: Any) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+class StudyFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self._marker = path, path / "study.json"
+        if path.exists() and not path.is_dir():
+            raise UsageError(f"{path} is a file. Choose another --workdir.")
+        if path.exists() and any(not entry.name.startswith(".") for entry in path.iterdir()):
+            saved = read_json_object(self._marker) if self._marker.exists() else {}
+            if saved.get("format") != FORMAT:
+                raise UsageError(f"{path} is not a study's folder, and is not empty. Choose another --workdir.")
+            if (version := saved.get("format_version")) != FORMAT_VERSION:
+                raise UsageError(
+                    f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. "
+                    "Upgrade diffusiongemma-jax."
+                )
+
+    def begin(self, config: Mapping[str, Any]) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with self.alone():
+                saved = {"format": FORMAT, "format_version": FORMAT_VERSION, "config": config}
+                write_atomically(self._marker, json.dumps(saved, indent=2) + "\n")
+        except OSError as error:
+            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Choose another --workdir.") from error
+
+    def alone(self) -> filelock.BaseFileLock:
+        """For the files that every process writes."""
+        return filelock.FileLock(self.path / ".lock")
+
+    @contextlib.contextmanager
+    def claim(self, id: str) -> Iterator[bool]:
+        """Whether this process got the work. The system frees a dead process's locks."""
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(filelock.FileLock(self._file(".claims", id), timeout=0))
+            except filelock.Timeout:
+                claimed = False
+            else:
+                claimed = True
+            yield claimed
+
+    def run(self, id: str) -> Path:
+        return self.path / "runs" / id
+
+    def measurement(self, id: str) -> Measurement | None:
+        try:
+            return Measurement(**json.loads((self.path / "points" / f"{id}.json").read_bytes()))
+        except (FileNotFoundError, TypeError, ValueError):  # A damaged one is measured again.
+            return None
+
+    def save(self, id: str, measurement: Measurement, replies: Sequence[Mapping[str, Any]]) -> None:
+        write_atomically(self._file("replies", f"{id}.jsonl"), json_lines(replies))
+        write_atomically(self._file("points", f"{id}.json"), json.dumps(dataclasses.asdict(measurement)))
+
+    def failure(self, point: Point) -> str:
+        """Call it while `alone`."""
+        return json.loads(path.read_bytes()) if (path := self._failure_file(point)).exists() else ""
+
+    def note_failures(self, results: Iterable[Result]) -> None:
+        """For the report, which another process may be the last to write."""
+        with self.alone():
+            for result in results:
+                if result.error:
+                    write_atomically(self._failure_file(result.point), json.dumps(result.error))
+                elif result.measurement:
+                    self._failure_file(result.point).unlink(missing_ok=True)
+
+    def _failure_file(self, point: Point) -> Path:
+        return self._file(".failures", digest([point.changes, point.seed]))
+
+    def _file(self, folder: str, name: str) -> Path:
+        (self.path / folder).mkdir(exist_ok=True)
+        return self.path / folder / name

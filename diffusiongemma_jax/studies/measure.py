@@ -1,0 +1,114 @@
+"""Scores one model at one point of a study, and says what the scores depend on."""
+
+import dataclasses
+import functools
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from diffusiongemma_jax.core import registry
+from diffusiongemma_jax.core.files import run_path
+from diffusiongemma_jax.core.schema import flatten
+from diffusiongemma_jax.core.settings import SamplerSettings, Settings, StudySettings
+from diffusiongemma_jax.evaluation.benchmarks import Benchmark, open_benchmark
+from diffusiongemma_jax.hub.prompts import encode_prompts
+from diffusiongemma_jax.hub.tokenizers import HubTokenizer
+from diffusiongemma_jax.lm import LanguageModel, from_source, make_generator
+from diffusiongemma_jax.model import ModelConfig
+from diffusiongemma_jax.sampling.generation import bucket
+from diffusiongemma_jax.sampling.options import apply_options, build_sampler, parts_of, refuse_idle_options
+from diffusiongemma_jax.store.sources import Source
+from diffusiongemma_jax.studies.folder import Measurement, digest
+from diffusiongemma_jax.studies.points import Point
+from diffusiongemma_jax.tasks import Sudoku
+from diffusiongemma_jax.training.writers import read_metrics
+
+
+class Scoring(NamedTuple):
+    id: str
+    settings: StudySettings
+    sampler: SamplerSettings
+    benchmark: Benchmark
+    problems: str
+
+
+def unusual(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the keys at their defaults, so that a key that a later release adds changes no identity."""
+    return {key: value for key, value in flat.items() if digest(value) != _defaults().get(key)}
+
+
+@functools.cache
+def _defaults() -> dict[str, str]:
+    usual = Settings(model=dataclasses.asdict(ModelConfig()), sampler=dataclasses.asdict(SamplerSettings()))
+    return {key: digest(value) for key, value in flatten(dataclasses.asdict(usual)).items()}
+
+
+def checkpoint_id(source: Source) -> str:
+    tokenizer = source.tokenizer
+    vocabulary = tokenizer.fingerprint() if isinstance(tokenizer, HubTokenizer) else None
+    shape = unusual(flatten(dataclasses.asdict(source.config), "model."))
+    return digest([source.fingerprint(), shape, source.stop_tokens, vocabulary, tokenizer and tokenizer.plain])
+
+
+class Model:
+    """Its weights are read at the first point that needs them, and once."""
+
+    def __init__(self, id: str, source: Source) -> None:
+        self._id, self._source = id, source
+        self._benchmarks: dict[str, tuple[Benchmark, str]] = {}
+        self._loaded: dict[str, LanguageModel] = {}
+
+    @functools.cached_property
+    def curves(self) -> list[dict[str, float]]:
+        source = self._source
+        return read_metrics(run_path(source.id), int(source.revision)) if source.is_run else []
+
+    def scoring(self, point: Point, settings: StudySettings) -> Scoring:
+        if (key := repr(settings.eval)) not in self._benchmarks:
+            benchmark = open_benchmark(settings.eval, self._source)
+            self._benchmarks[key] = benchmark, digest(benchmark.identity())
+        benchmark, problems = self._benchmarks[key]
+        sampler = apply_options(self._source.sampler, benchmark.sampler_defaults | settings.sampler, "sampler.")
+        # Only the point's own: the study's may be meant for another mode or rule.
+        own = {key.split(".")[1] for key in point.changes if key.startswith("sampler.")}
+        refuse_idle_options(sampler, {name: getattr(sampler, name) for name in own})
+        build_sampler(sampler, self._source.stop_tokens)
+        options = unusual(flatten(dataclasses.asdict(sampler), "sampler."))
+        parts = registry.source_fingerprints(parts_of(sampler))
+        identity = [self._id, problems, options, parts, point.seed, settings.eval.dtype]
+        return Scoring(digest(identity), settings, sampler, benchmark, problems)
+
+    def measure(self, scoring: Scoring) -> tuple[Measurement, list[dict[str, Any]]]:
+        """With the replies."""
+        settings, is_ar = scoring.settings, scoring.sampler.mode == "ar"
+        if (dtype := settings.eval.dtype) not in self._loaded:
+            self._loaded.clear()
+            self._loaded[dtype] = from_source(self._source, dtype, _mesh(settings))
+        lm = dataclasses.replace(self._loaded[dtype], sampler_defaults=scoring.sampler)
+        found = scoring.benchmark.run(lm, seed=settings.seed, batch_size=settings.eval.batch_size)
+        steps = Counter(str(count) for reply in found.replies for count in reply["steps"])
+        budget, replay = (None, None) if is_ar else (scoring.sampler.max_steps, _replay(lm, scoring, found.replies))
+        measurement = Measurement(found.scores, found.metric, found.each, scoring.problems, budget, dict(steps), replay)
+        return measurement, found.replies
+
+
+def _mesh(settings: StudySettings) -> dict[str, int]:
+    """Training's `data=-1` would take devices that a batch of problems may not fill."""
+    mesh = dataclasses.asdict(settings.mesh)
+    return mesh | {"data": max(1, mesh["data"])}
+
+
+def _replay(lm: LanguageModel, scoring: Scoring, replies: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first canvas of the first problem, with the draws that scored it."""
+    generator = make_generator(lm, scoring.settings.seed, {})
+    (prompt,) = encode_prompts(scoring.benchmark.prompts[:1], lm.tokenizer, lm.config, generator.max_new_tokens)
+    frames = generator.first_canvas_frames(prompt, min(scoring.settings.eval.batch_size, bucket(len(replies), 1)))
+    tokenizer, text = lm.tokenizer, replies[0]["prompt"]
+    spell = functools.cache(lambda token: tokenizer.spell([token]) if tokenizer else f"{token} ")
+    is_grid = isinstance(getattr(scoring.benchmark, "task", None), Sudoku) and len(prompt) >= len(text)
+    return {
+        "prompt": text if isinstance(text, str) else text[-1]["content"],
+        "columns": math.isqrt(len(text)) if is_grid else 0,
+        "frames": [[(spell(token), accepted) for token, accepted in zip(*frame, strict=True)] for frame in frames],
+    }

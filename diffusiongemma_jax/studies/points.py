@@ -1,0 +1,146 @@
+"""From a study's config to its points, and from a point to its settings. No JAX."""
+
+import copy
+import dataclasses
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from diffusiongemma_jax.core.config import apply_changes, plain_values, type_of
+from diffusiongemma_jax.core.errors import UsageError, unknown
+from diffusiongemma_jax.core.schema import check, flatten, parse
+from diffusiongemma_jax.core.settings import SamplerSettings, Settings, StudySettings
+
+MAX_POINTS = 10_000
+_SCORING = ("sampler", "eval")  # A point's changes in these groups train nothing again.
+_STUDY_WIDE = ("seed", "seeds", "grid", "points", "ar")
+_WITH_A_CHECKPOINT = (*_SCORING, *_STUDY_WIDE, "checkpoint", "base", "mesh")
+
+Changes = dict[str, Any]
+
+
+class Point(NamedTuple):
+    changes: Changes  # to the study's config, by dotted key
+    seed: int
+    model_name: str  # says how its weights differ from the other points'
+    scoring_name: str  # and how its sampler and its problems do
+
+    @property
+    def name(self) -> str:
+        return ", ".join(filter(None, (self.model_name, self.scoring_name))) or "as configured"
+
+    @property
+    def model_changes(self) -> Changes:
+        return {key: value for key, value in self.changes.items() if _group(key) not in _SCORING}
+
+    def __str__(self) -> str:
+        return f"{self.name}, seed {self.seed}"
+
+
+def expand(config: ConfigDict) -> list[Point]:
+    """Refuses an unknown key now. A bad value fails only the points that have it."""
+    study = parse(StudySettings, plain_values(config))
+    axes = {key: _axis(key, values) for key, values in flatten(study.grid).items() if values not in ([], ())}
+    listed = [_listed(point, axes) for point in study.points or ({},)]
+    seeds = _axis("seeds", [check("seeds", seed, int, at_least=0) for seed in study.seeds or (study.seed,)], "")
+    if (count := len(listed) * len(seeds) * math.prod(map(len, axes.values()))) > MAX_POINTS:
+        raise UsageError(f"This study has {count:,} points, and the limit is {MAX_POINTS:,}. Cut it into several.")
+    named = [
+        (name, own | dict(zip(axes, values, strict=True)))
+        for name, own in listed
+        for values in itertools.product(*axes.values())
+    ]
+    for _, changes in named:
+        _check_keys(study, changes)
+    every = [changes for _, changes in named]
+    labels = _labels([key for key in axes if len(axes[key]) > 1] + [key for _, own in listed for key in own])
+    variants = [_variant(name, changes, axes, labels) for name, changes in named]
+    if study.ar:
+        variants += _in_ar_mode(variants)
+    _axis("the points", every, "")
+    _axis("the points' names", [variant.name for variant in variants], "")
+    return [variant._replace(seed=seed) for variant in variants for seed in seeds]
+
+
+def settings_of(config: ConfigDict, changes: Changes, seed: int) -> StudySettings:
+    """Changes are made in the config, so that its references follow them."""
+    changed = copy.deepcopy(config)
+    apply_changes(changed, [*changes.items(), ("seed", seed)], StudySettings)
+    return parse(StudySettings, plain_values(changed))
+
+
+def training_part(study: StudySettings) -> Settings:
+    return Settings(**{field.name: getattr(study, field.name) for field in dataclasses.fields(Settings)})
+
+
+def _group(key: str) -> str:
+    return key.partition(".")[0]
+
+
+def _axis(key: str, values: Any, prefix: str = "grid.") -> list[Any]:
+    if not isinstance(values, list | tuple):
+        raise UsageError(f"{prefix}{key} must be a list, such as [{json.dumps(values)}].")
+    seen = set()
+    for value in values:
+        if (text := json.dumps(value, sort_keys=True)) in seen:
+            raise UsageError(f"{text:.200} comes twice in {prefix}{key}. Remove one.")
+        seen.add(text)
+    return list(values)
+
+
+def _listed(point: Mapping[str, Any], axes: Changes) -> tuple[str, Changes]:
+    changes = flatten(point)
+    if both := changes.keys() & axes.keys():
+        raise UsageError(f"{min(both)} is in both grid and points. Keep it in one.")
+    return check("A point's name", changes.pop("name", ""), str), changes
+
+
+def _check_keys(study: StudySettings, changes: Changes) -> None:
+    options = [field.name for field in dataclasses.fields(SamplerSettings)]
+    for key in (*changes, *(f"sampler.{name}" for name in study.sampler)):
+        type_of(key, StudySettings)
+        if _group(key) in _STUDY_WIDE:
+            raise UsageError(f"{key} cannot vary from point to point. For several seeds, list them in seeds.")
+        if _group(key) == "sampler" and key.split(".")[1] not in options:
+            raise unknown("config key", key, (f"sampler.{name}" for name in options))
+    if changes.get("checkpoint", study.checkpoint):
+        usual, given = (flatten(dataclasses.asdict(one)) for one in (StudySettings(), study))
+        for key in (*changes, *(key for key in given if given[key] != usual.get(key))):
+            if _group(key) not in _WITH_A_CHECKPOINT:
+                raise UsageError(f"{key} does not apply with checkpoint, which is only scored. To train it, use init.")
+    elif not any(changes.get(f"data.{key}", getattr(study.data, key)) for key in ("path", "task", "sources")):
+        raise UsageError("This study needs a model to score: --config.checkpoint=SRC. Or give it data to train on.")
+
+
+def _labels(keys: list[str]) -> dict[str, str]:
+    """A key's last word, unless another has the same."""
+    lasts = [key.rpartition(".")[2] for key in dict.fromkeys(keys)]
+    return {key: last if lasts.count(last := key.rpartition(".")[2]) == 1 else key for key in keys}
+
+
+def _variant(name: str, changes: Changes, axes: Changes, labels: dict[str, str]) -> Point:
+    def words(scoring: bool) -> Iterator[str]:
+        own = [key for key in changes if key not in axes]
+        if name and scoring == (bool(own) and all(_group(key) in _SCORING for key in own)):
+            yield name
+        for key, value in changes.items():
+            if key in labels and (_group(key) in _SCORING) == scoring and not (name and key in own):
+                text = value if isinstance(value, str) else json.dumps(value)
+                yield text if key == "checkpoint" else f"{labels[key]}={text}"
+
+    return Point(changes, 0, ", ".join(words(False)), ", ".join(words(True)))
+
+
+def _in_ar_mode(variants: list[Point]) -> list[Point]:
+    """One for each model and each set of problems."""
+    found: dict[str, Point] = {}
+    for variant in variants:
+        kept = {key: value for key, value in variant.changes.items() if _group(key) != "sampler"}
+        problems = [f"{key}={value}" for key, value in kept.items() if _group(key) == "eval"]
+        point = Point(kept | {"sampler.mode": "ar"}, 0, variant.model_name, ", ".join(["AR", *problems]))
+        found.setdefault(json.dumps(kept, sort_keys=True), point)
+    return list(found.values())

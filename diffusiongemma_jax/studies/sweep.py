@@ -1,0 +1,136 @@
+"""Runs the points of a study that have not been run, and writes its tables and its report."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from diffusiongemma_jax.core.config import plain_values
+from diffusiongemma_jax.core.errors import NonFiniteError, UsageError, brief
+from diffusiongemma_jax.core.files import user_path, write_atomically
+from diffusiongemma_jax.core.memory import claim_device_memory
+from diffusiongemma_jax.evaluation.benchmarks import check_benchmark
+from diffusiongemma_jax.store import run
+from diffusiongemma_jax.store.sources import open_source
+from diffusiongemma_jax.studies import tables
+from diffusiongemma_jax.studies.folder import Result, StudyFolder, digest
+from diffusiongemma_jax.studies.measure import Model, checkpoint_id, unusual
+from diffusiongemma_jax.studies.points import Point, expand, settings_of, training_part
+
+log = logging.getLogger(__name__)
+
+
+def sweep(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """The `sweep` command. It returns the rows of `results.csv`, in which a point that failed has an `error`."""
+    config = config if isinstance(config, ConfigDict) else ConfigDict(config)
+    return tables.result_rows(run_study(config, user_path(workdir)))
+
+
+def run_study(config: ConfigDict, workdir: Path) -> list[Result]:
+    claim_device_memory()  # Processes share out points, and so do not join into one mesh.
+    points, study = expand(config), _Study(config, StudyFolder(workdir))
+    results = study.visit(points, working=True)
+    if not study.has_begun:  # Not one point got as far as any work, so the mistake is the whole study's.
+        raise UsageError(results[0].error)
+    with study.folder.alone():
+        # Whichever process comes last sees every point.
+        again = iter(study.visit([result.point for result in results if not result.measurement], working=False))
+        results = [result if result.measurement else next(again) for result in results]
+        _publish(results, workdir)
+    if waiting := sum(not (result.measurement or result.error) for result in results):
+        log.info(f"{waiting} points are in other processes' hands. The last to finish writes the whole report.")
+    return results
+
+
+class _Study:
+    def __init__(self, config: ConfigDict, folder: StudyFolder) -> None:
+        self._config, self.folder, self.has_begun = config, folder, False
+
+    def visit(self, points: Sequence[Point], working: bool) -> list[Result]:
+        """Model by model, so that each is loaded once."""
+        by_model: dict[str, list[int]] = {}
+        for index, point in enumerate(points):
+            is_given = point.changes.get("checkpoint", self._config.get("checkpoint"))
+            by_model.setdefault(digest([point.model_changes, None if is_given else point.seed]), []).append(index)
+        results: dict[int, Result] = {}
+        for indices in by_model.values():
+            opened, failure = _attempt(self._open, points[indices[0]], working)
+            for index in indices:
+                point, result, error = points[index], None, failure
+                if opened:
+                    result, error = _attempt(self._score, point, opened, working, f"{len(results) + 1}/{len(points)}")
+                if working and error:
+                    log.warning(f"{point} failed. {error}")
+                results[index] = result or Result(point, error=error or ("" if working else self.folder.failure(point)))
+        if working and self.has_begun:
+            self.folder.note_failures(results.values())
+        return [results[index] for index in range(len(points))]
+
+    def _begin(self) -> None:
+        if not self.has_begun:
+            self.folder.begin(plain_values(self._config))
+            self.has_begun = True
+
+    def _open(self, point: Point, working: bool) -> Model | None:
+        """The point's model, trained if need be. None if that is for another process to do."""
+        settings = settings_of(self._config, point.model_changes, point.seed)
+        if settings.checkpoint:
+            source = open_source(settings.checkpoint, base=settings.base)
+            return Model(checkpoint_id(source), source)
+
+        from diffusiongemma_jax.training.experiment import build_experiment
+        from diffusiongemma_jax.training.loop import run_experiment
+
+        experiment = build_experiment(training_part(settings))
+        check_benchmark(settings_of(self._config, point.changes, point.seed).eval, settings.data)
+        id = digest(unusual(run.training_identity(experiment.record)))
+        self._begin()
+        if not _is_trained(workdir := self.folder.run(id)):
+            with self.folder.claim(id) as claimed:
+                if not (claimed and working):
+                    return None
+                log.info(f"Training {point.model_name or 'the model'}, seed {point.seed}, in {workdir}")
+                run_experiment(experiment, workdir)
+        return Model(id, open_source(workdir))
+
+    def _score(self, point: Point, model: Model, working: bool, place: str) -> Result | None:
+        scoring = model.scoring(point, settings_of(self._config, point.changes, point.seed))
+        self._begin()
+        if working and not self.folder.measurement(scoring.id):
+            with self.folder.claim(scoring.id) as claimed:
+                if claimed and not self.folder.measurement(scoring.id):
+                    log.info(f"[{place}] {point}")
+                    self.folder.save(scoring.id, *model.measure(scoring))
+        measurement = self.folder.measurement(scoring.id)
+        return Result(point, scoring.id, measurement, curves=model.curves) if measurement else None
+
+
+def _attempt(function: Callable[..., Any], *arguments: Any) -> tuple[Any, str]:
+    try:
+        return function(*arguments), ""
+    except (UsageError, NonFiniteError) as error:
+        return None, str(error)
+    except Exception as error:  # A user's part may raise anything, and the other points go on.
+        return None, f"{type(error).__name__}: {brief(error, 300)}"
+
+
+def _is_trained(workdir: Path) -> bool:
+    return any(workdir.glob("checkpoints/*")) and not run.is_unfinished(workdir)
+
+
+def _publish(results: Sequence[Result], workdir: Path) -> None:
+    """`results.csv` comes last. If it already says the same, so does the rest."""
+    text, path = tables.as_csv(tables.result_rows(results)), workdir / "results.csv"
+    others = (workdir / name for name in ("summary.csv", "report.html", "plots"))
+    if path.exists() and path.read_bytes() == text.encode() and all(map(Path.exists, others)):
+        return
+
+    from diffusiongemma_jax.studies.report import write_report
+
+    path.unlink(missing_ok=True)
+    write_atomically(workdir / "summary.csv", tables.as_csv(tables.summary_rows(tables.pool(results))))
+    write_report(results, workdir)
+    write_atomically(path, text)
