@@ -29,7 +29,7 @@ PYTEST = ["pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile"]
 JOBS = {
     "quickstart": ("", [["diffusiongemma_jax", "train", "--config=sudoku6", "--workdir=runs/sudoku6"]]),
     "test": ("[test,oracle]", [[*PYTEST, "-m", "not extended and not compiler"]]),
-    "extended-test": ("[test,oracle]", [[*PYTEST, "-m", "extended"]]),
+    "extended-test": ("[test,oracle,lm-eval,notebooks]", [[*PYTEST, "-m", "extended"]]),
     "fast-test": ("[test]", [[*PYTEST, "-m", "not slow and not extended", "--ignore=tests/parity"]]),
     "compile-test": ("[test,plan]", [["pytest", "-m", "compiler", "tests/test_full_size.py"]]),
     "lint": ("[lint]", [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]),

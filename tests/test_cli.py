@@ -13,7 +13,7 @@ from diffusiongemma_jax.cli.display import printable
 from diffusiongemma_jax.cli.main import COMMANDS
 from diffusiongemma_jax.core.config import apply_overrides, config_names, to_settings
 from diffusiongemma_jax.core.schema import flatten
-from diffusiongemma_jax.core.settings import SamplerSettings, Settings
+from diffusiongemma_jax.core.settings import SamplerSettings, Settings, StudySettings
 from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.training.experiment import build_experiment
 
@@ -130,6 +130,12 @@ def test_the_docs_name_every_key():
         Settings(model=dataclasses.asdict(ModelConfig()), sampler=dataclasses.asdict(SamplerSettings()))
     )
     assert [key for key in flatten(values) if f"`{key}`" not in page] == []
+
+
+def test_the_docs_name_every_key_of_a_study():
+    page = (ROOT / "docs" / "studies.md").read_text(encoding="utf-8")
+    keys = flatten(dataclasses.asdict(StudySettings())).keys() - flatten(dataclasses.asdict(Settings())).keys()
+    assert keys and [key for key in keys if f"`{key}`" not in page] == []
 
 
 def test_a_models_text_cannot_drive_the_terminal():
