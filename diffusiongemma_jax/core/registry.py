@@ -1,10 +1,12 @@
 """Swappable parts, registered by name. A run stores a part's name and arguments, never its code."""
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -72,11 +74,13 @@ def build(kind: str, name: str, arguments: Mapping[str, Any], key: str) -> Any:
 
 
 def source_fingerprint(kind: str, name: str) -> str | None:
-    """A hash of the file that defines a user's part; None for a built-in one, or one with no file."""
+    """A hash of the file that defines a user's part, or in a notebook of its own code; None for a built-in one."""
     part = lookup(kind, name)
     file = getattr(sys.modules.get(_module_of(part)), "__file__", None)
-    if _is_built_in(part) or file is None or not Path(file).is_file():
+    if _is_built_in(part):
         return None
+    if file is None or not Path(file).is_file():
+        return hashlib.sha256(code.encode()).hexdigest() if (code := _own_code(part)) else None
     return hashlib.sha256(_without_config(Path(file).read_bytes().replace(b"\r\n", b"\n"))).hexdigest()
 
 
@@ -84,6 +88,17 @@ def source_fingerprints(parts: Iterable[tuple[str, str | None]]) -> dict[str, st
     """Of those among `parts`, each a kind and a name, that are the user's."""
     sources = {f"the {kind} {name!r}": source_fingerprint(kind, name) for kind, name in parts if name}
     return {part: source for part, source in sources.items() if source}
+
+
+def _own_code(part: Any) -> str:
+    """Python can find a function's source in a notebook's cell, and not a class's."""
+    texts = []
+    for member in vars(part).values() if isinstance(part, type) else [part]:
+        if inspect.isfunction(member) and member.__module__ == _module_of(part):
+            with contextlib.suppress(OSError):  # as for what `dataclass` writes
+                texts.append(inspect.getsource(member))
+    defaults = [repr(field.default) for field in dataclasses.fields(part)] if dataclasses.is_dataclass(part) else []
+    return "".join(texts and texts + [default for default in defaults if " at 0x" not in default])
 
 
 def _without_config(source: bytes) -> bytes:
