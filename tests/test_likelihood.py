@@ -99,7 +99,7 @@ def test_the_estimate_agrees_with_quadrature(corruption):
             for alpha, width in zip(*nodes(0, top), strict=True)
             for noisy in range(3)
         )
-    estimates = likelihoods(lm, [Example(context, [clean])] * 64, 256, batch_size=64).bound
+    estimates = likelihoods(lm, [Example(context, [clean])] * 64, 1024, batch_size=64).bound
     error = estimates.std() / 8
     assert abs(estimates.mean() - expected) < 4 * error < 0.1 * expected
 

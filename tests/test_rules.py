@@ -94,6 +94,8 @@ def test_an_ancestral_step_from_the_exact_posterior_has_the_forward_marginal(sch
 @pytest.mark.parametrize("name", RULES)
 def test_under_masked_noise_a_token_never_changes_once_unmasked(name):
     lm = dataclasses.replace(random_lm(ONE_LAYER), sampler_defaults=SamplerSettings(corruption="masked"))
+    # A random model copies its input, and so would answer a mask with a mask.
+    lm = dataclasses.replace(lm, params=lm.params | {"embedding": lm.params["embedding"].at[0].set(0)})
     generator = make_generator(lm, 0, {"accept": name, "stop": "never", "max_steps": 7, "max_new_tokens": 7})
     state = sampling.init(lm.model, sampling.Requests.of([[5, 6]], 7))
     state, held = sampling.prefill(lm.model, lm.params, generator.sampler, state), {}

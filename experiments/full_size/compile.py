@@ -21,7 +21,7 @@ JOBS = {
     "sdrl_lora": ["--config=diffusiongemma_26b_sdrl", "--hardware=h100:8"],
     "sdrl": ["--config=diffusiongemma_26b_sdrl", "--hardware=h100:16", "--config.lora.rank=0"],
     "tpu_sampler": [*SAMPLER, "--hardware=v6e:4"],
-    "tpu_sft": ["--config=gemma4_26b_sft", "--hardware=v6e:16", "--config.train.batch_size=16"],
+    "tpu_sft": ["--config=gemma4_26b_sft", "--hardware=v6e:32", "--config.train.batch_size=32"],
 }
 
 
