@@ -103,6 +103,19 @@ def test_gpqas_right_answer_is_shuffled_among_the_others(tmp_path):
     assert stats.chisquare([sum(one.answer == letter for one in asked) for letter in "ABCD"]).pvalue > 0.001
 
 
+@pytest.mark.parametrize("task", ["gsm8k", "multiple_choice", "livecodebench"])
+def test_an_empty_question_is_refused(tmp_path, task):
+    row = {"question": " ", "question_content": " ", "question_id": 1, "choices": ["a", "b"], "answer": "1"}
+    with pytest.raises(dg.UsageError, match=r"line 1.*question"):
+        problems(tmp_path, "a.jsonl", json.dumps(row), task=task)
+
+
+def test_the_shuffle_does_not_depend_on_how_a_question_was_saved():
+    row = {"correct_answer": "a", **{f"incorrect_answer_{number}": number for number in range(20)}}
+    asked = (MultipleChoice().read_row(Problem(text), row) for text in ("A café?", "A\xa0cafe\u0301? "))
+    assert len({one.prompt.partition("\n")[2] for one in asked}) == 1
+
+
 def test_samples_give_pass_at_k_and_a_split_by_difficulty(tmp_path):
     text = "prompt,answer,Level\na,yes,10\nb,yes,9\nc,yes,10\n"
     benchmark = problems(tmp_path, "a.csv", text, task="exact_match", samples=2, difficulty_column="level")

@@ -85,12 +85,15 @@ class _Study:
         from diffusiongemma_jax.training.loop import run_experiment
 
         experiment = build_experiment(training_part(settings))
-        check_benchmark(settings_of(self._config, point.changes, point.seed).eval, settings.data)
+        if not any(key.startswith("eval.") for key in point.changes):
+            check_benchmark(settings.eval, settings.data)
         id = digest(unusual(run.training_identity(experiment.record)))
         self._begin()
         if not _is_trained(workdir := self.folder.run(id)):
+            if not working:
+                return None
             with self.folder.claim(id) as claimed:
-                if not (claimed and working):
+                if not claimed:
                     return None
                 log.info(f"Training {point.model_name or 'the model'}, seed {point.seed}, in {workdir}")
                 run_experiment(experiment, workdir)

@@ -22,8 +22,8 @@ class LiveCodeBench:
     prompt_column: ClassVar[str] = "question_content"
 
     def read_row(self, problem: Problem, row: Mapping[str, Any]) -> Problem:
-        if row.get("question_id") in (None, ""):
-            raise ValueError("livecodebench needs a question_id beside each question_content")
+        if row.get("question_id") in (None, "") or not problem.prompt.strip():
+            raise ValueError("livecodebench needs both a question_id and a question_content")
         starter = row.get("starter_code")
         how = f"Complete this:\n```python\n{starter}\n```" if starter else "Read standard input, and print the answer."
         return Problem(f"{problem.prompt}\n\n{how}\n\n{self.instruction}", str(row["question_id"]))

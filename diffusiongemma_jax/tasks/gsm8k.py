@@ -17,6 +17,8 @@ class Gsm8k:
     instruction: str = ""  # put after each question
 
     def read(self, problem: Problem) -> Problem:
+        if not problem.prompt.strip():
+            raise ValueError("the question is empty")
         if problem.answer is None or final_answer(problem.answer) is None:
             raise ValueError("gsm8k needs an answer that ends in a number beside each question")
         return Problem("\n\n".join(filter(None, (problem.prompt, self.instruction))), problem.answer)

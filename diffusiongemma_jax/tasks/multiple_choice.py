@@ -4,6 +4,7 @@ import json
 import random
 import re
 import string
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,12 +27,13 @@ class MultipleChoice:
     shuffle_seed: int = 0  # GPQA stores the right answer first.
 
     def read_row(self, problem: Problem, row: Mapping[str, Any]) -> Problem:
+        if not problem.prompt.strip():
+            raise ValueError("the question is empty")
         if "correct_answer" in row:
             wrong = [row[name] for name in sorted(row) if re.fullmatch(r"incorrect_answer_\d+", name)]
             choices = [row["correct_answer"], *(one for one in wrong if one not in (None, ""))]
-            order = random.Random(f"{self.shuffle_seed} {problem.prompt.strip()}").sample(
-                range(len(choices)), len(choices)
-            )
+            question = " ".join(unicodedata.normalize("NFKC", problem.prompt).split())  # however it was saved
+            order = random.Random(f"{self.shuffle_seed} {question}").sample(range(len(choices)), len(choices))
             choices, answer = [choices[place] for place in order], order.index(0)
         elif column := next((name for name in ("choices", "options") if name in row), None):
             choices, answer = _as_list(row[column]), _index(problem.answer)
