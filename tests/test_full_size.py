@@ -28,8 +28,8 @@ print(lowered.compile().as_text())
 
 
 def python(*arguments):
-    if not (os.environ.get("CI") or importlib.util.find_spec("libtpu")):
-        pytest.skip("needs the `plan` extra")
+    if not (os.environ.get("CI") or importlib.util.find_spec("jax_cuda13_plugin")):
+        pytest.skip("needs the `cuda` or the `plan` extra")
     environment = os.environ | {"XLA_FLAGS": "", "JAX_PLATFORMS": "cpu"}
     return subprocess.run([sys.executable, *arguments], env=environment, stdout=subprocess.PIPE, check=True).stdout
 

@@ -78,5 +78,6 @@ class Hardware(NamedTuple):
         except (NotImplementedError, RuntimeError, TypeError, ValueError) as error:
             raise UsageError(
                 f"XLA's compiler for {self.name} did not start ({brief(error)}). "
-                "On Linux with Python 3.12 or later, install it with the `plan` extra: pip install '.[plan]'."
+                "On Linux with Python 3.12 or later, install it with the `plan` extra: pip install '.[plan]'. "
+                "For H100s alone, '.[cuda]' is enough."
             ) from error
