@@ -10,10 +10,10 @@ import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.core.settings import Settings
-from tests.support import metrics_of, tuning_flags
+from tests.support import config_flags, metrics_of, tuning_flags
 
 V1 = Path(__file__).parent / "formats" / "v1"
-V1_LORA = V1.with_name("v1_lora")
+V1_LORA, V1_SDRL, V1_STUDY = (V1.with_name(f"v1_{name}") for name in ("lora", "sdrl", "study"))
 
 
 @pytest.mark.parametrize(
@@ -51,3 +51,27 @@ def test_a_version_1_lora_run_resumes(cli, tmp_path):
     rows = metrics_of(run)
     assert rows[:2] == metrics_of(V1_LORA / "run") and [row["step"] for row in rows[2:]] == [3, 4]
     assert rows[-1]["loss"] < rows[1]["loss"]
+
+
+@pytest.mark.extended
+def test_a_version_1_stage_two_run_resumes(cli, tmp_path):
+    run = shutil.copytree(V1_SDRL, tmp_path / "run")
+    keys = {"init": V1, "data.task": "sudoku", "data.task_args.size": 4, "reward.weights.sudoku": 1}
+    keys |= {"data.task_args.min_blanks": 4, "data.task_args.max_blanks": 6, "rl.kl_weight": 0.1}
+    keys |= {"rollout.group_size": 2, "rollout.sampler.max_steps": 2, "train.batch_size": 2, "train.eval_examples": 0}
+    cli.json(
+        "train", "--config=sdrl", f"--workdir={run}", *config_flags(keys | {"train.steps": 3, "train.log_every": 1})
+    )
+    rows = metrics_of(run)
+    assert rows[:2] == metrics_of(V1_SDRL) and [row["step"] for row in rows[2:]] == [3]
+
+
+@pytest.mark.extended
+def test_a_version_1_study_is_not_measured_again(cli, tmp_path, monkeypatch):
+    study = shutil.copytree(V1_STUDY, tmp_path / "study")
+    (study / "results.csv").unlink()
+    monkeypatch.delattr("diffusiongemma_jax.studies.measure.Model.measure")
+    keys = {"checkpoint": V1, "eval.limit": 4}
+    keys |= {"grid.sampler.max_steps": [1, 2], "grid.sampler.entropy_bound": [], "grid.sampler.stop": []}
+    cli.json("sweep", "--config=step_budget", f"--workdir={study}", *config_flags(keys))
+    assert (study / "results.csv").read_text() == (V1_STUDY / "results.csv").read_text()

@@ -105,6 +105,7 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_bits(cli, request, t
         unbroken = request.getfixturevalue("stage_two_run")
         flags = request.getfixturevalue("stage_two_flags")(tmp_path, RL | often)
 
+    kill_when(flags, lambda: (tmp_path / "config.json").exists(), rng.uniform(0, 0.1))
     kill_when(flags, lambda: saved_steps(tmp_path), rng.uniform(0, 0.1))
     saving = saved_steps(tmp_path)[-1] + 2
     kill_when(flags, lambda: any(tmp_path.glob(f"checkpoints/{saving}.*/*")), 0)
