@@ -16,7 +16,6 @@ SAMPLER = ["--config=diffusiongemma_26b_sudoku_lora", "--job=sample"]
 JOBS = {
     "sampler": [*SAMPLER, "--hardware=h100:1"],
     "lora": ["--config=diffusiongemma_26b_sudoku_lora", "--hardware=h100:1"],
-    "lora_on_two": ["--config=diffusiongemma_26b_sudoku_lora", "--hardware=h100:2", "--config.mesh.fsdp=2"],
     "sft": ["--config=gemma4_26b_sft", "--hardware=h100:8"],
     "sdrl_lora": ["--config=diffusiongemma_26b_sdrl", "--hardware=h100:8"],
     "sdrl": ["--config=diffusiongemma_26b_sdrl", "--hardware=h100:16", "--config.lora.rank=0"],
