@@ -25,6 +25,13 @@ from diffusiongemma_jax.parallel.runtime import AUTOMATIC_DTYPES, cache_compilat
 pytest.register_assert_rewrite("tests.support")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("exhaustive"):
+            item.add_marker(pytest.mark.extended)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     """One cache for all the workers, and never the user's own. It starts empty, unless one is named to be shared."""

@@ -6,6 +6,7 @@ import json
 
 import jax
 import numpy as np
+import pytest
 
 from diffusiongemma_jax import LanguageModel
 from diffusiongemma_jax.core.settings import MeshSettings
@@ -67,6 +68,11 @@ def assert_trees_close(actual, expected, tolerance=1e-4):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for (path, left), right in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(left, right, atol=tolerance, rtol=tolerance, err_msg=jax.tree_util.keystr(path))
+
+
+def exhaustive(*values):
+    """A case that CI has no time for."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def config_flags(keys):

@@ -154,7 +154,7 @@ def test_sample_gives_what_python_gives(cli, tiny_run, tmp_path):
     cli.refuses("sample", f"--checkpoint={tiny_run}", f"--prompt={'1' * 600}", saying="too long")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_scores_do_not_depend_on_the_batch_size(cli, tiny_run, tmp_path):
     one, five = (
         cli.json("eval", f"--checkpoint={tiny_run}", "--limit=7", f"--batch_size={size}")[0] for size in (1, 5)
@@ -168,7 +168,7 @@ def test_scores_do_not_depend_on_the_batch_size(cli, tiny_run, tmp_path):
     cli.refuses("eval", f"--checkpoint={tiny_run}", "--task=exact_match", saying="--data=FILE")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_new_process_caches_on_disk_and_keeps_standard_output_for_json(tiny_run, tmp_path):
     arguments = [
         sys.executable,

@@ -71,6 +71,7 @@ def test_the_streamed_rate_equals_the_formula(vocab, axes):
     )
 
 
+@pytest.mark.extended
 def test_the_ar_likelihood_is_exact_at_any_batch_size():
     lm = random_lm(DENSE)
     examples = [Example(random_tokens(size, size), random_tokens(17 - size, size + 1)) for size in (1, 9, 4, 16)]
@@ -85,6 +86,7 @@ def test_the_ar_likelihood_is_exact_at_any_batch_size():
     assert five.is_greedy.tolist() == [False] * 4 + [True]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("corruption", ["uniform", "masked"])
 def test_the_estimate_agrees_with_quadrature(corruption):
     lm = dataclasses.replace(random_lm(THREE_TOKENS), sampler_defaults=SamplerSettings(corruption=corruption))

@@ -23,6 +23,7 @@ from tests.support import (
     MOE,
     assert_trees_close,
     config_flags,
+    exhaustive,
     metrics_of,
     random_lm,
     random_tokens,
@@ -130,7 +131,9 @@ def test_a_run_finds_its_moved_base_and_refuses_another(cli, trained, tmp_path):
 
 @pytest.mark.extended
 @pytest.mark.parametrize(
-    "mesh", [{}, {"mesh.expert": 2, "mesh.tensor": 2}, {"mesh.fsdp": 2, "train.remat": True}], ids=str
+    "mesh",
+    [exhaustive({}), {"mesh.expert": 2, "mesh.tensor": 2}, exhaustive({"mesh.fsdp": 2, "train.remat": True})],
+    ids=str,
 )
 def test_a_lora_run_resumes_on_any_mesh(cli, trained, tmp_path, mesh):
     base, run = trained[0], shutil.copytree(trained[1], tmp_path / "run")
@@ -151,7 +154,7 @@ def test_a_lora_run_is_the_start_of_another_and_leaves_self_conditioning_alone(c
         moved.rename(trained[0])
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_a_full_fine_tune_can_freeze_the_router_and_resume(cli, tmp_path):
     base, run = write_model(tmp_path / "base", MOE_CONFIG), tmp_path / "run"
     flags = tuning_flags(run, base, {"train.freeze": '["router"]', "optimizer.weight_decay": 0.1})
@@ -165,7 +168,7 @@ def test_a_full_fine_tune_can_freeze_the_router_and_resume(cli, tmp_path):
     assert_trees_close(weights(run), expected, 0)
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_a_converted_llama_learns_both_turns_of_a_chat_in_gemmas_template(cli, tmp_path):
     """A decoder that kept the AR shift, or an end of turn that was not trained or did not stop, could not pass."""
     base = write_model(tmp_path / "base", LLAMA_CONFIG, template=published_template("diffusion_gemma"))
@@ -180,7 +183,7 @@ def test_a_converted_llama_learns_both_turns_of_a_chat_in_gemmas_template(cli, t
         assert [(output.text, output.finish_reason) for output in outputs] == [(turns[2], "stop"), (turns[4], "stop")]
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "config", "template"),
     [

@@ -18,7 +18,7 @@ from diffusiongemma_jax.objectives import Sft
 from diffusiongemma_jax.parallel.mesh import Dimension, dividing_meshes
 from diffusiongemma_jax.training.step import Trainer
 from diffusiongemma_jax.training.tuning import Tuning
-from tests.support import MOE, assert_trees_close, backend, random_lm, random_params, random_tokens
+from tests.support import MOE, assert_trees_close, backend, exhaustive, random_lm, random_params, random_tokens
 
 # The vocabulary is large enough for the head to shard it four ways, and the KV heads are too few.
 SIZES = {"vocab_size": 2048, "width": 24, "mlp_width": 28, "expert_width": 12, "num_layers": 1, "layer_types": ()}
@@ -43,10 +43,13 @@ def outcome(name, remat=False, **axes):
 @pytest.mark.parametrize(
     ("name", "axes"),
     [
-        *(("moe", {axis: 4}) for axis in ("data", "fsdp", "tensor", "expert")),
+        *(exhaustive("moe", {axis: 4}) for axis in ("data", "fsdp", "tensor", "expert")),
         ("moe", {"fsdp": 2, "tensor": 2, "expert": 2, "remat": True}),
-        ("moe", {"data": 2, "fsdp": 2, "expert": 2}),
-        *(("dense", axes) for axes in ({"data": 8}, {"fsdp": 8}, {"tensor": 4}, {"data": 2, "fsdp": 2, "tensor": 2})),
+        exhaustive("moe", {"data": 2, "fsdp": 2, "expert": 2}),
+        *(
+            exhaustive("dense", axes)
+            for axes in ({"data": 8}, {"fsdp": 8}, {"tensor": 4}, {"data": 2, "fsdp": 2, "tensor": 2})
+        ),
     ],
     ids=str,
 )

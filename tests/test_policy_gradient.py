@@ -75,7 +75,7 @@ def estimates(count, prompts=1000, size=2):
         )
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_the_estimate_is_the_exact_gradient_with_self_conditioning_held_fixed():
     rewards, gradients = map(np.array, zip(*estimates(40), strict=True))
     (value, fixed), (_, whole) = exact(False), exact(True)

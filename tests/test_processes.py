@@ -69,7 +69,7 @@ def test_two_processes_train_stop_resume_and_sample_as_one_does(cli, tiny_run, t
     assert code == 0 and replies == cli.json(*sample), err
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_two_processes_take_up_stage_two_and_share_a_failing_reward(
     stage_two_flags, stage_two_run, tmp_path, monkeypatch
 ):

@@ -13,7 +13,7 @@ import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.store.checkpoints import CheckpointWriter, saved_steps
-from tests.support import RL, assert_trees_close, metrics_of, snapshot, tiny_train_flags
+from tests.support import RL, assert_trees_close, exhaustive, metrics_of, snapshot, tiny_train_flags
 
 pytestmark = pytest.mark.slow
 
@@ -96,7 +96,7 @@ def kill_when(flags, has_come, delay):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("stage", ["sft", "stage_two"])
+@pytest.mark.parametrize("stage", [exhaustive("sft"), "stage_two"])
 def test_a_run_killed_at_random_moments_resumes_to_the_same_bits(cli, request, tmp_path, stage):
     rng, often = random.Random(stage), {"train.checkpoint_every": 1}
     if stage == "sft":

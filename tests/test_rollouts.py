@@ -69,7 +69,7 @@ def test_every_step_is_equally_likely_to_be_kept():
     assert len(counts) == 12 and scipy.stats.chisquare(counts).pvalue > 0.01
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_rollouts_depend_on_neither_the_slots_nor_the_mesh():
     assert_trees_close(rollouts(slots=24, data=2, tensor=2), rollouts(), 2e-3)
 

@@ -62,6 +62,7 @@ def test_rows_stop_on_their_own_and_then_stay_as_they_are(lm):
     assert [(output.tokens, output.steps) for output in outputs] == [plain(lm, i, **options) for i in range(4)]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("options", [{"max_steps": 4}, {"mode": "ar", "temperature": 3.0}], ids=str)
 def test_a_row_does_not_depend_on_padding_neighbours_or_batch_size(lm, options):
     generate = functools.partial(lm.generate, max_new_tokens=2 * C, **options)
@@ -93,6 +94,7 @@ def test_a_reply_ends_at_its_first_stop_token(lm, options):
     assert stopping.generate(PROMPTS, max_new_tokens=just_short, **options)[0].finish_reason == "length"
 
 
+@pytest.mark.extended
 def test_prefill_in_chunks_and_inserting_a_row_change_nothing(lm):
     model, params, sampler = lm.model, lm.params, Diffusion(max_steps=3)
     expected = [output.tokens for output in lm.generate(PROMPTS, max_steps=3, max_new_tokens=2 * C)]
@@ -125,6 +127,7 @@ def test_new_lengths_and_numbers_do_not_compile_again(compilations):
     assert compilations == []
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("axes", [{"tensor": 2, "expert": 2}, {"data": 2, "fsdp": 2}], ids=str)
 def test_a_mesh_gives_the_same_samples(axes):
     config = dataclasses.replace(MOE, vocab_size=2048)  # Large enough for the head to shard it.
@@ -172,6 +175,7 @@ def test_jit_cannot_mistake_one_part_for_another(holder, field, kind):
     assert [[one == other for other in structures] for one in structures] == np.eye(len(parts), dtype=bool).tolist()
 
 
+@pytest.mark.extended
 def test_stop_rules(lm):
     def steps(**options):
         return [output.steps[0] for output in lm.generate(PROMPTS, max_new_tokens=C, max_steps=5, **options)]

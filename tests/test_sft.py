@@ -15,7 +15,7 @@ from diffusiongemma_jax.data.batches import Example, Layout, collate
 from diffusiongemma_jax.model import Transformer
 from diffusiongemma_jax.objectives import Sft
 from diffusiongemma_jax.training.step import Trainer
-from tests.support import DENSE, MOE, assert_trees_close, backend, random_lm, random_params, random_tokens
+from tests.support import DENSE, MOE, assert_trees_close, backend, exhaustive, random_lm, random_params, random_tokens
 
 C, EOS = MOE.canvas_length, 1
 # Unequal lengths, the pad id inside a prompt, and replies that end inside, at and just past a canvas's end.
@@ -118,8 +118,11 @@ def gradients(microbatches=1, remat=False, dtype="float32", **axes):
     return jax.device_get(jax.jit(trainer.gradients)(random_params(model), {}, BATCH, objective.totals(BATCH), KEY))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
-    "change", [{"microbatches": 2, "tensor": 2, "expert": 2}, {"remat": True, "data": 2, "fsdp": 2}], ids=str
+    "change",
+    [{"microbatches": 2, "tensor": 2, "expert": 2}, exhaustive({"remat": True, "data": 2, "fsdp": 2})],
+    ids=str,
 )
 def test_accumulation_remat_and_the_mesh_leave_the_gradients_alone(change):
     assert_trees_close(gradients(**change), gradients(), 2e-4)
@@ -139,6 +142,7 @@ def test_gradients_flow_into_the_cache():
     np.testing.assert_allclose(along(0.0)[1], (along(1e-3)[0] - along(-1e-3)[0]) / 2e-3, rtol=2e-3)
 
 
+@pytest.mark.exhaustive
 def test_bfloat16_gives_float32_gradients_that_point_the_same_way():
     narrow, wide = jax.tree.leaves(gradients(dtype="bfloat16")[0]), jax.tree.leaves(gradients()[0])
     assert {gradient.dtype for gradient in narrow} == {np.dtype("float32")}

@@ -67,7 +67,7 @@ def test_a_run_reports_what_its_saved_rollouts_show(trained):
     assert b"replies/text_summary" in next((trained / "tensorboard").iterdir()).read_bytes()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_failing_reward_stops_the_run_with_its_example_and_loses_nothing(cli, flags, trained, tmp_path, monkeypatch):
     prompt = saved_rollouts(trained, 4)[2]["prompt"]
     monkeypatch.setenv("FAIL_ON", prompt)
@@ -109,7 +109,7 @@ def test_every_ratio_is_1_at_a_learning_rate_of_0(cli, flags, tmp_path):
     )
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_rl_alone_raises_a_reward_in_bfloat16_with_some_weights_frozen(cli, flags, tmp_path):
     dg.register("reward", "low_bytes")(lambda prompt, reply, record: sum(c < "@" for c in reply) / 17)
     keys = {"objective": "rl", "reward.weights.digits": 0, "reward.weights.low_bytes": 1, "train.eval_examples": 0}
@@ -127,7 +127,7 @@ def test_a_failure_on_a_held_out_prompt_keeps_the_step(cli, flags, trained, tmp_
     assert saved_steps(tmp_path) == [2, 4] and metrics_of(tmp_path)[-1].items() < metrics_of(trained)[-1].items()
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_teachers(cli, flags, tmp_path):
     """Each starts as `init`. A frozen one then writes what a model that does not learn would."""
     keys = {"objective": "distill", "reward.weights.digits": 0, "train.eval_examples": 0, "train.average_decay": 0.5}
@@ -164,7 +164,7 @@ def test_lora_on_a_lora_run_starts_at_no_kl_and_holds_no_second_copy(cli, tmp_pa
     assert len(dg.load(second).generate(["Hi"], max_steps=1)) == 1
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_the_full_size_config_runs_on_a_small_checkpoint(cli, tmp_path):
     config = MOE_CONFIG | {"text_config": MOE_CONFIG["text_config"] | {"max_position_embeddings": 4096}}
     base = write_model(tmp_path / "base", config, template=published_template("diffusion_gemma"))

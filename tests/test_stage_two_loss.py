@@ -214,7 +214,7 @@ def test_the_loss_is_what_the_docs_say():
     assert 0.05 < metrics["clipped_share"] < 0.95 and metrics["kl"] > 0.01
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_accumulation_remat_and_the_mesh_leave_the_update_alone():
     axes = {"fsdp": 2, "tensor": 2}
     assert_trees_close(update_of(microbatches=2, remat=True, **axes)(nudged(**axes)), update_of()(nudged()), 2e-3)

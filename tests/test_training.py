@@ -60,6 +60,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(cli, tiny_run, tmp_path, mo
         assert_trees_close(weights(tmp_path, averaged=averaged), weights(tiny_run, averaged=averaged), 0)
 
 
+@pytest.mark.exhaustive
 def test_another_mesh_and_accumulation_resume_with_the_same_updates(cli, tiny_run, run):
     shutil.rmtree(run / "checkpoints" / "6")
     cli.json(*tiny_train_flags(run, {"mesh.fsdp": 2, "mesh.tensor": 2, "train.microbatches": 2}))
@@ -72,6 +73,7 @@ def test_another_mesh_and_accumulation_resume_with_the_same_updates(cli, tiny_ru
     assert size < 0.3 * whole_size
 
 
+@pytest.mark.extended
 def test_retention_and_averaging(cli, tmp_path, monkeypatch):
     losses = iter([3.0, 1.0, *[2.0] * 5])
     monkeypatch.setattr(
@@ -92,6 +94,7 @@ def test_retention_and_averaging(cli, tmp_path, monkeypatch):
     assert saved_steps(tmp_path) == [2, 3, 6]
 
 
+@pytest.mark.extended
 def test_a_finished_run_is_left_alone_and_may_grow(cli, run):
     before = snapshot(run)
     assert cli.json(*tiny_train_flags(run))[0]["step"] == 6 and snapshot(run) == before
@@ -191,6 +194,7 @@ def test_a_non_finite_step_stops_the_run_and_a_users_part_is_in_its_identity(cli
     cli.refuses(*flags, saying="the optimizer 'breaks' has changed")
 
 
+@pytest.mark.extended
 def test_one_string_is_learnt_over_several_canvases_in_both_modes(cli, tmp_path):
     """A decoder that kept the AR shift, or fill that was not scored, could not pass."""
     data, run = tmp_path / "one.csv", tmp_path / "run"
@@ -210,6 +214,7 @@ def test_one_string_is_learnt_over_several_canvases_in_both_modes(cli, tmp_path)
     cli.refuses(*flags, f"--config.data.path={moved}", saying="the content of data has changed")
 
 
+@pytest.mark.exhaustive
 def test_one_chat_is_learnt_from_init_and_ends_at_the_end_of_turn(cli, tmp_path):
     base, data, run = checkpoints.write_checkpoint(tmp_path / "base"), tmp_path / "chat.jsonl", tmp_path / "run"
     checkpoints.write_tokenizer(base)
@@ -227,6 +232,7 @@ def test_one_chat_is_learnt_from_init_and_ends_at_the_end_of_turn(cli, tmp_path)
     assert (output.text, output.tokens[-1], output.finish_reason) == ("Hello you", checkpoints.END_OF_TURN, "stop")
 
 
+@pytest.mark.exhaustive
 def test_plain_text_lowers_the_held_out_loss_from_python(tmp_path):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 60)
     config = dg.load_config("sft")

@@ -86,6 +86,7 @@ def test_greedy_ar_equals_their_encoder(ours, theirs):
     assert (len(output.tokens), output.forwards, output.steps) == (20, 20, [])
 
 
+@pytest.mark.extended
 def test_many_files_in_bfloat16_load_straight_onto_a_mesh(tmp_path):
     sizes = {"vocab_size": 1024, "intermediate_size": 18, "num_experts": 4, "moe_intermediate_size": 6}
     model = oracle.diffusion_gemma(**sizes)

@@ -9,7 +9,7 @@ import pytest
 import diffusiongemma_jax as dg
 from tests.checkpoints import write_tokenizer
 from tests.parity import oracle
-from tests.support import assert_trees_close, random_tokens, snapshot, tuning_flags
+from tests.support import assert_trees_close, exhaustive, random_tokens, snapshot, tuning_flags
 
 pytestmark = pytest.mark.oracle
 
@@ -38,7 +38,13 @@ def test_a_diffusiongemma_keeps_every_tensor_bit_for_bit(tmp_path, monkeypatch, 
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("family", "rank"),
-    [("diffusion_gemma", 2), ("diffusion_gemma", 0), ("gemma4_moe", 0), ("gemma3", 2), ("llama3", 2)],
+    [
+        exhaustive("diffusion_gemma", 2),
+        ("diffusion_gemma", 0),
+        exhaustive("gemma4_moe", 0),
+        exhaustive("gemma3", 2),
+        ("llama3", 2),
+    ],
 )
 def test_a_tuned_model_exports_whole_and_merged(cli, tmp_path, family, rank):
     base, run, out = tmp_path / "base", tmp_path / "run", tmp_path / "out"
