@@ -18,7 +18,7 @@ RAGGED_DOT = """
 import jax
 from diffusiongemma_jax.studies.hardware import Hardware
 
-place = jax.sharding.SingleDeviceSharding(Hardware("h100", 1).devices()[0])
+place = jax.NamedSharding(jax.sharding.Mesh(Hardware("h100", 1).devices(), ["one"]), jax.P())
 shapes = [((2048, 2816), "bfloat16"), ((128, 2816, 704), "bfloat16"), ((128,), "int32")]
 lowered = jax.jit(jax.named_scope("experts")(jax.lax.ragged_dot)).lower(
     *(jax.ShapeDtypeStruct(*shape, sharding=place) for shape in shapes)

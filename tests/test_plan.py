@@ -93,3 +93,12 @@ def test_collectives_are_read_from_a_programs_text():
 )
 def test_a_mistake_is_refused(cli, with_memory, flags, message):
     cli.refuses("plan", "--config=sudoku6", *flags, saying=message)
+
+
+def test_an_array_that_xla_adds_without_a_scope_counts_for_the_scope_that_reads_it():
+    text = """
+      %table = bf16[900,900]{1,0} parameter(0), metadata={op_name="table"}
+      %copies = bf16[64,8,32]{2,1,0} fusion(%rows), kind=kLoop, calls=%fused, metadata={scheduling_name="copies"}
+      ROOT %dot.2 = f32[64,16]{1,0} dot(%copies, %weights), metadata={op_name="jit(step)/experts/dot_general"}
+    """
+    assert hlo.largest_array(text, "experts") == [64, 8, 32]

@@ -128,7 +128,7 @@ def _arrange(shard: jax.Array, transposed: bool, offset: float, dtype: Any) -> j
 
 
 def _read(tensor: Stored, location: Location, weight: jax.ShapeDtypeStruct) -> jax.Array:
-    sharding = weight.sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    sharding = weight.sharding or jax.device_put(0, jax.local_devices()[0]).sharding
     shards = []
     for device, index in sharding.addressable_devices_indices_map(weight.shape).items():
         spans = [slice(*span.indices(size)[:2]) for span, size in zip(index or (), weight.shape, strict=True)]

@@ -8,6 +8,7 @@ _COLLECTIVE = re.compile(
     r"(?P<kind>all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
 )
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_NAME = re.compile(r"%[\w.-]+")
 
 
 def array_bytes(text: str) -> list[int]:
@@ -29,8 +30,17 @@ def collectives(text: str) -> dict[str, dict[str, int]]:
 
 
 def largest_array(text: str, scope: str) -> list[int]:
-    """The shape of the largest result of an operation inside the module or named scope `scope`, fused or not."""
+    """The shape of the largest array that an operation in the module or named scope `scope` reads or writes.
+
+    Operands count because the operations that XLA adds, as when it makes a ragged product dense, have no scope.
+    """
     inside = re.compile(rf'op_name="[^"]*[/(]{re.escape(scope)}[/)]')
-    lines = (line.partition(", metadata=")[0] for line in text.splitlines() if inside.search(line))
-    shapes = {shape for line in lines for _, shape in _ARRAY.findall(line)}
+    results, touched = {}, set()
+    for line in text.splitlines():
+        operation = line.partition(", metadata=")[0]
+        if " = " in operation and (names := _NAME.findall(operation)):
+            results[names[0]] = operation
+            if inside.search(line):
+                touched.update(names)
+    shapes = {shape for name in touched for _, shape in _ARRAY.findall(results.get(name, ""))}
     return max(([int(size) for size in shape.split(",") if size] for shape in sorted(shapes)), key=math.prod)

@@ -62,7 +62,7 @@ class _Study:
                 point, result, error = points[index], None, failure
                 if opened:
                     result, error = _attempt(self._score, point, opened, working, f"{len(results) + 1}/{len(points)}")
-                if working and error:
+                if working and error and error not in (earlier.error for earlier in results.values()):
                     log.warning(f"{point} failed. {error}")
                 results[index] = result or Result(point, error=error or ("" if working else self.folder.failure(point)))
         if working and self.has_begun:
