@@ -29,6 +29,7 @@ _MARKERS, _DASHES = "osD^vPX<", ("-", "--", ":", "-.")
 _CURVES = {"loss": "training loss", "heldout/loss": "held-out loss", "reward": "reward"}
 _CURVES |= {"heldout/accuracy": "held-out accuracy"}
 _MOST_LABELS, _MOST_DIFFERENCES, _LONGEST_LABEL = 24, 24, 60
+_LONGEST_LABEL_BESIDE = 28  # A longer one would squeeze the plot, so the legend goes below.
 
 
 def frontier(rows: Sequence[Pooled]) -> list[Pooled]:
@@ -141,10 +142,11 @@ def training(results: Sequence[Result], rows: Sequence[Pooled]) -> Figure | None
                 marker = "." if len(curve) < 10 else ""
                 axes.plot(*np.transpose(curve), color=colours[run.point.model_name], lw=0.8, alpha=0.8, marker=marker)
         axes.set(xlabel="training step", ylabel=_CURVES[key])
-        if key.endswith("loss") and all(line.get(key, 1) > 0 for run in runs for line in run.curves):
+        values = [line[key] for run in runs for line in run.curves if key in line]
+        if key.endswith("loss") and 0 < 100 * min(values) < max(values):
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter(ticker.LogFormatter())
+            axes.yaxis.set_minor_formatter(ticker.NullFormatter())
     _legend(figure, _swatches(colours))
     return figure
 
@@ -193,7 +195,11 @@ def _label_quality(axes: Axes, row: Pooled, across: str) -> None:
 
 def _legend(figure: Figure, keys: Mapping[str, Any]) -> None:
     if named := [(_short(name), key) for name, key in keys.items() if name][:_MOST_LABELS]:
-        figure.legend([key for _, key in named], [name for name, _ in named], loc="outside right upper")
+        names, handles = zip(*named, strict=True)
+        if max(map(len, names)) <= _LONGEST_LABEL_BESIDE:
+            figure.legend(handles, names, loc="outside right upper")
+        else:
+            figure.legend(handles, names, loc="outside lower center", ncols=2)
 
 
 def _short(name: str) -> str:

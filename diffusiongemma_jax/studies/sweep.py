@@ -84,9 +84,9 @@ class _Study:
         from diffusiongemma_jax.training.experiment import build_experiment
         from diffusiongemma_jax.training.loop import run_experiment
 
-        experiment = build_experiment(training_part(settings))
         if not any(key.startswith("eval.") for key in point.changes):
             check_benchmark(settings.eval, settings.data)
+        experiment = build_experiment(training_part(settings))
         id = digest(unusual(run.training_identity(experiment.record)))
         self._begin()
         if not _is_trained(workdir := self.folder.run(id)):
