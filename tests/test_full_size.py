@@ -60,4 +60,4 @@ def test_experts_cost_what_is_routed_to_them(sampler):
     """The dense form copies every row for every expert, which is more than the experts' own weights."""
     assert math.prod(hlo.largest_array(python("-c", RAGGED_DOT).decode(), "experts")) > ONE_LAYERS_MATRICES
     for program in sampler[1:]:
-        assert math.prod(hlo.largest_array(program, "experts")) <= ONE_LAYERS_MATRICES
+        assert math.prod(hlo.largest_array(program, "experts")) == ONE_LAYERS_MATRICES

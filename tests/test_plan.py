@@ -102,3 +102,4 @@ def test_an_array_that_xla_adds_without_a_scope_counts_for_the_scope_that_reads_
       ROOT %dot.2 = f32[64,16]{1,0} dot(%copies, %weights), metadata={op_name="jit(step)/experts/dot_general"}
     """
     assert hlo.largest_array(text, "experts") == [64, 8, 32]
+    assert hlo.largest_array(text, "attention") == []

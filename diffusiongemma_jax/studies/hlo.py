@@ -33,6 +33,7 @@ def largest_array(text: str, scope: str) -> list[int]:
     """The shape of the largest array that an operation in the module or named scope `scope` reads or writes.
 
     Operands count because the operations that XLA adds, as when it makes a ragged product dense, have no scope.
+    The shape is empty if the program has no such scope.
     """
     inside = re.compile(rf'op_name="[^"]*[/(]{re.escape(scope)}[/)]')
     results, touched = {}, set()
@@ -43,4 +44,5 @@ def largest_array(text: str, scope: str) -> list[int]:
             if inside.search(line):
                 touched.update(names)
     shapes = {shape for name in touched for _, shape in _ARRAY.findall(results.get(name, ""))}
-    return max(([int(size) for size in shape.split(",") if size] for shape in sorted(shapes)), key=math.prod)
+    sizes = ([int(size) for size in shape.split(",") if size] for shape in sorted(shapes))
+    return max(sizes, key=math.prod, default=[])
