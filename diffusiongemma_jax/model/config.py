@@ -5,7 +5,7 @@ from typing import Literal
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import bounded
-from diffusiongemma_jax.model.rope import Rope, RopeScaling
+from diffusiongemma_jax.model.rope import Rope, RopeGrid, RopeScaling
 
 # The keys that no weight depends on, and that a run may therefore change from those of its `init`.
 FREE_KEYS = ("canvas_length", "max_context")
@@ -59,6 +59,8 @@ class ModelConfig:
     post_norms: bool = True
     layer_scalars: bool = True
 
+    rope_grid: RopeGrid = field(default_factory=RopeGrid)  # in every layer; no other library has it
+
     def __post_init__(self) -> None:
         layers = range(1, self.num_layers + 1)
         usual = ("full" if layer % 6 == 0 or layer == self.num_layers else "sliding" for layer in layers)
@@ -73,12 +75,14 @@ class ModelConfig:
         for name in ("head_dim", "full_head_dim"):
             if getattr(self, name) % 2:
                 raise UsageError(f"model.{name} must be even, because RoPE rotates pairs.")
+            if getattr(self, name) < 2 * len(self.rope_grid.shape):
+                raise UsageError(f"model.{name} must be at least 2 for each axis of model.rope_grid.shape.")
         if 0 < self.num_experts < self.experts_per_token:
             raise UsageError(f"model.experts_per_token must be at most model.num_experts ({self.num_experts}).")
 
     def attention(self, layer: int) -> AttentionConfig:
         if self.layer_types[layer] == "sliding":
-            rope = Rope(self.rope_theta, self.rope_fraction, self.rope_scaling)
+            rope = Rope(self.rope_theta, self.rope_fraction, self.rope_scaling, self.rope_grid)
             return AttentionConfig(self.kv_heads, self.head_dim, rope, self.window)
-        rope = Rope(self.full_rope_theta, self.full_rope_fraction, self.full_rope_scaling)
+        rope = Rope(self.full_rope_theta, self.full_rope_fraction, self.full_rope_scaling, self.rope_grid)
         return AttentionConfig(self.full_kv_heads, self.full_head_dim, rope, None)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.schema import bounded
+from diffusiongemma_jax.core.schema import INT32_MAX, bounded
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,32 @@ class RopeScaling:
 
 
 @dataclass(frozen=True)
+class RopeGrid:
+    """For text that spells grids: one pair of each head turns with each coordinate of a token's cell, once an axis."""
+
+    shape: tuple[int, ...] = ()  # The last axis varies fastest. Empty is no grid.
+    start: int = bounded(0, at_least=0)  # the position of the first grid's first cell
+    gap: int = bounded(0, at_least=0)  # tokens between one grid and the next
+
+    def __post_init__(self) -> None:
+        if min(self.shape, default=2) < 2 or math.prod(self.shape) + self.gap > INT32_MAX:
+            raise UsageError(f"model.rope_grid.shape needs sizes from 2 up, and under 2³¹ cells, not {self.shape}.")
+        if not self.shape and (self.start or self.gap):
+            raise UsageError("model.rope_grid.start and gap do not apply without model.rope_grid.shape. Give one.")
+
+    def angles(self, positions: Int[Array, "..."]) -> Float[Array, "... axes"]:
+        cells = (positions - self.start) % (math.prod(self.shape) + self.gap)
+        strides = np.array([math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))], np.int32)
+        sizes = np.array(self.shape, np.int32)
+        return cells[..., None] // strides % sizes * (2 * math.pi / sizes).astype(np.float32)
+
+
+@dataclass(frozen=True)
 class Rope:
     theta: float
     fraction: float
     scaling: RopeScaling
+    grid: RopeGrid = RopeGrid()
 
     def __call__(self, x: Float[Array, "batch length heads head_dim"], positions: Int[Array, "batch length"]) -> Array:
         """The usual frequencies for this head size, with all but the fastest `fraction` set to 0."""
@@ -54,6 +76,8 @@ class Rope:
         frequencies = self.scaling.apply(self.theta ** (-2 * pairs / head_dim), self.theta)
         turning = pairs < int(self.fraction * head_dim // 2)
         angles = positions[:, :, None, None] * np.where(turning, frequencies, 0).astype(np.float32)
+        if self.grid.shape:  # It takes the place of the fastest pairs.
+            angles = angles.at[..., : len(self.grid.shape)].set(self.grid.angles(positions[:, :, None]))
         # The barrier stops XLA from fusing the sines into their users, which computes them again for every head.
         cos, sin = jax.lax.optimization_barrier([self.scaling.amplitude * wave(angles) for wave in (jnp.cos, jnp.sin)])
         first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
