@@ -10,13 +10,14 @@ if TYPE_CHECKING:
     from diffusiongemma_jax.core.config import load_config
     from diffusiongemma_jax.evaluation.benchmarks import evaluate
     from diffusiongemma_jax.lm import LanguageModel, load
-    from diffusiongemma_jax.sampling.outputs import Output
+    from diffusiongemma_jax.sampling.outputs import Chunk, Output
     from diffusiongemma_jax.store.export import export
     from diffusiongemma_jax.studies.sweep import sweep
     from diffusiongemma_jax.training.loop import train
 
 __version__ = "0.1.0"
 __all__ = [
+    "Chunk",
     "LanguageModel",
     "NonFiniteError",
     "Output",
@@ -32,6 +33,7 @@ __all__ = [
 
 # Resolved on first use, so that `--help` imports no JAX.
 _LAZY = {
+    "Chunk": "sampling.outputs",
     "LanguageModel": "lm",
     "Output": "sampling.outputs",
     "evaluate": "evaluation.benchmarks",

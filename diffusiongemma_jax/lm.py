@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,17 +14,27 @@ from jaxtyping import Array, Float
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import check, parse
 from diffusiongemma_jax.core.settings import MeshSettings, SamplerSettings
-from diffusiongemma_jax.hub.byte_tokenizer import Messages
-from diffusiongemma_jax.hub.prompts import checked_ids, encode_prompts
+from diffusiongemma_jax.hub.messages import Messages
+from diffusiongemma_jax.hub.prompts import (
+    Encoded,
+    checked_ids,
+    encode_fixed,
+    encode_prompt,
+    encode_prompts,
+    is_conversation,
+    with_thinking,
+)
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.kernels.dot import dot
-from diffusiongemma_jax.model import Backend, Block, ModelConfig, Transformer, abstract_params
+from diffusiongemma_jax.model import Backend, Block, ModelConfig, SoftTokens, Transformer, VisionConfig, abstract_params
 from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.parallel.runtime import cache_compilations, resolve_dtype, start_jax
-from diffusiongemma_jax.sampling import Belief
-from diffusiongemma_jax.sampling.generation import Generator, bucket
+from diffusiongemma_jax.sampling import Belief, Until
+from diffusiongemma_jax.sampling.generation import Generator, Sight, bucket, see_prompts
 from diffusiongemma_jax.sampling.options import apply_options, build_sampler, refuse_idle_options
-from diffusiongemma_jax.sampling.outputs import Output, Timing
+from diffusiongemma_jax.sampling.outputs import Chunk, Output, Timing
+from diffusiongemma_jax.sampling.streaming import chunks
 from diffusiongemma_jax.store.sources import Source, open_source
 
 Tokens = Sequence[int] | np.ndarray | Array
@@ -55,7 +65,13 @@ def from_source(source: Source, dtype: str, mesh: Mapping[str, int] | None) -> "
     backend = Backend.create(parse(MeshSettings, {**usual, **(mesh or {})}, "mesh."))
     model = Transformer(source.config, backend, resolve_dtype(dtype, backend.platform))
     params = source.read_params(abstract_params(model, model.dtype))
-    return LanguageModel(model, params, source.tokenizer, source.stop_tokens, source.sampler)
+
+    @functools.cache
+    def sight() -> tuple[Transformer, Params]:
+        seeing = model.clone(vision=source.vision())
+        return seeing, source.read_params({TOWER: abstract_params(seeing, model.dtype)[TOWER]})
+
+    return LanguageModel(model, params, source.tokenizer, source.stop_tokens, source.sampler, sight)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +81,7 @@ class LanguageModel:
     tokenizer: Tokenizer | None = None
     stop_tokens: tuple[int, ...] = ()
     sampler_defaults: SamplerSettings = field(default_factory=SamplerSettings)
+    _tower: Sight | None = field(default=None, repr=False)  # reads it at the first image
 
     @property
     def config(self) -> ModelConfig:
@@ -77,6 +94,9 @@ class LanguageModel:
 
         `options` are the sampler's settings, such as `mode`, `max_steps` and `max_new_tokens`; their defaults come
         from the checkpoint. A reply's random draws depend only on `seed` and its index in `prompts`.
+
+        For infilling, `fixed` has the start of each reply: text in which each `gap` (by default `_`) is one token to
+        fill in, or a list of ids with None for such a token.
         """
         return self.generate_timed(prompts, seed=seed, batch_size=batch_size, **options)[0]
 
@@ -84,18 +104,22 @@ class LanguageModel:
         self, prompts: Sequence[Prompt], *, seed: int = 0, batch_size: int = 8, **options: Any
     ) -> tuple[list[Output], Timing]:
         """`generate`, with the seconds that went on compilation, on prefill and on decoding."""
-        generator = make_generator(self, seed, options)
-        tokens = encode_prompts(prompts, self.tokenizer, self.config, generator.max_new_tokens)
-        return generator.generate(tokens, check("batch_size", batch_size, int, at_least=1))
+        generator, encoded = prepare(self, prompts, seed, options)
+        return generator.generate(encoded, check("batch_size", batch_size, int, at_least=1))
 
-    def encoder_logits(self, tokens: Tokens) -> Float[Array, "length vocab"]:
-        """Row i scores the token after `tokens[i]`."""
-        ids = checked_ids(tokens, "tokens", self.config.vocab_size)
+    def stream(self, prompt: Prompt, *, seed: int = 0, fixed: Any = None, **options: Any) -> Iterator[Chunk]:
+        """The reply that `generate` gives to `[prompt]`, a canvas at a time. In AR mode, a token at a time."""
+        generator, (encoded,) = prepare(self, [prompt], seed, {**options, "fixed": None if fixed is None else [fixed]})
+        return chunks(generator.follow(encoded, 0, Until.TOKENS))
+
+    def encoder_logits(self, tokens: Tokens | Messages) -> Float[Array, "length vocab"]:
+        """Row i scores the token after `tokens[i]`. Messages, which may hold images, stand for their prompt's ids."""
+        ids, images = self._context(tokens, "tokens", may_be_empty=False)
         self._check_fits("tokens", len(ids))
-        return _encoder_logits(self.model, self.params, _bucketed(ids))[: len(ids)]
+        return _encoder_logits(self.model, self.params, _bucketed(ids), images)[: len(ids)]
 
     def decoder_logits(
-        self, context: Tokens, canvas: Tokens, previous_logits: Float[Array, "canvas vocab"] | None = None
+        self, context: Tokens | Messages, canvas: Tokens, previous_logits: Float[Array, "canvas vocab"] | None = None
     ) -> Float[Array, "canvas vocab"]:
         """Row i scores the clean token at `canvas[i]`. `previous_logits` self-conditions the pass, at τ = 1."""
         conditioning = None
@@ -110,7 +134,7 @@ class LanguageModel:
 
     def belief(
         self,
-        context: Tokens,
+        context: Tokens | Messages,
         canvas: Tokens,
         previous: Belief | None = None,
         temperature: float = 0.8,
@@ -124,25 +148,79 @@ class LanguageModel:
         hidden = self._decode(context, canvas, None if previous is None else previous.embedding)
         return _belief(self.model, self.params, hidden, temperature, check("seed", seed, int, at_least=0))
 
-    def _decode(self, context: Tokens, canvas: Tokens, conditioning: Array | None) -> Float[Array, "1 canvas width"]:
-        before = checked_ids(context, "context", self.config.vocab_size, may_be_empty=True)
+    def _sight(self) -> tuple[Transformer, Params]:
+        if self.model.vision:
+            return self.model, {TOWER: self.params[TOWER]}
+        if self._tower is None:
+            raise UsageError("This model has no vision tower, so it cannot read images.")
+        return self._tower()
+
+    def _vision(self) -> VisionConfig:
+        return self._sight()[0].tower().vision
+
+    def _context(self, given: Any, name: str, may_be_empty: bool) -> tuple[list[int], SoftTokens | None]:
+        if not is_conversation(given):
+            return checked_ids(given, name, self.config.vocab_size, may_be_empty), None
+        tokenizer = with_thinking(self.tokenizer, self.sampler_defaults.think)
+        encoded = encode_prompt(given, name, tokenizer, self.config, self._vision)
+        return encoded.tokens, see_prompts(self._sight, [encoded], 1, len(encoded.images))
+
+    def _decode(self, context: Any, canvas: Tokens, conditioning: Array | None) -> Float[Array, "1 canvas width"]:
+        before, images = self._context(context, "context", may_be_empty=True)
         noisy = checked_ids(canvas, "canvas", self.config.vocab_size)
         self._check_fits("context and canvas", len(before) + len(noisy))
         conditioning = jnp.zeros((len(noisy), self.config.width)) if conditioning is None else conditioning
-        return _decoder_hidden(self.model, self.params, _bucketed(before), len(before), np.array(noisy), conditioning)
+        return _decoder_hidden(
+            self.model, self.params, _bucketed(before), len(before), np.array(noisy), conditioning, images
+        )
 
     def _check_fits(self, name: str, length: int) -> None:
         if length > self.config.max_context:
             raise UsageError(f"{name} are too long: {length} tokens, for a context of {self.config.max_context}.")
 
 
-def make_generator(lm: LanguageModel, seed: int, options: Mapping[str, Any]) -> Generator:
-    settings = sampler_settings(lm.sampler_defaults, options)
-    decode = lm.tokenizer.decode if lm.tokenizer else lambda tokens, cut: ""
-    sampler = build_sampler(settings, lm.stop_tokens)
-    return Generator(
-        lm.model, lm.params, sampler, settings.max_new_tokens, check("seed", seed, int, at_least=0), decode
+def prepare(
+    lm: LanguageModel, prompts: Sequence[Prompt], seed: int, options: Mapping[str, Any]
+) -> tuple[Generator, list[Encoded]]:
+    settings, encoded = encode_requests(lm, lm.sampler_defaults, lm._vision, prompts, options)
+    sampler, seed = build_sampler(settings, lm.stop_tokens), check("seed", seed, int, at_least=0)
+    return Generator(lm.model, lm.params, sampler, settings.max_new_tokens, seed, lm.tokenizer, lm._sight), encoded
+
+
+def encode_requests(
+    model: LanguageModel | Source,
+    defaults: SamplerSettings,
+    vision: Callable[[], VisionConfig],
+    prompts: Sequence[Prompt],
+    options: Mapping[str, Any],
+) -> tuple[SamplerSettings, list[Encoded]]:
+    """Checks all that `generate` is given, and needs no weights."""
+    options, config = dict(options), model.config
+    fixed, gap = options.pop("fixed", None), options.pop("gap", None)
+    settings = sampler_settings(defaults, options)
+    tokenizer, prompts = (
+        with_thinking(model.tokenizer, settings.think),
+        prompts if isinstance(prompts, str | Mapping) else list(prompts),
     )
+    encoded = encode_prompts(prompts, tokenizer, config, settings.max_new_tokens, vision)
+    if options.get("think") is not None and not all(isinstance(one, str) or is_conversation(one) for one in prompts):
+        raise UsageError("think does not apply to token ids, which are used as given. Pass text or messages.")
+    if gap is not None and (fixed is None or not check("gap", gap, str)):
+        raise UsageError("gap applies only with fixed, and may not be empty.")
+    if fixed is None:
+        return settings, encoded
+    if settings.mode != "diffusion":
+        raise UsageError(f"fixed does not apply in {settings.mode} mode, where no token sees the ones after it.")
+    if not isinstance(fixed, list | tuple) or len(fixed) != len(encoded):
+        raise UsageError(f"fixed is a list with an entry for each of the {len(encoded)} prompts.")
+    for index, (prompt, template) in enumerate(zip(prompts, fixed, strict=True)):
+        name = f"The fixed text of prompt {index + 1}"
+        given = () if template is None else template
+        tokens = encode_fixed(given, gap or "_", name, prompt, tokenizer, config.vocab_size, model.stop_tokens)
+        if len(tokens) > settings.max_new_tokens:
+            raise UsageError(f"{name} has {len(tokens)} tokens. Raise max_new_tokens from {settings.max_new_tokens}.")
+        encoded[index] = encoded[index]._replace(fixed=tokens)
+    return settings, encoded
 
 
 def sampler_settings(defaults: SamplerSettings, options: Mapping[str, Any]) -> SamplerSettings:
@@ -158,15 +236,21 @@ def _bucketed(ids: list[int]) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _encoder_logits(model: Transformer, params: Params, tokens: Array) -> Array:
-    return model.logits(params, model.forward(params, Block.encoder(tokens[None])).hidden[0])
+def _encoder_logits(model: Transformer, params: Params, tokens: Array, images: SoftTokens | None) -> Array:
+    return model.logits(params, model.forward(params, Block.encoder(tokens[None], 0, images)).hidden[0])
 
 
 @functools.partial(jax.jit, static_argnames="model")
 def _decoder_hidden(
-    model: Transformer, params: Params, context: Array, length: Array, canvas: Array, conditioning: Array
+    model: Transformer,
+    params: Params,
+    context: Array,
+    length: Array,
+    canvas: Array,
+    conditioning: Array,
+    images: SoftTokens | None,
 ) -> Array:
-    cache = model.forward(params, Block.encoder(context[None])).kv
+    cache = model.forward(params, Block.encoder(context[None], 0, images)).kv
     return model.forward(params, Block.decoder(canvas[None], length, conditioning[None]), cache).hidden
 
 

@@ -40,7 +40,7 @@ def from_records(tmp_path, pairs, **settings):
 
 
 def examples(rows):
-    return [Example(*(list(map(int, part)) for part in example)) for row in rows for example in row]
+    return [Example(*(list(map(int, part)) for part in example[:2])) for row in rows for example in row]
 
 
 def first(dataset, index=0):
@@ -99,7 +99,7 @@ def test_packing_trains_on_every_token_of_every_document_once_after_its_own_text
         write(tmp_path / f"{shard}.jsonl", ({"text": text} for text in ["", *texts[7 * shard : 7 * shard + 7]]))
     dataset = build(tmp_path, text_canvases=3, text_prompt_tokens=6, heldout_fraction=rng.choice([0, 0.2]))
     rows, read = [*dataset.sources[0], *dataset.heldout], [[]]
-    for prompt, reply in examples(rows):
+    for prompt, reply, _ in examples(rows):
         context = prompt[1:]
         assert prompt[0] == BOS and len(prompt) <= 6 and bool(context) == bool(read[-1])
         assert read[-1][len(read[-1]) - len(context) :] == context

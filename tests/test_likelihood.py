@@ -77,7 +77,7 @@ def test_the_ar_likelihood_is_exact_at_any_batch_size():
     examples = [Example(random_tokens(size, size), random_tokens(17 - size, size + 1)) for size in (1, 9, 4, 16)]
     examples.append(Example([3], lm.generate([[3]], mode="ar", max_new_tokens=9)[0].tokens))
     expected = []
-    for prompt, reply in examples:
+    for prompt, reply, _ in examples:
         log_probs = log_softmax(lm.encoder_logits(prompt + reply), -1)[len(prompt) - 1 : -1]
         expected.append(-log_probs[np.arange(len(reply)), reply].sum())
     one, five = (likelihoods(lm, examples, 2, batch_size=size) for size in (1, 5))

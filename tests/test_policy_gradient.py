@@ -63,7 +63,7 @@ def estimates(count, prompts=1000, size=2):
     for seed in range(count):
         state = prefill(lm.model, lm.params, SAMPLER, init(lm.model, Requests.of([PROMPT] * prompts, 2, seed=seed)), 3)
         result = jax.device_get(roll_out(lm.model, lm.params, SAMPLER, state, group_size=size, slots=500, kept=2))
-        outputs = list(read_outputs(result.state, lambda tokens, cut: ""))
+        outputs = list(read_outputs(result.state, None))
         rewards = np.reshape([REWARDS[tuple(output.tokens)] for output in outputs], (prompts, size))
         groups = Groups(outputs, rewards, np.zeros(rewards.shape, bool), np.ones(rewards.shape, bool))
         (batch,) = Credit(settings, groups, 0.0, 2, 0).batches(result, 3, np.random.default_rng(seed))

@@ -31,7 +31,7 @@ def rollouts(slots=5, seed=0, lookahead=2, sampler=SAMPLER, **axes):
 
 
 def outputs(result):
-    return list(read_outputs(result.state, lambda tokens, cut: ""))
+    return list(read_outputs(result.state, None))
 
 
 def test_a_groups_rollouts_differ_and_its_first_is_what_generate_gives():

@@ -80,7 +80,7 @@ def test_the_loss_equals_one_made_of_the_samplers_passes(rate, rows):
     noisy = np.asarray(objective.noisy_canvases(batch, keys, len(rows), MOE.vocab_size)).reshape(len(rows), -1, C)
     canvases = iter(noisy[batch.lengths > 0])
     denoising, next_token = [], []
-    for prompt, reply in EXAMPLES:
+    for prompt, reply, _ in EXAMPLES:
         filled = reply + [EOS] * (-len(reply) % C)
         for start in range(0, len(filled), C):
             decode = functools.partial(lm.decoder_logits, prompt + filled[:start], next(canvases))

@@ -35,13 +35,13 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
             print(json.dumps({"place": place, **_describe(builder.tokenizer, example)}))
         else:
             title = f"{place}: {len(example.prompt):,} tokens of prompt, {len(example.reply):,} supervised"
-            print_example(title, *(builder.tokenizer.spell(list(map(int, part))) for part in example))
+            print_example(title, *(builder.tokenizer.spell(list(map(int, part))) for part in example[:2]))
 
 
 def _describe(tokenizer: "Tokenizer", example: "Example") -> dict[str, Any]:
     from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 
-    prompt, reply = (list(map(int, part)) for part in example)
+    prompt, reply = (list(map(int, part)) for part in example[:2])
     stops = bool(reply) and reply[-1] in tokenizer.stop_tokens
     # The marks around a byte-level prompt are not text, as those of a chat template are.
     marks = (ByteTokenizer.BOS, ByteTokenizer.REPLY) if isinstance(tokenizer, ByteTokenizer) else ()

@@ -46,7 +46,7 @@ def _define(values: flags.FlagValues) -> None:
 
 
 def _settings(values: flags.FlagValues) -> EvalSettings:
-    names = (*_PROBLEM_FLAGS, "prompt_column", "limit", "samples", "dtype")
+    names = (*_PROBLEM_FLAGS, "prompt_column", "image_column", "limit", "samples", "dtype")
     given = {name: value for name in names if (value := values[name].value) != ""}
     return parse(EvalSettings, given | {"task_args": read_value(values.task_args or "{}")}, "--")
 

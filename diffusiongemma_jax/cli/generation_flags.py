@@ -1,6 +1,7 @@
 """The flags that `sample` and `eval` share."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from diffusiongemma_jax.store.sources import Source
 
 _SAMPLER = {
-    "mode": "diffusion or ar. This and the sampler flags below default to the checkpoint's settings.",
+    "mode": "diffusion, ar, or hybrid, which takes the flags of both. These all default to the checkpoint's settings.",
     "max_new_tokens": "The most tokens in a reply.",
     "max_steps": "Diffusion: the most denoising steps for a canvas.",
     "entropy_bound": "Diffusion: the summed entropy that one step may accept. Higher is faster.",
@@ -43,8 +44,11 @@ def define_checkpoint(values: flags.FlagValues) -> None:
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("prompt_column", "", "The file's prompt column, if it has an unusual name.", flag_values=values)
+    flags.DEFINE_string("image_column", "", "The file's column of images, as paths or bytes.", flag_values=values)
     for name, text in _SAMPLER.items():
         flags.DEFINE_string(name, None, text, flag_values=values)
+    text = "Think before answering; --nothink does not. The default is the checkpoint's."
+    flags.DEFINE_boolean("think", None, text, flag_values=values)
     flags.DEFINE_integer("seed", 0, "The seed of the random draws (default 0).", flag_values=values)
     flags.DEFINE_integer(
         "batch_size", 8, "Prompts generated together (default 8). Replies do not depend on it.", flag_values=values
@@ -63,14 +67,13 @@ def load(
     source: "Source", values: flags.FlagValues, prompts: Sequence[Any], defaults: Mapping[str, Any] = {}
 ) -> tuple["LanguageModel", dict[str, Any]]:
     """The model, and the keywords for `generate`. Flags and prompts are checked before any weight is read."""
-    from diffusiongemma_jax.hub.prompts import encode_prompts
-    from diffusiongemma_jax.lm import from_source, sampler_settings
+    from diffusiongemma_jax.lm import encode_requests, from_source
     from diffusiongemma_jax.sampling.options import build_sampler
 
     options = {**defaults, **{name: read_value(text) for name in _SAMPLER if (text := values[name].value) is not None}}
-    settings = sampler_settings(source.sampler, options)
+    options |= {} if values.think is None else {"think": values.think}
+    settings, _ = encode_requests(source, source.sampler, functools.cache(source.vision), prompts, options)
     build_sampler(settings, source.stop_tokens)
-    encode_prompts(prompts, source.tokenizer, source.config, settings.max_new_tokens)
     options["seed"] = check("--seed", values.seed, int, at_least=0)
     options["batch_size"] = check("--batch_size", values.batch_size, int, at_least=1)
     mesh = {axis: size for axis in _MESH_AXES if (size := getattr(values, f"mesh.{axis}")) is not None}

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import logging
+import sys
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -10,7 +12,10 @@ from diffusiongemma_jax.cli import generation_flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides
 from diffusiongemma_jax.cli.display import printable
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.data.records import Columns, read_prompts
+
+if TYPE_CHECKING:
+    from diffusiongemma_jax.lm import LanguageModel
+    from diffusiongemma_jax.sampling.outputs import Output
 
 log = logging.getLogger(__name__)
 
@@ -21,42 +26,109 @@ def _define(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "prompts", None, "A file: text with one prompt a line, or JSON, CSV or TSV records.", flag_values=values
     )
+    flags.DEFINE_multi_string("image", [], "An image to put before --prompt. May be repeated.", flag_values=values)
+    text = "Diffusion: the start of each reply, in which each --gap is one token for the model to fill in."
+    flags.DEFINE_string("fixed", None, text, flag_values=values)
+    flags.DEFINE_string("gap", None, "The mark of a gap in --fixed (default _).", flag_values=values)
+    flags.DEFINE_boolean("stream", False, "Print each canvas as it is finished.", flag_values=values)
+    text = "Show each canvas being denoised: green is at least 90% sure, yellow 50%, and red less."
+    flags.DEFINE_boolean("watch", False, text, flag_values=values)
     generation_flags.define(values)
 
 
-def _run(values: flags.FlagValues, overrides: Overrides) -> None:
+def _prompts(values: flags.FlagValues) -> list[Any]:
     if (values.prompt is None) == (values.prompts is None):
         raise UsageError("Give either --prompt=TEXT or --prompts=FILE.")
     if values.prompts is not None:
-        prompts = [record.prompt for record in read_prompts(values.prompts, Columns(values.prompt_column))]
-    elif values.prompt_column:
-        raise UsageError("--prompt_column applies only to --prompts=FILE.")
-    else:
-        prompts = [values.prompt]
+        from diffusiongemma_jax.data.records import Columns, read_prompts
+
+        if values.image:
+            raise UsageError("--image applies only to --prompt. In a file, use --image_column or image parts.")
+        columns = Columns(values.prompt_column, image=values.image_column)
+        return [record.prompt for record in read_prompts(values.prompts, columns)]
+    if values.prompt_column or values.image_column:
+        raise UsageError("--prompt_column and --image_column apply only to --prompts=FILE.")
+    parts = [*({"type": "image", "image": path} for path in values.image), {"type": "text", "text": values.prompt}]
+    return [[{"role": "user", "content": parts}] if values.image else values.prompt]
+
+
+def _run(values: flags.FlagValues, overrides: Overrides) -> None:
+    prompts = _prompts(values)
+    if values.stream and values.watch:
+        raise UsageError("--stream and --watch would draw over each other. Choose one.")
+    if (values.stream or values.watch) and values["batch_size"].present:
+        raise UsageError("--batch_size does not apply with --stream or --watch, which take one prompt at a time.")
 
     from diffusiongemma_jax.store.sources import open_source
 
-    lm, options = generation_flags.load(open_source(values.checkpoint, values.averaged, values.base), values, prompts)
+    infilling = {"fixed": None if values.fixed is None else [values.fixed] * len(prompts), "gap": values.gap}
+    source = open_source(values.checkpoint, values.averaged, values.base)
+    lm, options = generation_flags.load(source, values, prompts, infilling)
+    if values.stream or values.watch:
+        _one_by_one(lm, prompts, options, values)
+        return
     outputs, timing = lm.generate_timed(prompts, **options)
-
     for prompt, output in zip(prompts, outputs, strict=True):
-        if values.json:
-            print(json.dumps({"prompt": prompt, **dataclasses.asdict(output)}))
-        else:
-            reply = printable(output.text) if lm.tokenizer else output.tokens
-            print(reply if values.prompts is None else f"> {printable(str(prompt))}\n{reply}\n")
+        _print(lm, prompt, output, values)
     tokens, forwards = sum(len(output.tokens) for output in outputs), sum(output.forwards for output in outputs)
+    passes = sum(output.verifications for output in outputs)
     log.info(
         f"{tokens} tokens in {forwards} forwards and {timing.decode_seconds:.2f} s, "
         f"after {timing.prefill_seconds:.2f} s of prefill and {timing.compile_seconds:.1f} s of compilation."
+        + (f" A verifying pass gave {tokens / passes:.1f} tokens on average." if passes else "")
     )
+
+
+def _one_by_one(lm: "LanguageModel", prompts: list[Any], options: dict[str, Any], values: flags.FlagValues) -> None:
+    from diffusiongemma_jax.cli.watch import watched
+    from diffusiongemma_jax.lm import prepare
+    from diffusiongemma_jax.sampling import Until
+    from diffusiongemma_jax.sampling.streaming import chunks
+
+    seed, _ = options.pop("seed"), options.pop("batch_size")
+    generator, encoded = prepare(lm, prompts, seed, options)
+    spell = lm.tokenizer.spell if lm.tokenizer else lambda tokens: "".join(f"{token} " for token in tokens)
+    for index, (prompt, one) in enumerate(zip(prompts, encoded, strict=True)):
+        if values.watch:
+            *_, last = watched(generator.follow(one, index, Until.PASS), spell)
+            _print(lm, prompt, last.so_far, values)
+            continue
+        if not values.json:
+            print(_heading(prompt, values), end="")
+        for chunk in chunks(generator.follow(one, index, Until.TOKENS)):
+            if values.json:
+                new = {"index": index, "text": chunk.text, "thought": chunk.thought, "tokens": chunk.tokens}
+                print(json.dumps({"chunk": new}), flush=True)
+            else:
+                print(printable(chunk.thought), end="", flush=True, file=sys.stderr)
+                print(printable(chunk.text) if lm.tokenizer else spell(chunk.tokens), end="", flush=True)
+        assert chunk.output is not None
+        if values.json:
+            _print(lm, prompt, chunk.output, values)
+        else:
+            print("" if values.prompts is None else "\n")
+
+
+def _heading(prompt: Any, values: flags.FlagValues) -> str:
+    return "" if values.prompts is None else f"> {printable(str(prompt))}\n"
+
+
+def _print(lm: "LanguageModel", prompt: Any, output: "Output", values: flags.FlagValues) -> None:
+    if values.json:
+        print(json.dumps({"prompt": prompt, **dataclasses.asdict(output)}), flush=True)
+        return
+    if output.thought:
+        log.info(f"Thought: {printable(output.thought)}")
+    reply = printable(output.text) if lm.tokenizer else output.tokens
+    print(f"{_heading(prompt, values)}{reply}" + ("" if values.prompts is None else "\n"), flush=True)
 
 
 COMMAND = Command(
     summary="Generate replies.",
     examples=[
-        "--checkpoint=runs/sudoku6 --prompt=103056456020230504064231012640645012",
+        "--checkpoint=runs/sudoku6 --prompt=103056456020230504064231012640645012 --watch",
         "--checkpoint=runs/text@best --prompts=prompts.txt --mode=ar --temperature=0.8 --json",
+        "--checkpoint=google/diffusiongemma-26B-A4B-it --image=photo.jpg --prompt='Where is this?' --think --stream",
     ],
     define=_define,
     run=_run,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from diffusiongemma_jax.cli.arguments import command_line
 from diffusiongemma_jax.cli.display import print_sudoku_steps, printable
-from diffusiongemma_jax.lm import LanguageModel, make_generator
+from diffusiongemma_jax.lm import LanguageModel, prepare
 from diffusiongemma_jax.model import abstract_params
 from diffusiongemma_jax.store.sources import open_source
 from diffusiongemma_jax.tasks import Problem, Sudoku
@@ -49,8 +49,8 @@ def _show_sudoku(lm: LanguageModel, task: Sudoku, problem: Problem, rows: int) -
     if not len(lm.tokenizer.document(problem.prompt)) == len(problem.prompt) < lm.config.canvas_length:
         return  # The picture needs one token a cell, and the whole grid in one canvas.
     settings = dataclasses.replace(lm.sampler_defaults, mode="diffusion")
-    generator = make_generator(dataclasses.replace(lm, sampler_defaults=settings), 0, {})
-    frames = list(generator.first_canvas_frames(lm.tokenizer.prompt(problem.prompt), rows))
+    generator, (prompt,) = prepare(dataclasses.replace(lm, sampler_defaults=settings), [problem.prompt], 0, {})
+    frames = list(generator.first_canvas_frames(prompt, rows))
     grids = [
         (
             f"step {number}",

@@ -70,3 +70,7 @@ def fingerprint_weights(paths: Iterable[Path]) -> str:
         for span in buckets.read_spans(path, range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)), _SAMPLE_BYTES):
             digest.update(span)
     return digest.hexdigest()
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if path.exists() else {}

@@ -30,6 +30,8 @@ class SourceSettings:
     prompt_column: str = ""
     response_column: str = ""
     text_column: str = ""
+    thought_column: str = ""
+    image_column: str = ""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class DataSettings:
     text_column: str = ""
     sources: tuple[SourceSettings, ...] = ()
     cache: str = ""  # where token files are kept; by default, in the user's cache folder
+    thought_column: str = ""
+    image_column: str = ""
 
 
 @dataclass(frozen=True)
@@ -160,14 +164,14 @@ class TrainSettings:
     keep_every: int = bounded(0, at_least=0)
     keep_best: bool = True
     tokens: float = bounded(0.0, at_least=0)  # above 0, decides `steps`; a float, so that 2e10 is allowed
-    freeze: tuple[Literal["router", "experts", "attention", "mlp", "embedding"], ...] = ()
+    freeze: tuple[Literal["router", "experts", "attention", "mlp", "embedding", "vision"], ...] = ()
 
 
 @dataclass(frozen=True)
 class SamplerSettings:
     """How a checkpoint generates unless told otherwise. The defaults are the released model's."""
 
-    mode: Literal["diffusion", "ar"] = "diffusion"
+    mode: Literal["diffusion", "ar", "hybrid"] = "diffusion"
     max_new_tokens: int = bounded(256, at_least=1)
     max_steps: int = bounded(48, at_least=1)
     accept: str = "entropy_bound"
@@ -184,6 +188,7 @@ class SamplerSettings:
     # What the weights were trained to undo. Only `noise.corruption` changes it.
     corruption: str = "uniform"
     corruption_args: dict[str, Any] = field(default_factory=dict)
+    think: bool | None = None  # None leaves it to the chat template.
 
 
 @dataclass(frozen=True)
@@ -207,6 +212,7 @@ class Settings:
     rl: RlSettings = field(default_factory=RlSettings)
     distill: DistillSettings = field(default_factory=DistillSettings)
     speed: SpeedSettings = field(default_factory=SpeedSettings)
+    vision: dict[str, Any] = field(default_factory=dict)  # keys of VisionConfig; empty in a run that has no tower
 
 
 @dataclass(frozen=True)
@@ -226,6 +232,7 @@ class EvalSettings:
     judge: str = ""
     batch_size: int = bounded(8, at_least=1)
     dtype: DType = "auto"
+    image_column: str = ""
 
 
 @dataclass(frozen=True)
@@ -238,3 +245,4 @@ class StudySettings(Settings):
     seeds: tuple[int, ...] = ()  # by default, `seed` alone
     ar: bool = False  # Also scores each model in AR mode.
     eval: EvalSettings = field(default_factory=EvalSettings)
+    hybrid: bool = False  # And in hybrid mode.

@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from diffusiongemma_jax.hub.pictures import Placed, to_patches
+from diffusiongemma_jax.model.images import Patches, VisionConfig
+
 _MOST_HALVINGS = 3
 
 
 class Example(NamedTuple):
     prompt: Sequence[int] | np.ndarray  # exactly what `generate` would be given
     reply: Sequence[int] | np.ndarray  # ends with a stop token, unless it was cut at the end of a canvas
+    images: Sequence[Placed] = ()  # in the prompt
 
 
 Row = Sequence[Example]  # one example, or pieces of several documents
@@ -24,6 +28,7 @@ class Layout(NamedTuple):
     canvases: int
     canvas_length: int
     fill: int  # the EOS token
+    images: int = 0
 
     @property
     def tokens(self) -> int:
@@ -35,7 +40,7 @@ class Layout(NamedTuple):
     def fitted_to(self, rows: Sequence[Row]) -> "Layout":
         """Halved while `rows` still fit. Short batches then cost less, and a run compiles at most four shapes."""
         canvases = max(sum(self.canvases_for(len(example.reply)) for example in row) for row in rows)
-        tokens = max(sum(len(p) + self.canvases_for(len(r)) * self.canvas_length for p, r in row) for row in rows)
+        tokens = max(sum(len(p) + self.canvases_for(len(r)) * self.canvas_length for p, r, _ in row) for row in rows)
         fitted = self
         for _ in range(_MOST_HALVINGS):
             half = fitted._replace(prompt_tokens=-(-fitted.prompt_tokens // 2), canvases=-(-fitted.canvases // 2))
@@ -52,9 +57,10 @@ class Batch(NamedTuple):
     starts: Int[Any, "batch canvases"]  # each canvas's position in `tokens`
     lengths: Int[Any, "batch canvases"]  # without the fill; 0 in a canvas that is only padding
     index: Int[Any, "batch"]  # a row's place in the whole batch, from which its noise is drawn
+    patches: Patches | None = None
 
 
-def collate(rows: Sequence[Row], layout: Layout) -> Batch:
+def collate(rows: Sequence[Row], layout: Layout, vision: VisionConfig | None = None) -> Batch:
     size = layout.canvas_length
     tokens, floors = np.zeros((2, len(rows), layout.tokens), np.int32)
     canvases = np.full((len(rows), layout.canvases, size), layout.fill, np.int32)
@@ -63,7 +69,7 @@ def collate(rows: Sequence[Row], layout: Layout) -> Batch:
     lengths = np.zeros_like(starts)
     for index, row in enumerate(rows):
         position = canvas = 0
-        for prompt, reply in row:
+        for prompt, reply, _ in row:
             floors[index, position:] = position
             tokens[index, position : position + len(prompt) + len(reply)] = np.concatenate([prompt, reply])
             for offset in range(0, len(reply), size):
@@ -72,4 +78,6 @@ def collate(rows: Sequence[Row], layout: Layout) -> Batch:
                 starts[index, canvas], lengths[index, canvas] = position + len(prompt) + offset, len(piece)
                 canvas += 1
             position += len(prompt) + len(reply)
-    return Batch(tokens, floors, canvases, starts, lengths, np.arange(len(rows), dtype=np.int32))
+    # Only documents share a row, and they have no images.
+    patches = to_patches([row[0].images if row else () for row in rows], layout.images, vision) if vision else None
+    return Batch(tokens, floors, canvases, starts, lengths, np.arange(len(rows), dtype=np.int32), patches)

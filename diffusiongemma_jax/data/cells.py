@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data.tables import AMBIGUOUS, JSON_DECODER, column_name
+from diffusiongemma_jax.hub.messages import IMAGE_TYPES, source_of, text_of
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -12,14 +13,16 @@ _ROLES = {
     **dict.fromkeys(("assistant", "model", "gpt", "bot"), "assistant"),
 }
 # Leaving these out would train the model on a turn that says something else.
-_UNSUPPORTED = ("tool_calls", "function_call", "reasoning", "reasoning_content", "thinking")
+_UNSUPPORTED = ("tool_calls", "function_call")
+_THOUGHTS = ("reasoning", "reasoning_content", "thinking")
 _OPENS_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
 class Turn(NamedTuple):
     role: str
-    content: str
+    content: Any  # text, or a list of parts if there is an image among them
     supervised: bool = False
+    thought: str | None = None
 
 
 def as_text(place: str, name: str, value: Any) -> str:
@@ -66,10 +69,23 @@ def _turn(place: str, message: dict[str, Any]) -> Turn:
     for key in _UNSUPPORTED:
         if message.get(key):
             raise UsageError(f"{place}: {key} is not supported. Remove it, to train on the content alone.")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise UsageError(f"{place}: only text is supported in a message's content.")
-        content = "".join(as_text(place, "text", part.get("text")) for part in content)
+    content = _parts(place, role, content) if isinstance(content, list) else as_text(place, "content", content)
+    thoughts = {as_text(place, key, message[key]) for key in _THOUGHTS if message.get(key)}
+    if len(thoughts) > 1 or (thoughts and role != "assistant"):
+        raise UsageError(f"{place}: only the assistant has a thought, and only one, in {' or '.join(_THOUGHTS)}.")
     if (weight := as_text(place, "weight", message.get("weight", 1))) not in ("0", "1", "0.0", "1.0"):
         raise UsageError(f"{place}: weight must be 1, or 0 for a turn that is not trained on.")
-    return Turn(role, as_text(place, "content", content), role == "assistant" and float(weight) == 1)
+    return Turn(role, content, role == "assistant" and float(weight) == 1, min(thoughts, default=None))
+
+
+def _parts(place: str, role: str, content: list[Any]) -> Any:
+    kinds = ("text", *IMAGE_TYPES) if role == "user" else ("text",)
+    if not all(isinstance(part, dict) and part.get("type") in kinds for part in content):
+        raise UsageError(f"{place}: only text is supported in a message's content, and images in a user's.")
+    parts = [
+        {"type": "text", "text": as_text(place, "text", part.get("text"))}
+        if part["type"] == "text"
+        else {"type": "image", "image": source_of(part)}
+        for part in content
+    ]
+    return parts if any(part["type"] == "image" for part in parts) else text_of(parts)

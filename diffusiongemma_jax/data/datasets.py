@@ -5,8 +5,8 @@ import hashlib
 import json
 import logging
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,11 +24,11 @@ from diffusiongemma_jax.data.parts import Part, Rows
 from diffusiongemma_jax.data.records import Columns, from_each_file, read_problems
 from diffusiongemma_jax.data.token_cache import Tokens, token_file
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
-from diffusiongemma_jax.model import ModelConfig
+from diffusiongemma_jax.model import ModelConfig, VisionConfig
 from diffusiongemma_jax.tasks import GeneratedTask, Problem, Task
 
 TEXT_KEYS = ("text_prompt_tokens", "text_canvases")
-_COLUMN_KEYS = ("prompt_column", "response_column", "text_column")
+_COLUMN_KEYS = ("prompt_column", "response_column", "text_column", "thought_column", "image_column")
 _AUTOMATIC_PROMPT_TOKENS, _AUTOMATIC_REPLY_TOKENS = 1024, 2048
 _MANY_FILES = 2000
 
@@ -45,6 +45,7 @@ class Dataset(NamedTuple):
     fingerprint: str  # of the content, so that the files may move
     task: Task | None
     problems: Sequence[Problem]  # the held-out ones, for `task` to score
+    vision: VisionConfig | None = None  # if some rows have images
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class DatasetBuilder:
     model: ModelConfig
     heldout_count: int
     seed: int
+    vision: Callable[[], VisionConfig] = VisionConfig  # called only for an image
 
     def build(self) -> Dataset:
         return self._from_files() if self.sources else self._generated()
@@ -88,9 +90,9 @@ class DatasetBuilder:
     def encoder(self, source: SourceSettings) -> Encoder:
         if source.text_column and (source.prompt_column or source.response_column):
             raise UsageError("text_column is for documents, and prompt_column and response_column for records. Choose.")
-        return Encoder(
-            self.tokenizer, Columns(source.prompt_column, source.response_column, True, source.text_column), self.task
-        )
+        columns = Columns(source.prompt_column, source.response_column, True, source.text_column)
+        columns = replace(columns, thought=source.thought_column, image=source.image_column)
+        return Encoder(self.tokenizer, columns, self.task, self.vision)
 
     def refuse_idle(self, where: str, *keys: str) -> None:
         for key in keys:
@@ -102,7 +104,7 @@ class DatasetBuilder:
         data, task = self.settings, self.task
         if not isinstance(task, GeneratedTask):
             raise UsageError("There is nothing to train on. Give a file with --config.data.path=FILE.")
-        self.refuse_idle("to generated problems", "heldout_fraction", "text_column", *TEXT_KEYS)
+        self.refuse_idle("to generated problems", "heldout_fraction", *_COLUMN_KEYS[2:], *TEXT_KEYS)
         columns = Columns(data.prompt_column, data.response_column)
         return task, {
             problem.prompt for problem in read_problems(data.exclude, task, columns)
@@ -119,7 +121,9 @@ class DatasetBuilder:
         tokenised = [self._tokenise(source) for source in self.sources]
         records = [tokens for tokens in tokenised if not tokens.files[0].holds_documents]
         if not records:
-            self.refuse_idle("to plain text", "task", "max_prompt_tokens", "max_canvases")
+            self.refuse_idle(
+                "to plain text", "thought_column", "image_column", "task", "max_prompt_tokens", "max_canvases"
+            )
         elif len(records) == len(tokenised):
             self.refuse_idle("to records", *TEXT_KEYS)
         held = heldout_topics(records, self.limits, data.heldout_fraction, self.heldout_count)
@@ -172,7 +176,9 @@ class DatasetBuilder:
         return folder
 
     def _combine(self, parts: list[Part], weights: list[float], tokenizer: Tokenizer, fingerprint: str) -> Dataset:
-        largest = {key: max(getattr(part.layout, key) for part in parts) for key in ("prompt_tokens", "canvases")}
+        largest = {
+            key: max(getattr(part.layout, key) for part in parts) for key in ("prompt_tokens", "canvases", "images")
+        }
         return Dataset(
             sources=[part.train for part in parts],
             weights=weights,
@@ -183,6 +189,7 @@ class DatasetBuilder:
             fingerprint=fingerprint,
             task=self.task,
             problems=[problem for part in parts for problem in part.problems],
+            vision=self.vision() if largest["images"] else None,
         )
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,9 +11,13 @@ import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data.batches import Example
+from diffusiongemma_jax.data.images import by_content
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.records import Columns, Document, Record, read_file
+from diffusiongemma_jax.hub.messages import as_messages, images_in, text_of
+from diffusiongemma_jax.hub.prompts import tokenise_prompt
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer, Tokenizer
+from diffusiongemma_jax.model import VisionConfig
 from diffusiongemma_jax.tasks import Problem, Task
 
 _CHARACTERS_AT_ONCE = 1 << 20
@@ -24,13 +28,14 @@ class Reply(NamedTuple):
     """A record's tokens."""
 
     place: str
-    problem: Problem
+    problem: Problem  # with a hash for each image
     example: Example
+    thought: str | None = None
 
     @property
     def has_blank(self) -> bool:
         prompt, answer = self.problem
-        return not (answer or "").strip() or not (prompt if isinstance(prompt, str) else prompt[-1]["content"]).strip()
+        return not (answer or "").strip() or not text_of(as_messages(prompt)[-1]["content"], "image").strip()
 
 
 class Passage(NamedTuple):
@@ -46,7 +51,8 @@ class Passage(NamedTuple):
 class Encoder:
     tokenizer: Tokenizer
     columns: Columns
-    task: Task | None = None
+    task: Task | None
+    vision: Callable[[], VisionConfig]  # called only for an image
 
     def encode(self, file: str, notes: Notes) -> Iterator[Reply | Passage]:
         items: Iterator[Any] = read_file(file, self.columns, notes)
@@ -61,13 +67,13 @@ class Encoder:
             if self.task is not None and not self.task.is_correct(problem, problem.answer or ""):
                 raise UsageError(f"{record.place}: the task rejects this record's own response. Mend or remove it.")
             try:
-                example = tokenise(tokenizer, problem)
+                example = tokenise(tokenizer, problem, record.thought, self.vision)
             except UsageError as error:
                 raise UsageError(f"{record.place}: {error}") from error
             response = (problem.answer or "").strip()
             if isinstance(tokenizer, HubTokenizer) and response not in tokenizer.spell(example.reply):
                 notes.add(_CHANGED)
-            yield Reply(record.place, problem, example)
+            yield Reply(record.place, problem._replace(prompt=by_content(problem.prompt)), example, record.thought)
 
     def _passages(self, documents: Iterable[Document]) -> Iterator[Passage]:
         opening, ending = self.tokenizer.for_plain_text(True).prompt(""), self.tokenizer.stop_tokens[:1]
@@ -81,9 +87,18 @@ class Encoder:
                 is_first = is_last
 
 
-def tokenise(tokenizer: Tokenizer, problem: Problem) -> Example:
-    prompt, reply = tokenizer.prompt(problem.prompt), tokenizer.reply(problem.prompt, problem.answer or "")
-    return Example(np.array(prompt, np.int32), np.array(reply, np.int32))
+def tokenise(
+    tokenizer: Tokenizer,
+    problem: Problem,
+    thought: str | None = None,
+    vision: Callable[[], VisionConfig] = VisionConfig,
+) -> Example:
+    """The prompt has thinking switched on if the reply has a thought."""
+    if thought is not None or tokenizer.think is not None:
+        tokenizer = tokenizer.for_thinking(bool(thought := (thought or "").strip()))
+    prompt = tokenise_prompt(problem.prompt, tokenizer, vision)
+    reply = tokenizer.reply(problem.prompt, problem.answer or "", thought or "")
+    return Example(np.array(prompt.tokens, np.int32), np.array(reply, np.int32), prompt.images)
 
 
 def topic_hash(prompt: Any) -> int:
@@ -96,7 +111,7 @@ def _topic(prompt: Any) -> str:
     if isinstance(prompt, str):
         return prompt
     asked = next(index for index, message in enumerate(prompt) if message["role"] == "user")
-    return json.dumps(prompt[: asked + 1]) if asked else prompt[0]["content"]
+    return json.dumps(prompt[: asked + 1]) if asked or images_in(prompt[:1]) else prompt[0]["content"]
 
 
 def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:

@@ -23,7 +23,9 @@ def generated_rows(
 
     # A generator's lengths are unknown. If a sample shows one length, that is the shape; if not, the limits are.
     sample = [generate(index) for index in range(SIZING_EXAMPLES)]
-    prompts, replies = ({len(part) for part in parts} for parts in zip(*sample, strict=True))
+    prompts, replies = (
+        {len(part) for part in parts} for parts in zip(*(example[:2] for example in sample), strict=True)
+    )
     layout = limits
     if len(prompts) == 1:
         layout = layout._replace(prompt_tokens=min(limits.prompt_tokens, *prompts))

@@ -46,7 +46,8 @@ def pair_rows(name: str, tokens: Tokens, encoder: Encoder, limits: Layout, held:
 
     def row(number: int) -> Row:
         prompt = tokens.entry(number)["prompt"]
-        return [Example(*np.split(tokens.read(number, 0, prompt + room), [prompt]))]
+        ids = tokens.read(number, 0, prompt + room)
+        return [Example(ids[:prompt], ids[prompt:], tokens.images(number))]
 
     train = DiskArray(training_numbers(), scratch)
     counts["empty"] = sum(file.empty for file in tokens.files)
@@ -63,7 +64,9 @@ def pair_rows(name: str, tokens: Tokens, encoder: Encoder, limits: Layout, held:
         train=Rows(len(train), lambda index: row(train[index])),
         tokens_per_row=counts["tokens"] / len(train),
         heldout=[row(number) for number in sorted(heldout.values())],
-        layout=limits._replace(prompt_tokens=longest["prompt"], canvases=canvases),
+        layout=limits._replace(
+            prompt_tokens=longest["prompt"], canvases=canvases, images=max(file.images for file in tokens.files)
+        ),
         problems=list(_problems(tokens, encoder, sorted(heldout.values()))) if encoder.task else (),
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import grain
+import jax
 import numpy as np
 
 from diffusiongemma_jax.data.batches import Batch, Layout, Row, collate
@@ -28,8 +29,8 @@ def batches(dataset: Dataset, batch_size: int, seed: int, skip: int = 0) -> Iter
         # A run starts at its largest shape, so one that does not fit in memory fails at once.
         layout = dataset.layout.fitted_to(rows) if skip or number else dataset.layout
         layout = Layout(*max(processes.gather(np.array(layout, np.int32)).tolist()))
-        shares = processes.gather(collate(rows, layout))
-        yield Batch(*(array[is_real] for array in shares))._replace(index=np.arange(batch_size, dtype=np.int32))
+        shares = processes.gather(collate(rows, layout, dataset.vision))
+        yield jax.tree.map(lambda array: array[is_real], shares)._replace(index=np.arange(batch_size, dtype=np.int32))
 
 
 def prompt_batches(prompts: Prompts, batch_size: int, seed: int, skip: int = 0) -> Iterator[list[Prompt]]:

@@ -65,4 +65,4 @@ def _within(limits: Layout, example: Example) -> Example | None:
     """None if the prompt does not fit. A long reply loses its stop token, so the model does not learn to stop there."""
     if not 0 < len(example.prompt) <= limits.prompt_tokens:
         return None
-    return Example(example.prompt, example.reply[: limits.canvases * limits.canvas_length])
+    return example._replace(reply=example.reply[: limits.canvases * limits.canvas_length])

@@ -17,6 +17,7 @@ from diffusiongemma_jax.data.generated import ENDLESS_ROWS, SIZING_EXAMPLES
 from diffusiongemma_jax.data.pairs import report
 from diffusiongemma_jax.data.parts import Rows
 from diffusiongemma_jax.data.records import Columns, stream_prompts
+from diffusiongemma_jax.hub.messages import images_in
 from diffusiongemma_jax.hub.prompts import checked_ids
 from diffusiongemma_jax.tasks import Problem
 from diffusiongemma_jax.tasks.task import heldout_problems, nth_problem
@@ -59,6 +60,8 @@ def for_rewards(problem: Problem, columns: dict[str, Any]) -> str:
 
 
 def _prompt(builder: DatasetBuilder, place: str, problem: Problem, columns: dict[str, Any]) -> Prompt:
+    if images_in(problem.prompt):
+        raise UsageError(f"{place}: stage two does not take images. Train on them in SFT.")
     try:
         ids = builder.tokenizer.prompt(problem.prompt)
     except UsageError as error:
@@ -91,8 +94,9 @@ def _generated(builder: DatasetBuilder, most_tokens: int) -> Prompts:
 
 def read_source(builder: DatasetBuilder, source: SourceSettings, most_tokens: int) -> Iterator[tuple[Prompt, Problem]]:
     """Those that fit, in file order."""
-    if source.text_column:
-        raise UsageError("text_column does not apply in stage two, which reads prompts. Use prompt_column.")
+    for key in ("text_column", "thought_column", "image_column"):
+        if getattr(source, key):
+            raise UsageError(f"{key} does not apply in stage two, which reads prompts as text. Use prompt_column.")
     counts = Counter[str]()
     for record in stream_prompts(source.path, Columns(source.prompt_column, source.response_column, keep_rows=True)):
         problem = record.problem(builder.task)

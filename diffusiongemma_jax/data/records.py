@@ -1,13 +1,16 @@
 """Prompts with their responses, conversations and documents, from a user's files."""
 
 import itertools
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.data import files, tables, text_files
 from diffusiongemma_jax.data.cells import Turn, as_text, as_turns, holds_turns, parsed_turns
+from diffusiongemma_jax.data.images import illustrated
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.tables import AMBIGUOUS, Number, Row, as_written, column_name
 from diffusiongemma_jax.tasks import ExactMatch, Problem, Task
@@ -19,6 +22,8 @@ _CONVERSATIONS = ("messages", "conversations", "conversation")
 _SYSTEM = ("system", "system_prompt")
 _TEXT = "text"
 _TITLE_LINES = 2
+_HINTS = dict.fromkeys(("thought", "thinking", "reasoning"), " unless thought_column names it")
+_HINTS |= dict.fromkeys(("image", "images"), " unless image_column names it")
 
 _Item = TypeVar("_Item")
 
@@ -30,6 +35,7 @@ class Record(NamedTuple):
     prompt: Any  # text, or a list of messages; for sampling, also a list of token ids
     response: str | None
     row: dict[str, Any] | None = None  # every column, if `Columns.keep_rows`
+    thought: str | None = None  # Empty says that thinking is off, and None says nothing.
 
     def problem(self, task: Task | None) -> Problem:
         """The record, checked and tidied by `task` if there is one."""
@@ -65,6 +71,9 @@ class Columns:
     needs_response: bool = False  # for training, which also takes documents
     text: str = ""
     keep_rows: bool = False  # for rewards, which may read any column
+    # These two are read only if they are named.
+    thought: str = ""
+    image: str = ""
 
     def find(self, names: Iterable[str]) -> _Found | None:
         present = set(names)
@@ -86,7 +95,7 @@ class Columns:
         return _Found(text=_TEXT) if is_document else None
 
     def may_read(self, name: str) -> bool:
-        named = map(column_name, (self.prompt, self.response, self.text))
+        named = map(column_name, (self.prompt, self.response, self.text, self.thought, self.image))
         return self.keep_rows or name in (*named, *_PROMPTS, *_RESPONSES, *_CONVERSATIONS, *_SYSTEM, _TEXT)
 
     def missing(self, place: str, found: str) -> UsageError:
@@ -178,7 +187,8 @@ def _looks_like_a_table(start: str, columns: Columns) -> bool:
 
 
 def _from_rows(rows: Iterator[Row], file: str, columns: Columns, notes: Notes) -> Iterator[Record | Document]:
-    first_places = dict[str, str]()
+    first_places, folder = dict[str, str](), os.path.dirname(user_path(file))
+    unseen = set(named := {column_name(name) for name in (columns.thought, columns.image) if name})
     for place, row in rows:
         # In a table of mixed records, a pair has an empty cell for its conversation.
         found = columns.find(name for name in row if name not in _CONVERSATIONS or row[name]) or columns.find(row)
@@ -194,15 +204,19 @@ def _from_rows(rows: Iterator[Row], file: str, columns: Columns, notes: Notes) -
             yield Document(place, ["" if (text := row[found.text]) is None else as_text(place, found.text, text)])
             continue
         read = {*found, *_SYSTEM, *(["input"] if found.prompt == "instruction" and not columns.prompt else [])}
-        records = _records(place, {name: row[name] for name in read & row.keys()}, found, columns)
+        read |= named
+        unseen -= row.keys()
+        records = _records(place, {name: row[name] for name in read & row.keys()}, found, columns, folder)
         if columns.keep_rows:
             yield from (record._replace(row=_whole(place, row)) for record in records)
             continue
         for name in sorted(row.keys() - read - {""}):
-            notes.add(f"the column {name[:60]!r} is not read")
+            notes.add(f"the column {name[:60]!r} is not read" + _HINTS.get(name, ""))
         yield from records
     if not first_places:
         raise text_files.EmptyFileError(f"{file} holds no records.")
+    if unseen:
+        raise UsageError(f"{file}: no record with a prompt has the column {min(unseen)!r}. Check its name.")
 
 
 def _whole(place: str, row: dict[str, Any]) -> dict[str, Any]:
@@ -215,7 +229,7 @@ def _is_chat(cell: Any) -> bool:
     return holds_turns(parsed_turns(cell))
 
 
-def _records(place: str, row: dict[str, Any], found: _Found, columns: Columns) -> Iterator[Record]:
+def _records(place: str, row: dict[str, Any], found: _Found, columns: Columns, folder: str) -> Iterator[Record]:
     """Training takes each of the assistant's turns after the turns before it. Sampling takes only the last."""
     prompt, response = parsed_turns(row[found.prompt or found.conversation]), row.get(found.response)
     training = columns.needs_response
@@ -238,6 +252,10 @@ def _records(place: str, row: dict[str, Any], found: _Found, columns: Columns) -
             turns += as_turns(place, found.response, response)
         elif training or isinstance(response, str | int | float):
             turns.append(Turn("assistant", as_text(place, found.response, response), supervised=True))
+    turns = illustrated(place, turns, row.get(column_name(columns.image)) if columns.image else None, folder)
+    if columns.thought and turns[-1].thought is None:
+        thought = row.get(column_name(columns.thought))
+        turns[-1] = turns[-1]._replace(thought="" if thought is None else as_text(place, columns.thought, thought))
     if not training:
         answered = turns[-1].role == "assistant" and len(turns) > 1
         yield Record(place, _prompt(turns[:-1] if answered else turns), turns[-1].content if answered else None)
@@ -248,10 +266,11 @@ def _records(place: str, row: dict[str, Any], found: _Found, columns: Columns) -
     if not replies:
         raise UsageError(f"{place}: this conversation has no reply by the assistant to train on. Mend or remove it.")
     for index in replies:
-        yield Record(place, _prompt(turns[:index]), turns[index].content)
+        yield Record(place, _prompt(turns[:index]), turns[index].content, thought=turns[index].thought)
 
 
-def _prompt(turns: list[Turn]) -> str | list[dict[str, str]]:
-    if [turn.role for turn in turns] == ["user"]:
+def _prompt(turns: list[Turn]) -> str | list[dict[str, Any]]:
+    """Earlier turns lose their thoughts, as they do in generation."""
+    if [turn.role for turn in turns] == ["user"] and isinstance(turns[0].content, str):
         return turns[0].content
     return [{"role": turn.role, "content": turn.content} for turn in turns]

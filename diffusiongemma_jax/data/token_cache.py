@@ -1,6 +1,7 @@
 """Each data file is tokenised once, onto disk. Training then reads any example of any file without holding the rest."""
 
 import bisect
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -25,9 +26,11 @@ from diffusiongemma_jax.core.files import user_path, write_atomically
 from diffusiongemma_jax.data.encoding import Encoder, Passage, Reply, topic_hash
 from diffusiongemma_jax.data.files import extension
 from diffusiongemma_jax.data.notes import Notes
+from diffusiongemma_jax.hub.pictures import Placed
 
 # One entry for each reply or document. A document's prompt is its first token.
 ENTRY = np.dtype([("start", "<i8"), ("prompt", "<i8"), ("reply", "<i8"), ("topic", "<u8")])
+_FILES = ("tokens", "index", "images", "image_index")
 _TOKEN = np.dtype("<i4")
 _ENTRIES_AT_ONCE = 1 << 16
 _SECONDS_BETWEEN_LINES, _TOKENS_WORTH_A_LINE = 20, 100_000
@@ -46,6 +49,7 @@ class TokenFile:
     highest_token: int
     fingerprint: str  # of the text that was read, however the file was saved
     notes: dict[str, int] = dataclasses.field(compare=False)
+    images: int  # the most in one entry
 
 
 class Tokens:
@@ -72,6 +76,14 @@ class Tokens:
     def entry(self, number: int) -> Any:
         file, offset = self.locate(number)
         return _read(file.folder / "index", ENTRY, offset, 1)[0]
+
+    def images(self, number: int) -> tuple[Placed, ...]:
+        file, offset = self.locate(number)
+        if not file.images:
+            return ()
+        start, size = _read(file.folder / "image_index", np.dtype("<i8"), 2 * offset, 2)
+        listed = _read(file.folder / "images", np.dtype("u1"), start, size).tobytes()
+        return tuple(Placed(*image) for image in json.loads(listed))
 
     def read(self, number: int, start: int, stop: int) -> np.ndarray:
         """Some of an entry's tokens, counted from the start of its prompt."""
@@ -117,7 +129,16 @@ def token_file(file: str, encoder: Encoder, rules: str, cache: Path) -> TokenFil
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
-    summary = json.loads((folder / "summary.json").read_text())
+        summary = json.loads((folder / "summary.json").read_text())
+        if summary["images"]:
+            # Images can change under a file that has not, so this key finds nothing, and each launch reads them.
+            named = cache / _digest(json.dumps([key, summary["fingerprint"], summary["placed"]]).encode())
+            if _is_whole(named):
+                shutil.rmtree(folder)
+            else:
+                shutil.rmtree(named, ignore_errors=True)
+                folder.rename(named)
+            folder = named
     return TokenFile(file, folder, **{field.name: summary[field.name] for field in dataclasses.fields(TokenFile)[2:]})
 
 
@@ -154,12 +175,20 @@ def _content_digest(file: str, cache: Path) -> str:
 def _write(file: str, encoder: Encoder, folder: Path) -> None:
     content, entries, empty, highest = hashlib.sha256(), 0, 0, 0
     start, written, last_line, notes = 0, 0, time.monotonic(), Notes()
-    with (folder / "tokens").open("wb") as tokens_file, (folder / "index").open("wb") as index_file:
+    images, placed = 0, hashlib.sha256()
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context((folder / name).open("wb")) for name in _FILES]
+        tokens_file, index_file, images_file, image_index_file = streams
         for item in encoder.encode(file, notes):
             if isinstance(item, Reply):
-                tokens, prompt, is_last = np.concatenate(item.example), len(item.example.prompt), True
+                tokens, prompt, is_last = np.concatenate(item.example[:2]), len(item.example.prompt), True
                 label = topic_hash(item.problem.prompt)
-                content.update(json.dumps(item.problem).encode())
+                content.update(
+                    json.dumps(item.problem if item.thought is None else [item.problem, item.thought]).encode()
+                )
+                listed, images = json.dumps(item.example.images).encode(), max(images, len(item.example.images))
+                placed.update(listed + tokens.tobytes() if item.example.images else b"")
+                image_index_file.write(np.array([images_file.tell(), images_file.write(listed)], "<i8").tobytes())
                 empty += item.has_blank
             else:
                 tokens, prompt, is_last, label = item.tokens, 1, item.is_last, 0
@@ -175,7 +204,7 @@ def _write(file: str, encoder: Encoder, folder: Path) -> None:
             if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 log.info(f"Tokenising {file}: {written:,} tokens so far.")
                 last_line = time.monotonic()
-        for stream in (tokens_file, index_file):
+        for stream in streams:
             stream.flush()
             os.fsync(stream.fileno())
     summary = {
@@ -185,7 +214,9 @@ def _write(file: str, encoder: Encoder, folder: Path) -> None:
         "highest_token": highest,
         "fingerprint": content.hexdigest(),
         "notes": notes,
-        "sizes": {name: (folder / name).stat().st_size for name in ("tokens", "index")},
+        "sizes": {name: (folder / name).stat().st_size for name in _FILES},
+        "images": images,
+        "placed": placed.hexdigest(),
     }
     write_atomically(folder / "summary.json", json.dumps(summary))  # Last: it marks the folder as whole.
     if written >= _TOKENS_WORTH_A_LINE:

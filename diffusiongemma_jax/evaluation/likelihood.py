@@ -39,7 +39,7 @@ def likelihoods(
     size, corruption = lm.config.canvas_length, build_corruption(lm.sampler_defaults) if draws else None
     if corruption is not None:
         check_has_bound(corruption)
-    lengths = [len(prompt) + len(reply) for prompt, reply in examples]
+    lengths = [len(prompt) + len(reply) for prompt, reply, _ in examples]
     if max(lengths) > lm.config.max_context:
         raise UsageError(f"A text of {max(lengths)} tokens passes the model's context of {lm.config.max_context}.")
     rows = min(batch_size, bucket(len(examples), 1))

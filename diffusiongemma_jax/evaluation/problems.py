@@ -9,6 +9,7 @@ import numpy as np
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.settings import DataSettings, EvalSettings
+from diffusiongemma_jax.data.images import by_content
 from diffusiongemma_jax.data.prompts import for_rewards
 from diffusiongemma_jax.data.records import Columns, stream_prompts
 from diffusiongemma_jax.data.tables import column_name
@@ -56,7 +57,8 @@ class Problems:
         """All that the scores depend on, besides the model and the sampler."""
         sources = registry.source_fingerprints([("task", self.task_name), ("reward", self.verifier)])
         arguments = self.task and asdict(self.task)  # type: ignore[call-overload]
-        return [self.task_name, arguments, self.verifier, sources, self.samples, [case[1:] for case in self.cases]]
+        cases = [((by_content(one.prompt), one.answer), *rest) for _, one, *rest in self.cases]
+        return [self.task_name, arguments, self.verifier, sources, self.samples, cases]
 
     def run(self, lm: LanguageModel, **options: Any) -> Evaluation:
         outputs, timing = lm.generate_timed(self.prompts * self.samples, **options)
@@ -129,7 +131,8 @@ def _read(settings: EvalSettings, task: Task | None) -> list[Case]:
     level = column_name(settings.difficulty_column)
     needs_rows = bool(settings.verifier or level or hasattr(task, "read_row"))
     prompt_column, cases = settings.prompt_column or getattr(task, "prompt_column", ""), []
-    for record in stream_prompts(settings.data, Columns(prompt_column, settings.response_column, keep_rows=needs_rows)):
+    columns = Columns(prompt_column, settings.response_column, keep_rows=needs_rows, image=settings.image_column)
+    for record in stream_prompts(settings.data, columns):
         problem, row = record.problem(task), record.row or {}
         if level and level not in row:
             raise UsageError(f"{record.place} has no column {settings.difficulty_column}.")
@@ -141,8 +144,8 @@ def _read(settings: EvalSettings, task: Task | None) -> list[Case]:
 
 
 def _generate(settings: EvalSettings, task: Task | None) -> list[Case]:
-    if settings.prompt_column or settings.response_column or settings.difficulty_column:
-        raise UsageError("--prompt_column, --response_column and --difficulty_column apply only to --data=FILE.")
+    if settings.prompt_column or settings.response_column or settings.difficulty_column or settings.image_column:
+        raise UsageError("--prompt_column and the other flags that name a column apply only to --data=FILE.")
     if not isinstance(task, GeneratedTask):
         raise UsageError("This task generates no problems. Give them with --data=FILE.")
     problems = heldout_problems(task, settings.split, settings.limit or GENERATED_PROBLEMS)

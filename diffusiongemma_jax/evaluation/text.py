@@ -62,11 +62,11 @@ class Text:
 
     def identity(self) -> Any:
         judge = self.judge and self.judge.fingerprint()
-        return [dataclasses.asdict(self.arguments), judge, [window.example for window in self.windows]]
+        return [dataclasses.asdict(self.arguments), judge, [window.example[:2] for window in self.windows]]
 
     def run(self, lm: LanguageModel, seed: int = 0, batch_size: int = 8, **options: Any) -> Evaluation:
         outputs, timing = lm.generate_timed(self.prompts, seed=seed, batch_size=batch_size, **options)
-        is_diffusion = self.denoises and (options.get("mode") or lm.sampler_defaults.mode) != "ar"
+        is_diffusion = self.denoises and (options.get("mode") or lm.sampler_defaults.mode) == "diffusion"
         examples, sizes = [one.example for one in self.windows], np.array([one.size for one in self.windows])
         nats = likelihoods(lm, examples, self.arguments.draws * is_diffusion, seed, batch_size)
         bits = {"ar_bits_per_byte": nats.exact / math.log(2)}

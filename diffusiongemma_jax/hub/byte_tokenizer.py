@@ -1,20 +1,24 @@
 """The tokenizer of models that are trained from scratch."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from diffusiongemma_jax.core.errors import UsageError
-
-Messages = Sequence[Mapping[str, Any]]
+from diffusiongemma_jax.hub.messages import IMAGE_TYPES, Messages, as_messages, only_turn, parts_of
+from diffusiongemma_jax.hub.thoughts import split_thought
 
 _SPECIALS = ("<pad>", "<eos>", "<bos>", "<reply>")
+# These take the ids of the bytes from 0xF8, which UTF-8 never uses.
+_MARKS = dict(enumerate(("<|think|>", "<|thought>", "<thought|>", "<|image|>", "<|image>", "<image|>"), 252))
 _TEMPLATE = (
-    "<bos>{% for turn in messages %}{{ turn.content }}{{ '<reply>' if turn.role == 'user' else '<eos>' }}{% endfor %}"
+    "<bos>{{ '<|think|>' if enable_thinking }}{% for turn in messages %}"
+    "{% if loop.last and turn.reasoning_content %}<|thought>{{ turn.reasoning_content }}<thought|>{% endif %}"
+    "{% if turn.content is string %}{{ turn.content }}{% else %}"
+    "{% for part in turn.content %}{{ part.text if part.type == 'text' else '<|image|>' }}{% endfor %}{% endif %}"
+    "{{ '<reply>' if turn.role == 'user' else '<eos>' }}{% endfor %}"
 )
 
 
@@ -23,8 +27,10 @@ class ByteTokenizer:
     """UTF-8 bytes after four special tokens. A user's turn ends with REPLY, and any other with EOS."""
 
     plain: bool = False
+    think: bool | None = None
 
     PAD, EOS, BOS, REPLY = range(4)
+    THINK, THOUGHT, END_OF_THOUGHT, IMAGE = list(_MARKS)[:4]
     FIRST_BYTE = 4
     VOCAB_SIZE = FIRST_BYTE + 256
 
@@ -33,14 +39,17 @@ class ByteTokenizer:
     def prompt(self, prompt: str | Messages) -> list[int]:
         if self.plain:
             return [self.BOS, *self.document(only_turn(prompt)).tolist()]
-        tokens = [self.BOS]
+        tokens = [self.BOS, *[self.THINK] * bool(self.think)]
         for turn in as_messages(prompt):
+            for part in parts_of(turn["content"]):
+                tokens += [self.IMAGE] if part["type"] in IMAGE_TYPES else self.document(part["text"]).tolist()
             # Without the REPLY mark, AR mode could not tell a whole prompt from the start of one.
-            tokens += [*self.document(turn["content"]).tolist(), self.REPLY if turn["role"] == "user" else self.EOS]
+            tokens.append(self.REPLY if turn["role"] == "user" else self.EOS)
         return tokens
 
-    def reply(self, prompt: str | Messages, response: str) -> list[int]:
-        return [*self.document(response).tolist(), self.EOS]
+    def reply(self, prompt: str | Messages, response: str, thought: str = "") -> list[int]:
+        before = [self.THOUGHT, *self.document(thought).tolist(), self.END_OF_THOUGHT] if thought else []
+        return [*before, *self.document(response).tolist(), self.EOS]
 
     def document(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8).astype(np.uint16) + self.FIRST_BYTE
@@ -49,35 +58,46 @@ class ByteTokenizer:
         return [self.document(text) for text in texts]
 
     def decode(self, tokens: Sequence[int], cut: bool = False) -> str:
+        return self.split(tokens, cut)[1]
+
+    def split(self, tokens: Sequence[int], cut: bool = False, prompt: Sequence[int] = ()) -> tuple[str, str]:
+        thought, answer = split_thought(tokens, cut, (), self.THOUGHT, self.END_OF_THOUGHT, must_open=True)
+        return self._text(thought), self._text(answer)
+
+    def _text(self, tokens: Sequence[int]) -> str:
         # 0xFF is never valid UTF-8, so a stray special token shows as U+FFFD and cannot pass for a right answer.
         values = (token - self.FIRST_BYTE if self.FIRST_BYTE <= token < self.VOCAB_SIZE else 0xFF for token in tokens)
         return bytes(values).decode(errors="replace")
 
     def spell(self, tokens: Sequence[int]) -> str:
-        pieces = (_SPECIALS[token].encode() if token < self.FIRST_BYTE else bytes([token - 4]) for token in tokens)
+        names = dict(enumerate(_SPECIALS)) | _MARKS
+        pieces = (names[token].encode() if token in names else bytes([token - self.FIRST_BYTE]) for token in tokens)
         return b"".join(pieces).decode(errors="replace")
 
     def for_plain_text(self, plain: bool) -> "ByteTokenizer":
-        return ByteTokenizer(plain)
+        return replace(self, plain=plain)
+
+    def for_thinking(self, think: bool | None) -> "ByteTokenizer":
+        return replace(self, think=think)
 
     def for_training(self) -> "ByteTokenizer":
         return self
 
     def cache_key(self) -> str:
-        return "bytes"
+        return f"bytes {self.think}"
 
     def save(self, folder: Path) -> None:
         """As a `tokenizers` model with no merges, in which every character falls back to its bytes."""
         import tokenizers
 
-        vocabulary = [*_SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256))]
+        vocabulary = [*_SPECIALS, *(_MARKS.get(byte + self.FIRST_BYTE, f"<0x{byte:02X}>") for byte in range(256))]
         model = tokenizers.models.BPE({token: index for index, token in enumerate(vocabulary)}, [], byte_fallback=True)
         tokenizer = tokenizers.Tokenizer(model)
         tokenizer.decoder = tokenizers.decoders.Sequence(
             [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
         )
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<bos> $A", None, [("<bos>", self.BOS)])
-        tokenizer.add_special_tokens(list(_SPECIALS))
+        tokenizer.add_special_tokens([*_SPECIALS, *_MARKS.values()])
         tokenizer.save(str(folder / "tokenizer.json"))
         names = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos")}
         (folder / "tokenizer_config.json").write_text(
@@ -85,16 +105,3 @@ class ByteTokenizer:
         )
         if not self.plain:
             (folder / "chat_template.jinja").write_text(_TEMPLATE)
-
-
-def as_messages(prompt: str | Messages) -> Messages:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-
-
-def only_turn(prompt: str | Messages) -> str:
-    if [turn["role"] for turn in as_messages(prompt)] != ["user"]:
-        raise UsageError(
-            "This model continues text and has no chat template, so a prompt is text or a single user message. "
-            "For conversations, use an instruction-tuned model, or put a chat_template.jinja in a base model's folder."
-        )
-    return as_messages(prompt)[0]["content"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from diffusiongemma_jax.core.errors import UsageError, brief
-from diffusiongemma_jax.core.files import read_json_object
+from diffusiongemma_jax.core.files import read_json_object, read_optional
 from diffusiongemma_jax.core.schema import bounded, parse
 from diffusiongemma_jax.core.settings import SamplerSettings
 from diffusiongemma_jax.hub import generation, tensors
@@ -82,10 +82,6 @@ class Folder:
 
     def read_params(self, template: Params) -> Params:
         return tensors.read_params(self.stored, Naming.of(self._json, self.stored), template)
-
-
-def read_optional(path: Path) -> dict[str, Any]:
-    return read_json_object(path) if path.exists() else {}
 
 
 def _extras(saved: dict[str, Any]) -> Extras:

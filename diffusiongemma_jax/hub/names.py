@@ -6,12 +6,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from diffusiongemma_jax.hub.families import MLP_TENSORS, MODEL_TYPES, Family, Json, family_of
+from diffusiongemma_jax.model.vision import TOWER
 
 _TOP = {
     "embedding": "embed_tokens.weight",
     "final_norm": "norm.weight",
     "self_conditioning_norm": "self_conditioning.pre_norm.weight",
     **{f"self_conditioning/{ours}": f"self_conditioning.{theirs}" for ours, theirs in MLP_TENSORS.items()},
+}
+_TOWER = {
+    "embedding": "vision_tower.patch_embedder.position_embedding_table",
+    "input": "vision_tower.patch_embedder.input_proj.weight",
+    "bias": "vision_tower.std_bias",
+    "scale": "vision_tower.std_scale",
+    "output": "embed_vision.embedding_projection.weight",
 }
 _FUSED = ("experts/gate", "experts/up")  # in this order along the output dimension
 _ENCODER = "model.encoder.language_model."
@@ -44,8 +52,10 @@ class Naming:
 
     def locate(self, path: str, shape: tuple[int, ...]) -> Location:
         """The place of the weight at `path`, such as `layer_3/mlp/gate`."""
-        transposed = len(shape) > 1 and path not in ("embedding", "head")
+        transposed = len(shape) > 1 and path.rpartition("/")[2] not in ("embedding", "head")
         stored = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+        if path.startswith(f"{TOWER}/"):
+            return Location(self._in_tower(path.removeprefix(f"{TOWER}/")), stored, transposed)
         is_extra = not self.family.denoises and path.startswith("self_conditioning")
         offset = self.family.norm_offset if path.endswith("_norm") and not is_extra else 0.0
         if path == "head":
@@ -64,11 +74,23 @@ class Naming:
         """The tensor that `name` repeats. Some writers store a tied weight under each of its names."""
         return self.prefix + _TOP["embedding"] if name == self._head else name.replace(_ENCODER, self.prefix)
 
+    def _in_tower(self, path: str) -> str:
+        prefix = "model.encoder." if self.family.denoises else "model."
+        if path in _TOWER:
+            return prefix + _TOWER[path]
+        layer, part = path.removeprefix("layer_").split("/", 1)
+        name = self.family.layer_tensors[part].replace("_proj.", "_proj.linear.")
+        return f"{prefix}vision_tower.encoder.layers.{layer}.{name}"
+
     @property
     def _head(self) -> str:
         return "language_model.lm_head.weight" if self.prefix.startswith("language_model.") else "lm_head.weight"
 
 
 def is_other_modality(name: str) -> bool:
-    """Whether a tensor is for images or sound. We do not run those, and export copies them as they are."""
+    """Whether a tensor is for images or sound. A text-only job reads none, and export gives them all back."""
     return _OTHER_MODALITIES.match(name) is not None
+
+
+def is_vision(name: str) -> bool:
+    return is_other_modality(name) and "vision" in name

@@ -1,32 +1,120 @@
 """Checks what a caller gives as a prompt, and turns it into token ids."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.hub.messages import IMAGE_TYPES, images_in, parts_of
+from diffusiongemma_jax.hub.pictures import Placed, token_grid
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
-from diffusiongemma_jax.model import ModelConfig
+from diffusiongemma_jax.model import ModelConfig, VisionConfig
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    images: tuple[Placed, ...] = ()
+    fixed: Sequence[int | None] | None = None  # the start of the reply, with None in its gaps
 
 
 def encode_prompts(
-    prompts: Iterable[Any], tokenizer: Tokenizer | None, config: ModelConfig, max_new_tokens: int
-) -> list[list[int]]:
+    prompts: Iterable[Any],
+    tokenizer: Tokenizer | None,
+    config: ModelConfig,
+    max_new_tokens: int,
+    vision: Callable[[], VisionConfig],
+) -> list[Encoded]:
     """Ids for each string, list of messages or list of ids, each with room for `max_new_tokens` after it."""
     if isinstance(prompts, str | Mapping):
         raise UsageError("prompts is a list. For one prompt, pass [prompt].")
     encoded = []
     for number, prompt in enumerate(prompts, 1):
         name = f"Prompt {number}"
-        ids = checked_ids(_tokenise(prompt, name, tokenizer), name, config.vocab_size)
-        if len(ids) + max_new_tokens > config.max_context:
+        one = encode_prompt(prompt, name, tokenizer, config, vision)
+        if len(one.tokens) + max_new_tokens > config.max_context:
             raise UsageError(
-                f"{name} is too long: its {len(ids)} tokens and max_new_tokens={max_new_tokens} pass the model's "
-                f"context of {config.max_context}. Shorten the prompt, or lower max_new_tokens."
+                f"{name} is too long: its {len(one.tokens)} tokens and max_new_tokens={max_new_tokens} pass the "
+                f"model's context of {config.max_context}. Shorten the prompt, or lower max_new_tokens."
             )
-        encoded.append(ids)
+        encoded.append(one)
     return encoded
+
+
+def encode_prompt(
+    prompt: Any, name: str, tokenizer: Tokenizer | None, config: ModelConfig, vision: Callable[[], VisionConfig]
+) -> Encoded:
+    is_chat = is_conversation(prompt)
+    if not is_chat and not isinstance(prompt, str):
+        return Encoded(checked_ids(prompt, name, config.vocab_size))
+    if tokenizer is None:
+        raise UsageError("This checkpoint has no tokenizer, so prompts must be lists of token ids.")
+    if is_chat and not all(isinstance(item, Mapping) and "role" in item for item in prompt):
+        raise UsageError(f"{name}: every message needs a role and a content.")
+    for content in (message.get("content") for message in prompt) if is_chat else [prompt]:
+        _check_content(content, name)
+    encoded = tokenise_prompt(prompt, tokenizer, vision)
+    return encoded._replace(tokens=checked_ids(encoded.tokens, name, config.vocab_size))
+
+
+def tokenise_prompt(prompt: Any, tokenizer: Tokenizer, vision: Callable[[], VisionConfig]) -> Encoded:
+    """`vision` is called only if there is an image. Each image's one mark becomes as many tokens as it has."""
+    if not (sources := images_in(prompt)):
+        return Encoded(tokenizer.prompt(prompt))
+    tower, marked = vision(), tokenizer.prompt(prompt)
+    if (marks := marked.count(tower.image_token)) != len(sources):
+        raise UsageError(
+            f"A prompt with {len(sources)} images has {marks} image marks after the chat template. "
+            "Use a template that takes images, and keep its mark out of the text."
+        )
+    tokens, placed = list[int](), list[Placed]()
+    for token in marked:
+        if token == tower.image_token:
+            rows, columns = token_grid(source := sources[len(placed)], tower)
+            placed.append(Placed(source, len(tokens) + 1, rows, columns))
+            tokens += [tower.begin_token, *[token] * (rows * columns), tower.end_token]
+        else:
+            tokens.append(token)
+    return Encoded(tokens, tuple(placed))
+
+
+def is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+
+
+def with_thinking(tokenizer: Tokenizer | None, think: bool | None) -> Tokenizer | None:
+    """Refuses a switch that would change nothing."""
+    if think is None:
+        return tokenizer and tokenizer.for_thinking(None)
+    if tokenizer is None or tokenizer.for_thinking(True).prompt("?") == tokenizer.for_thinking(False).prompt("?"):
+        raise UsageError("think does not apply: this checkpoint has no chat template with a thinking switch.")
+    return tokenizer.for_thinking(think)
+
+
+def encode_fixed(
+    template: Any, gap: str, name: str, prompt: Any, tokenizer: Tokenizer | None, vocab_size: int, stops: Sequence[int]
+) -> list[int | None]:
+    """The start of a reply, from text in which each `gap` is one token, or from a list of ids and None."""
+    if isinstance(template, str):
+        if tokenizer is None:
+            raise UsageError("This checkpoint has no tokenizer, so fixed must hold lists of token ids and None.")
+        _check_content(template, name)
+        pieces = [[*tokenizer.document(piece).tolist(), None] for piece in template.split(gap)]
+        template = [*_reply_opening(prompt, tokenizer), *(token for piece in pieces for token in piece)][:-1]
+    if not isinstance(template, list | tuple):
+        raise UsageError(f"{name} must be text, or a list of token ids with None for each gap.")
+    checked_ids([token for token in template if token is not None], name, vocab_size, may_be_empty=True)
+    if any(token in stops for token in template[:-1]):
+        raise UsageError(f"{name} goes on after a stop token, where the reply would end. Remove it.")
+    return list(template)
+
+
+def _reply_opening(prompt: Any, tokenizer: Tokenizer) -> list[int]:
+    """What the template puts before every answer, such as an empty thought."""
+    if not isinstance(prompt, str) and not is_conversation(prompt):
+        return []
+    return list(os.path.commonprefix([tokenizer.reply(prompt, answer) for answer in "A7"]))  # noqa: RUF071
 
 
 def checked_ids(tokens: Any, name: str, vocab_size: int, may_be_empty: bool = False) -> list[int]:
@@ -42,15 +130,10 @@ def checked_ids(tokens: Any, name: str, vocab_size: int, may_be_empty: bool = Fa
     return list(ids)
 
 
-def _tokenise(prompt: Any, name: str, tokenizer: Tokenizer | None) -> Any:
-    is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
-    if not is_chat and not isinstance(prompt, str):
-        return prompt
-    if tokenizer is None:
-        raise UsageError("This checkpoint has no tokenizer, so prompts must be lists of token ids.")
-    if is_chat and not all(isinstance(item, Mapping) and "role" in item for item in prompt):
-        raise UsageError(f"{name}: every message needs a role and a content.")
-    for text in (message.get("content") for message in prompt) if is_chat else [prompt]:
+def _check_content(content: Any, name: str) -> None:
+    for part in parts_of(content) if isinstance(content, str | list | tuple) else [None]:
+        if not isinstance(part, Mapping) or part.get("type") not in ("text", *IMAGE_TYPES):
+            raise UsageError(f"{name}: a message's content is text, or a list of parts whose type is text or image.")
+        text = part.get("text") if part["type"] == "text" else ""
         if not isinstance(text, str) or text != text.encode(errors="replace").decode():
-            raise UsageError(f"{name} is not valid Unicode text. Images and lists of parts are not supported.")
-    return tokenizer.prompt(prompt)
+            raise UsageError(f"{name} is not valid Unicode text.")

@@ -76,13 +76,7 @@ def check_match(folder: Path, stored: dict[str, Stored], naming: Naming, shapes:
     """Refuses a tensor that is missing, misshapen or has no place among the model's `shapes`."""
     locations = [naming.locate(path, weight.shape) for path, weight in flatten_dict(shapes, sep="/").items()]
     wanted = {name: shape for name, shape, *_ in locations if denoises or not name.startswith(EXTRA)}
-    for name, shape in wanted.items():
-        if name not in stored:
-            raise UsageError(f"{folder} lacks the tensor {name}, which its config.json calls for. Fetch it again.")
-        if stored[name].shape != shape:
-            raise UsageError(f"{name} in {folder} has the shape {stored[name].shape}, and config.json implies {shape}.")
-        if stored[name].dtype not in FLOATS:
-            raise UsageError(f"{name} in {folder} is {stored[name].dtype}. Quantised weights are not supported.")
+    check_present(folder, stored, wanted)
     for name in sorted(stored.keys() - wanted.keys()):
         if is_other_modality(name) or name.endswith("rotary_emb.inv_freq"):  # Older writers stored RoPE's constants.
             continue
@@ -90,6 +84,16 @@ def check_match(folder: Path, stored: dict[str, Stored], naming: Naming, shapes:
             raise UsageError(f"{folder} holds the tensor {name}, which has no place in the model of its config.json.")
         if not _start_alike(stored[name], stored[original]):
             raise UsageError(f"{name} in {folder} differs from {original}, and config.json ties them. Mend the config.")
+
+
+def check_present(folder: Path, stored: dict[str, Stored], wanted: dict[str, tuple[int, ...]]) -> None:
+    for name, shape in wanted.items():
+        if name not in stored:
+            raise UsageError(f"{folder} lacks the tensor {name}, which its config.json calls for. Fetch it again.")
+        if stored[name].shape != shape:
+            raise UsageError(f"{name} in {folder} has the shape {stored[name].shape}, and config.json implies {shape}.")
+        if stored[name].dtype not in FLOATS:
+            raise UsageError(f"{name} in {folder} is {stored[name].dtype}. Quantised weights are not supported.")
 
 
 def _start_alike(first: Stored, second: Stored) -> bool:

@@ -12,10 +12,12 @@ import numpy as np
 
 from diffusiongemma_jax.core.buckets import on_disk
 from diffusiongemma_jax.core.errors import UsageError, brief
-from diffusiongemma_jax.hub.byte_tokenizer import Messages, as_messages, only_turn
+from diffusiongemma_jax.hub.messages import Messages, as_messages, images_in, map_images, only_turn, text_of
+from diffusiongemma_jax.hub.thoughts import split_thought
 
 _MARK = "\ue000"  # A private-use character, to find a reply in what a template renders.
 _THOUGHT_MARKS = (("<|channel>", "<channel|>"), ("<think>", "</think>"))
+_CHANNEL = "thought\n"  # Gemma 4 names the channel after its opening mark.
 
 
 class Tokenizer(Protocol):
@@ -24,13 +26,17 @@ class Tokenizer(Protocol):
         """Whether the model continues text, instead of answering prompts."""
 
     @property
+    def think(self) -> bool | None:
+        """The thinking switch. None leaves it to the template."""
+
+    @property
     def stop_tokens(self) -> tuple[int, ...]:
         """The ids that end a reply, EOS first."""
 
     def prompt(self, prompt: str | Messages) -> list[int]:
         """All that comes before the reply."""
 
-    def reply(self, prompt: str | Messages, response: str) -> list[int]:
+    def reply(self, prompt: str | Messages, response: str, thought: str = "") -> list[int]:
         """What the model should write after `prompt`, with its stop token."""
 
     def document(self, text: str) -> np.ndarray:
@@ -42,11 +48,17 @@ class Tokenizer(Protocol):
     def decode(self, tokens: Sequence[int], cut: bool = False) -> str:
         """The answer in a reply, which was `cut` off or else stopped by itself."""
 
+    def split(self, tokens: Sequence[int], cut: bool = False, prompt: Sequence[int] = ()) -> tuple[str, str]:
+        """Its thought, and its answer."""
+
     def spell(self, tokens: Sequence[int]) -> str:
         """Every token as text, special ones too."""
 
     def for_plain_text(self, plain: bool) -> "Tokenizer":
         """This tokenizer with `plain` changed."""
+
+    def for_thinking(self, think: bool | None) -> "Tokenizer":
+        """This tokenizer with the thinking switch on, off, or as the template has it."""
 
     def for_training(self) -> "Tokenizer":
         """This tokenizer, with the token that ends a turn among its stop tokens."""
@@ -65,6 +77,7 @@ class HubTokenizer:
     folder: Path
     stop_tokens: tuple[int, ...]
     plain: bool = False
+    think: bool | None = None
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -88,10 +101,13 @@ class HubTokenizer:
         adds_bos = self._tokenizer.encode("a")[:1] == [self._tokenizer.bos_token_id]
         return [*([self._tokenizer.bos_token_id] if adds_bos else []), *self._encode(only_turn(prompt))]
 
-    def reply(self, prompt: str | Messages, response: str) -> list[int]:
+    def reply(self, prompt: str | Messages, response: str, thought: str = "") -> list[int]:
+        if thought and (not self._chats or _MARK not in self._answered(prompt, "", _MARK)):
+            raise UsageError("This model's chat template has no place for a thought. Use one that has, or remove it.")
         if not self._chats:
             return [*self._encode(response), self.stop_tokens[0]]
-        opening, whole = self._render(as_messages(prompt), add_generation_prompt=True), self._answered(prompt, response)
+        opening = self._render(as_messages(prompt), add_generation_prompt=True)
+        whole = self._answered(prompt, response, thought)
         if not whole.startswith(opening):
             # Some templates end a prompt with an empty thought that a finished turn lacks. A mark finds the turn.
             opening = os.path.commonprefix([self._answered(prompt, _MARK).rpartition(_MARK)[0], whole])  # noqa: RUF071
@@ -113,20 +129,26 @@ class HubTokenizer:
         return [np.asarray(ids, np.int32) for ids in encoded["input_ids"]]
 
     def decode(self, tokens: Sequence[int], cut: bool = False) -> str:
-        tokens = list(tokens)
-        opening, closing = self._thought_marks
+        return self.split(tokens, cut)[1]
+
+    def split(self, tokens: Sequence[int], cut: bool = False, prompt: Sequence[int] = ()) -> tuple[str, str]:
+        (opening, closing), tokens = self._thought_marks, list(tokens)
+        parts = split_thought(tokens, cut, prompt, opening, closing)
+        thought, answer = (self._tokenizer.decode(part, skip_special_tokens=True) for part in parts)
         if closing in tokens:
-            return self._tokenizer.decode(tokens[tokens.index(closing) + 1 :], skip_special_tokens=True).lstrip("\n")
-        if tokens[:1] != [opening]:
-            return self._tokenizer.decode(tokens, skip_special_tokens=True)
-        # An open thought that was cut off has no answer yet. One that stopped by itself only lacks its closing tag.
-        return "" if cut else self._tokenizer.decode(tokens[1:], skip_special_tokens=True).removeprefix("thought\n")
+            answer = answer.lstrip("\n")
+        elif tokens[:1] == [opening]:
+            answer = answer.removeprefix(_CHANNEL)
+        return "" if _CHANNEL.startswith(thought) else thought.removeprefix(_CHANNEL).strip("\n"), answer
 
     def spell(self, tokens: Iterable[int]) -> str:
         return self._tokenizer.decode(list(map(int, tokens)), clean_up_tokenization_spaces=False)
 
     def for_plain_text(self, plain: bool) -> "HubTokenizer":
         return self._replace(plain=plain)
+
+    def for_thinking(self, think: bool | None) -> "HubTokenizer":
+        return self if think == self.think else self._replace(think=think)
 
     def for_training(self) -> "HubTokenizer":
         # A base model may come with a template, and yet stop only at the end of a document.
@@ -142,7 +164,7 @@ class HubTokenizer:
 
     def cache_key(self) -> str:
         rules = self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else ""
-        return self.fingerprint() + hashlib.sha256(rules.encode()).hexdigest()
+        return self.fingerprint() + hashlib.sha256(f"{rules} {self.think}".encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
@@ -164,15 +186,22 @@ class HubTokenizer:
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)  # A template writes its own BOS.
 
-    def _answered(self, prompt: str | Messages, response: str) -> str:
-        return self._render([*as_messages(prompt), {"role": "assistant", "content": response}])
+    def _answered(self, prompt: str | Messages, response: str, thought: str = "") -> str:
+        reasoning = dict.fromkeys(("reasoning", "reasoning_content"), thought) if thought else {}
+        return self._render([*as_messages(prompt), {"role": "assistant", "content": response, **reasoning}])
 
     def _render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
         import jinja2
 
+        # A template needs only to know where the images are, and many take nothing but text.
+        turns = [
+            turn if images_in([turn]) else {**turn, "content": text_of(turn["content"])}
+            for turn in map_images(messages, lambda source: "")
+        ]
+        switch = {} if self.think is None else {"enable_thinking": self.think}
         try:
             return self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=add_generation_prompt
+                turns, tokenize=False, add_generation_prompt=add_generation_prompt, **switch
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise UsageError(f"The chat template refuses these messages: {brief(error)}") from error

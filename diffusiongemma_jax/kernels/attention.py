@@ -1,7 +1,7 @@
-"""Grouped-query attention over several sets of keys, without joining them."""
+"""Grouped-query attention over several sets of keys, without joining them, and in tiles where they are long."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,33 +10,94 @@ from jaxtyping import Array, Bool, Float
 
 from diffusiongemma_jax.kernels.dot import dot
 
+Cut = Callable[[Array], Array]  # takes some of an array's second axis
+
+MOST_PAIRS = 1 << 23  # of a query and a key, in one head's scores
+QUERY_TILE, KEY_TILE = 512, 2048
 _HIDDEN = -1e30
 
 
 class Source(NamedTuple):
     keys: Float[Array, "batch source kv_heads head_dim"]
     values: Float[Array, "batch source kv_heads head_dim"]
-    visible: Bool[Array, "batch query source"]
+    # From a cut of the queries and one of the keys, as the whole mask may be too large to make.
+    visible: Callable[[Cut, Cut], Bool[Array, "batch query source"]]
+
+
+class _Mix(NamedTuple):
+    """A softmax so far. The sums are weighted by exp(score − peak)."""
+
+    peak: Array
+    mass: Array
+    values: Array
 
 
 def attend(
     queries: Float[Array, "batch query heads head_dim"], sources: Sequence[Source], scale: float = 1.0
 ) -> Float[Array, "batch query heads head_dim"]:
     """One float32 softmax across all the sources. Joining them would copy the cache at every step."""
+    batch, length = queries.shape[:2]
+    if length * sum(source.keys.shape[1] for source in sources) <= MOST_PAIRS:
+        parts = [(source.keys, source.values, source.visible(_whole, _whole)) for source in sources]
+        return _conclude(_mix(queries, parts, scale), queries)
+
+    @jax.checkpoint
+    def some_queries(places: Array) -> Array:
+        cut = functools.partial(jnp.take, indices=places, axis=1, mode="clip")
+        return _in_tiles(cut(queries), cut, sources, scale)
+
+    size = min(length, QUERY_TILE)
+    tiles = jax.lax.map(some_queries, jnp.arange(length + -length % size).reshape(-1, size))
+    return tiles.swapaxes(0, 1).reshape(batch, -1, *queries.shape[2:])[:, :length]
+
+
+def _whole(array: Array) -> Array:
+    return array
+
+
+def _mix(queries: Array, parts: Sequence[tuple[Array, Array, Array]], scale: float, before: _Mix | None = None) -> _Mix:
+    """`parts` holds keys, their values, and who sees them."""
+    batch, length, heads, head_dim = queries.shape
+    kv_heads = parts[0][0].shape[2]
+    grouped = queries.reshape(batch, length, kv_heads, heads // kv_heads, head_dim).transpose(0, 2, 3, 1, 4)
+    scores = [
+        jnp.where(visible[:, None, None], scale * dot("bkgtd,bskd->bkgts", grouped, keys, jnp.float32), _HIDDEN)
+        for keys, _, visible in parts
+    ]
+    peaks = [jax.lax.stop_gradient(score).max(-1, keepdims=True) for score in scores]
+    peak = functools.reduce(jnp.maximum, peaks if before is None else [*peaks, before.peak])
+    weights = [jnp.exp(score - peak) for score in scores]
+    masses = [weight.sum(-1, keepdims=True) for weight in weights]
+    mixes = [
+        dot("bkgts,bskd->bkgtd", weight.astype(queries.dtype), values, jnp.float32)
+        for weight, (_, values, _) in zip(weights, parts, strict=True)
+    ]
+    if before is not None:
+        fading = jnp.exp(before.peak - peak)
+        masses, mixes = [*masses, fading * before.mass], [*mixes, fading * before.values]
+    return _Mix(peak, functools.reduce(jnp.add, masses), functools.reduce(jnp.add, mixes))
+
+
+def _conclude(mix: _Mix, queries: Array) -> Array:
+    return (mix.values / mix.mass).transpose(0, 3, 1, 2, 4).reshape(queries.shape).astype(queries.dtype)
+
+
+def _in_tiles(queries: Array, cut_queries: Cut, sources: Sequence[Source], scale: float) -> Array:
+    """A running softmax (Rabe and Staats, arXiv 2112.05682). A tile that no query sees is skipped."""
     batch, length, heads, head_dim = queries.shape
     kv_heads = sources[0].keys.shape[2]
-    grouped = queries.reshape(batch, length, kv_heads, heads // kv_heads, head_dim).transpose(0, 2, 3, 1, 4)
-    products = (dot("bkgtd,bskd->bkgts", grouped, source.keys, jnp.float32) for source in sources)
-    scores = [
-        jnp.where(source.visible[:, None, None], scale * product, _HIDDEN)
-        for source, product in zip(sources, products, strict=True)
-    ]
-    peak = functools.reduce(jnp.maximum, (jax.lax.stop_gradient(score).max(-1, keepdims=True) for score in scores))
-    weights = [jnp.exp(score - peak) for score in scores]
-    total = functools.reduce(jnp.add, (weight.sum(-1, keepdims=True) for weight in weights))
-    mixes = (
-        dot("bkgts,bskd->bkgtd", weight.astype(queries.dtype), source.values, jnp.float32)
-        for weight, source in zip(weights, sources, strict=True)
-    )
-    mixed = functools.reduce(jnp.add, mixes) / total
-    return mixed.transpose(0, 3, 1, 2, 4).reshape(queries.shape).astype(queries.dtype)
+    shape = (batch, kv_heads, heads // kv_heads, length)
+    mix = _Mix(jnp.full((*shape, 1), _HIDDEN), jnp.zeros((*shape, 1)), jnp.zeros((*shape, head_dim)))
+
+    def add_tile(source: Source, size: int, mix: _Mix, first: Array) -> tuple[_Mix, None]:
+        start = jnp.minimum(first, source.keys.shape[1] - size)  # The last tile overlaps the one before.
+        cut = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size, axis=1)
+        visible = source.visible(cut_queries, cut) & (start + jnp.arange(size) >= first)
+        add = functools.partial(_mix, queries, [(cut(source.keys), cut(source.values), visible)], scale)
+        return jax.lax.cond(visible.any(), add, lambda mix: mix, mix), None
+
+    for source in sources:
+        size = min(source.keys.shape[1], KEY_TILE)
+        step = jax.checkpoint(functools.partial(add_tile, source, size))
+        mix, _ = jax.lax.scan(step, mix, jnp.arange(0, source.keys.shape[1], size))
+    return _conclude(mix, queries)

@@ -5,7 +5,7 @@ exact, and takes noise for about 2√V numbers a position instead of V.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.struct
 import jax
@@ -43,6 +43,13 @@ class Belief:
         )
 
 
+class Ban(NamedTuple):
+    """Tokens that have no chance at some positions."""
+
+    tokens: Bool[Any, "vocab"]
+    positions: Bool[Any, "batch length"]
+
+
 class _Leader(NamedTuple):
     """The block with the highest score so far."""
 
@@ -70,6 +77,7 @@ def stream_belief(
     softcap: float,
     backend: Backend,
     embedding: Float[Array, "vocab width"] | None = None,
+    ban: Ban | None = None,
 ) -> Belief:
     """The belief at every position. Each row has its own temperature and key.
 
@@ -79,8 +87,10 @@ def stream_belief(
     rows, vocab = backend.spec(("batch",), hidden.shape), table_spec(table, backend)
     (vocab_axis,) = vocab
 
-    def on_shard(hidden: Array, tables: list[Array], temperature: Array, block_noise: Array) -> _Summary:
-        summary = _stream(hidden, tables, temperature, block_noise, softcap, backend.platform)
+    def on_shard(
+        hidden: Array, tables: list[Array], temperature: Array, block_noise: Array, ban: Ban | None
+    ) -> _Summary:
+        summary = _stream(hidden, tables, temperature, block_noise, ban, softcap, backend.platform)
         if not vocab_axis:
             return summary
         shards = jax.lax.all_gather(summary, vocab_axis)
@@ -88,9 +98,9 @@ def stream_belief(
         parts = [_shift(jax.tree.map(lambda x, i=i: x[i], shards), i * blocks) for i in range(len(shards.mass))]
         return functools.reduce(_merge, parts)
 
-    in_specs = (rows, vocab, rows, PartitionSpec(*rows, None, *vocab))
+    in_specs = (rows, vocab, rows, PartitionSpec(*rows, None, *vocab), ban and Ban(vocab, rows))
     tables = [narrowed(one, hidden.dtype, backend) for one in (table, embedding) if one is not None]
-    summary = backend.on_each_shard(on_shard, in_specs, rows)(hidden, tables, temperature, block_noise)
+    summary = backend.on_each_shard(on_shard, in_specs, rows)(hidden, tables, temperature, block_noise, ban)
     return _conclude(summary, token_noise)
 
 
@@ -115,7 +125,13 @@ def _in_blocks(logits: Array, block: int) -> Array:
 
 
 def _stream(
-    hidden: Array, tables: list[Array], temperature: Array, block_noise: Array, softcap: float, platform: str
+    hidden: Array,
+    tables: list[Array],
+    temperature: Array,
+    block_noise: Array,
+    ban: Ban | None,
+    softcap: float,
+    platform: str,
 ) -> _Summary:
     vocab = len(tables[0])
     tile = min(vocab, tile_size(hidden[..., 0].size, platform))
@@ -124,6 +140,9 @@ def _stream(
         tiles = [jax.lax.dynamic_slice_in_dim(table, start, size) for table in tables]
         noise = jax.lax.dynamic_slice_in_dim(block_noise, start // BLOCK, -(-size // BLOCK), axis=-1)
         logits = logits_of(hidden, tiles[0], softcap) * (1 / temperature)[:, None, None]
+        if ban is not None:
+            banned = ban.positions[..., None] & jax.lax.dynamic_slice_in_dim(ban.tokens, start, size)
+            logits = jnp.where(banned, IMPOSSIBLE, logits)
         return _shift(_summarise(logits, tiles[-1], noise, min(BLOCK, vocab)), start // BLOCK)
 
     summary = summarise(0, tile)

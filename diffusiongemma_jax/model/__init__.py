@@ -3,6 +3,7 @@
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import KeyValues, commit, empty_cache
 from diffusiongemma_jax.model.config import ModelConfig
+from diffusiongemma_jax.model.images import Patches, SoftTokens, VisionConfig
 from diffusiongemma_jax.model.transformer import Forward, Transformer
 from diffusiongemma_jax.model.weights import abstract_params, init_params
 from diffusiongemma_jax.parallel.mesh import Backend
@@ -13,7 +14,10 @@ __all__ = [
     "Forward",
     "KeyValues",
     "ModelConfig",
+    "Patches",
+    "SoftTokens",
     "Transformer",
+    "VisionConfig",
     "abstract_params",
     "commit",
     "empty_cache",

@@ -5,7 +5,7 @@ from typing import Literal
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import bounded
-from diffusiongemma_jax.model.rope import Rope, RopeGrid, RopeScaling
+from diffusiongemma_jax.model.rope import AxialRope, Rope, RopeGrid, RopeScaling
 
 # The keys that no weight depends on, and that a run may therefore change from those of its `init`.
 FREE_KEYS = ("canvas_length", "max_context")
@@ -15,7 +15,7 @@ FREE_KEYS = ("canvas_length", "max_context")
 class AttentionConfig:
     kv_heads: int
     head_dim: int
-    rope: Rope
+    rope: Rope | AxialRope
     window: int | None  # None in a full layer
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from diffusiongemma_jax.kernels.attention import Source, attend
+from diffusiongemma_jax.kernels.attention import Cut, Source, attend
 from diffusiongemma_jax.kernels.dot import Matrix, dot
 from diffusiongemma_jax.kernels.experts import ExpertWeights, gated, routed_experts
 from diffusiongemma_jax.model.block import Block
@@ -78,9 +78,13 @@ class Attention(Weighted):
         values = rms(values, config.norm_eps) if config.value_norm else values
         queries = shape.rope(self.norm("query_norm", queries, config.query_key_norm), block.positions)
         keys = shape.rope(self.norm("key_norm", keys, config.query_key_norm), block.positions)
-        sources = [Source(keys, values, block.sees_block(shape.window))]
+        sources = [Source(keys, values, lambda own, seen: block.part(own).sees_block(shape.window, block.part(seen)))]
         if cache is not None:
-            sources.append(Source(cache.keys, cache.values, block.sees_context(cache.positions, shape.window)))
+
+            def sees_cache(own: Cut, seen: Cut) -> Array:
+                return block.part(own).sees_context(seen(cache.positions), shape.window)
+
+            sources.append(Source(cache.keys, cache.values, sees_cache))
         mixed = attend(queries, sources, config.attention_scale).reshape(*x.shape[:2], -1)
         return self.linear("output", mixed, config.width, ("heads", "width")), KeyValues(keys, values, block.positions)
 

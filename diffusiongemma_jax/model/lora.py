@@ -10,6 +10,7 @@ from diffusiongemma_jax.core.settings import LoraSettings
 from diffusiongemma_jax.kernels.dot import dot
 from diffusiongemma_jax.model.layers import ADAPTER
 from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.model.weights import shardings_of
 
 
@@ -28,7 +29,7 @@ def abstract_adapters(weights: Params, settings: LoraSettings) -> Params:
     adapters = {
         (*modules, name + ADAPTER): {"a": factor(weight, -1), "b": factor(weight, -2)}
         for (*modules, name), weight in flatten_dict(weights).items()
-        if settings.rank and weight.ndim > 1 and modules and modules[-1] in settings.targets
+        if settings.rank and weight.ndim > 1 and modules and modules[-1] in settings.targets and modules[0] != TOWER
     }
     return unflatten_dict(adapters)
 

@@ -82,3 +82,18 @@ class Rope:
         cos, sin = jax.lax.optimization_barrier([self.scaling.amplitude * wave(angles) for wave in (jnp.cos, jnp.sin)])
         first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class AxialRope:
+    """For an image: the first half of each head turns with a patch's column, and the second with its row."""
+
+    rope: Rope
+
+    @staticmethod
+    def position(column: Int[Array, "..."], row: Int[Array, "..."]) -> Int[Array, "..."]:
+        return row << 16 | column
+
+    def __call__(self, x: Float[Array, "batch length heads head_dim"], positions: Int[Array, "batch length"]) -> Array:
+        first, second = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([self.rope(first, positions & 0xFFFF), self.rope(second, positions >> 16)], -1)

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from diffusiongemma_jax.kernels.belief import Belief, stream_belief
+from diffusiongemma_jax.kernels.belief import Ban, Belief, stream_belief
 from diffusiongemma_jax.kernels.mixture import stream_mixture
 from diffusiongemma_jax.kernels.order import gradients_together
 from diffusiongemma_jax.kernels.policy import Policy, stream_policy
 from diffusiongemma_jax.kernels.vocabulary import cross_entropy, logits_of
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import Cache, KeyValues
+from diffusiongemma_jax.model.images import Patches, SoftTokens, VisionConfig
 from diffusiongemma_jax.model.layers import Layer, Mlp, Weighted, rms
+from diffusiongemma_jax.model.vision import TOWER, Tower
 from diffusiongemma_jax.parallel.mesh import Backend
 
 Params = dict[str, Any]
@@ -34,6 +36,7 @@ class Transformer(Weighted):
     backend: Backend = Backend()
     dtype: DTypeLike = jnp.float32
     remat: bool = False
+    vision: VisionConfig | None = None  # With one, its weights include the tower's.
 
     @nn.compact
     def __call__(self, block: Block, cache: Cache | None = None) -> Forward:
@@ -45,6 +48,8 @@ class Transformer(Weighted):
             self._table("head")
         x = self._look_up(table, block.tokens).astype(jnp.float32)
         x = (x * config.width**0.5 if config.scale_embeddings else x).astype(self.dtype)
+        if block.images is not None:
+            x = block.images.placed_in(x, block.positions)
         if block.conditioning is not None:
             chex.assert_equal_shape([x, block.conditioning])
             conditioning = self.norm("self_conditioning_norm", block.conditioning.astype(self.dtype))
@@ -67,6 +72,19 @@ class Transformer(Weighted):
         return self.apply({"params": params}, block, cache)  # type: ignore[return-value]
 
     @nn.nowrap
+    def tower(self) -> Tower:
+        assert self.vision is not None
+        return Tower.of(self.vision, self.config.width, self.backend, self.dtype, self.remat)
+
+    @nn.nowrap
+    def see(self, params: Params, patches: Patches) -> SoftTokens:
+        """Runs the vision tower. Give the result to the encoder in a `Block`."""
+        tower, inputs = self.tower(), (array.reshape(-1, *array.shape[2:]) for array in patches[:3])
+        tokens: Any = tower.apply({"params": params[TOWER]}, *inputs)
+        embeddings = tokens.reshape(*patches.counts.shape, *tokens.shape[1:])
+        return SoftTokens(embeddings, jnp.asarray(patches.counts), jnp.asarray(patches.starts), tower.vision.both_ways)
+
+    @nn.nowrap
     def logits(self, params: Params, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
         """All the logits. For many positions of a large vocabulary, prefer `belief` or `cross_entropy`."""
         return logits_of(hidden, self._head(params), self.config.softcap)
@@ -78,10 +96,11 @@ class Transformer(Weighted):
         hidden: Float[Array, "batch length width"],
         temperature: Float[Array, "batch"],
         keys: PRNGKeyArray,
+        ban: Ban | None = None,
     ) -> Belief:
         embedding = None if self.config.tie_embeddings else params["embedding"]
         head, softcap = self._head(params), self.config.softcap
-        return stream_belief(hidden, head, temperature, keys, softcap, self.backend, embedding)
+        return stream_belief(hidden, head, temperature, keys, softcap, self.backend, embedding, ban)
 
     @nn.nowrap
     def cross_entropy(

@@ -14,7 +14,9 @@ from jaxtyping import PRNGKeyArray
 
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.config import ModelConfig
+from diffusiongemma_jax.model.images import VisionConfig
 from diffusiongemma_jax.model.transformer import Params, Transformer
+from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.parallel.mesh import Dimension
 
 
@@ -24,20 +26,24 @@ def _is_labelled(node: Any) -> bool:
 
 def _labelled_params(model: Transformer, key: PRNGKeyArray) -> Params:
     block = Block.decoder(jnp.zeros((1, 1), jnp.int32), 0, jnp.zeros((1, 1, model.config.width)))
-    return dict(model.init(key, block)["params"])
+    params = dict(model.init(key, block)["params"])
+    if vision := model.vision:
+        pixels, one = jnp.zeros((1, 1, vision.pool**2, 3 * vision.patch_size**2), jnp.uint8), jnp.ones(1, jnp.int32)
+        params[TOWER] = dict(model.tower().init(jax.random.fold_in(key, 1), pixels, one, one)["params"])
+    return params
 
 
 @functools.lru_cache(maxsize=16)
-def _labelled_shapes(config: ModelConfig) -> Params:
+def _labelled_shapes(config: ModelConfig, vision: VisionConfig | None) -> Params:
     """Cached, because tracing a deep model takes seconds."""
-    return jax.eval_shape(functools.partial(_labelled_params, Transformer(config)), jax.random.key(0))
+    return jax.eval_shape(functools.partial(_labelled_params, Transformer(config, vision=vision)), jax.random.key(0))
 
 
 @functools.lru_cache(maxsize=16)
 def weight_dimensions(config: ModelConfig) -> tuple[Dimension, ...]:
     return tuple(
         Dimension(axis, size, f"the {axis} dimension of {path}")
-        for path, weight in flatten_dict(_labelled_shapes(config), sep="/").items()
+        for path, weight in flatten_dict(_labelled_shapes(config, None), sep="/").items()
         for axis, size in zip(weight.names, weight.value.shape, strict=True)
         if axis is not None
     )
@@ -52,7 +58,7 @@ def abstract_params(model: Transformer, dtype: DTypeLike = jnp.float32) -> Param
         sharding = model.backend.sharding(weight.names, shape)
         return jax.ShapeDtypeStruct(shape, dtype if len(shape) > 1 else jnp.float32, sharding=sharding)
 
-    return jax.tree.map(describe, _labelled_shapes(model.config), is_leaf=_is_labelled)
+    return jax.tree.map(describe, _labelled_shapes(model.config, model.vision), is_leaf=_is_labelled)
 
 
 def init_params(model: Transformer, key: PRNGKeyArray) -> Params:

@@ -116,7 +116,8 @@ class Sft:
 def encode_clean(model: Transformer, params: Params, batch: Batch, whole_reply: bool) -> Forward:
     """One causal pass over each prompt and its clean reply. Only the encoder's own loss needs the last canvas."""
     unread = 1 if whole_reply else batch.canvases.shape[2]
-    block = Block.encoder(batch.tokens[:, :-unread])
+    images = None if batch.patches is None else model.see(params, batch.patches)
+    block = Block.encoder(batch.tokens[:, :-unread], 0, images)
     return model.forward(params, dataclasses.replace(block, floors=batch.floors[:, :-unread]))
 
 

@@ -4,6 +4,7 @@ from diffusiongemma_jax.kernels.belief import Belief
 from diffusiongemma_jax.sampling.acceptance import Ancestral, Confidence, EntropyBound, FixedNumber, Margin
 from diffusiongemma_jax.sampling.autoregressive import Autoregressive
 from diffusiongemma_jax.sampling.diffusion import Diffusion
+from diffusiongemma_jax.sampling.hybrid import Hybrid
 from diffusiongemma_jax.sampling.loop import Until, prefill, run
 from diffusiongemma_jax.sampling.rules import (
     AcceptRule,
@@ -29,6 +30,7 @@ __all__ = [
     "Diffusion",
     "EntropyBound",
     "FixedNumber",
+    "Hybrid",
     "Margin",
     "Never",
     "Requests",

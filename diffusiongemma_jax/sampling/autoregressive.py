@@ -28,14 +28,16 @@ class Autoregressive:
         live = ~state.done
         output = model.forward(params, Block.encoder(state.uncached(1), state.cached), state.cache)
         logits = model.logits(params, output.hidden[:, 0])
-        keys = state.keys(Purpose.SAMPLE, state.reply_length)
-        tokens = jax.lax.cond(self.temperature > 0, self.sample, lambda logits, _: logits.argmax(-1), logits, keys)
+        tokens = self.choose(logits, state.keys(Purpose.SAMPLE, state.reply_length))
         count = live.astype(jnp.int32)
         return state.append(tokens[:, None], live & (state.cached + 1 == state.length), self.stop_tokens).replace(
             cache=commit(state.cache, output.kv, count),
             cached=state.cached + count,
             failed=state.failed | (live & ~jnp.isfinite(logits).all(-1)),
         )
+
+    def choose(self, logits: Float[Array, "batch vocab"], keys: PRNGKeyArray) -> Int[Array, "batch"]:
+        return jax.lax.cond(self.temperature > 0, self.sample, lambda logits, _: logits.argmax(-1), logits, keys)
 
     def sample(self, logits: Float[Array, "batch vocab"], keys: PRNGKeyArray) -> Int[Array, "batch"]:
         """Applies the temperature, then top-k, then top-p, in the order that `transformers` does."""

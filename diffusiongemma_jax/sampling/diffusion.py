@@ -5,12 +5,12 @@ from typing import Any, ClassVar, NamedTuple
 import flax.struct
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
 from diffusiongemma_jax.diffusion import Corruption, Uniform
 from diffusiongemma_jax.diffusion.keys import Purpose
 from diffusiongemma_jax.diffusion.pytrees import classes_field, classes_in
-from diffusiongemma_jax.kernels.belief import Belief
+from diffusiongemma_jax.kernels.belief import Ban, Belief
 from diffusiongemma_jax.model import Block, Transformer, commit
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.sampling.acceptance import EntropyBound
@@ -65,29 +65,39 @@ class Diffusion:
         encoding = ~state.done & (state.cached < state.length)
         denoising = ~state.done & ~encoding
 
-        noise_keys = state.keys(Purpose.NOISE, state.reply_length // length, state.draft.steps)
-        noise = jax.vmap(lambda key: self.corruption.noise(key, (length,), model.config.vocab_size))(noise_keys)
-        canvas = jnp.where(state.draft.held, state.draft.tokens, noise)
+        canvas = self.canvas(model, state)
         tokens = jnp.where(encoding[:, None], state.uncached(length), canvas)
         block = Block.decoder(tokens, state.cached, state.draft.conditioning).encoding_where(encoding)
         output = model.forward(params, block, state.cache)
 
         count = jnp.where(encoding, jnp.minimum(state.length - state.cached, length), 0)
         cache = commit(state.cache, output.kv, count)
+
+        def denoise(state: State) -> tuple[State, Visit]:
+            state, finished, visit = self.denoise(model, params, state, canvas, output.hidden, denoising)
+            # Stopped or out of steps, a canvas is its last argmax, and never the re-noised tokens.
+            state = state.append(state.draft.argmax, finished, self.stop_tokens)
+            return state.replace(draft=where_rows(finished, Draft.blank(model, len(finished)), state.draft)), visit
+
         # The head is most of a step's work, and a pass that only encodes has no use for it.
         state, visit = jax.lax.cond(
-            denoising.any(),
-            lambda state: self._denoise(model, params, state, canvas, output.hidden, denoising),
-            lambda state: (state, Visit.idle(model, len(denoising))),
-            state.replace(cache=()),
+            denoising.any(), denoise, lambda state: (state, Visit.idle(model, len(denoising))), state.replace(cache=())
         )
         return state.replace(cache=cache, cached=state.cached + count), visit
 
     def temperature(self, steps_taken: Int[Array, "..."]) -> Float[Array, "..."]:
-        time = 1 - steps_taken / self.max_steps
+        time = 1 - jnp.minimum(steps_taken, self.max_steps - 1) / self.max_steps
         return self.temperature_end + (self.temperature_start - self.temperature_end) * time
 
-    def _denoise(
+    def canvas(self, model: Transformer, state: State) -> Int[Array, "batch canvas"]:
+        """What the next denoising step reads."""
+        length = model.config.canvas_length
+        keys = state.keys(Purpose.NOISE, state.reply_length // length, state.draft.steps)
+        noise = jax.vmap(lambda key: self.corruption.noise(key, (length,), model.config.vocab_size))(keys)
+        given, pinned = state.given(length)
+        return jnp.where(pinned, given, jnp.where(state.draft.held, state.draft.tokens, noise))
+
+    def denoise(
         self,
         model: Transformer,
         params: Params,
@@ -95,29 +105,36 @@ class Diffusion:
         canvas: Int[Array, "batch canvas"],
         hidden: Float[Array, "batch canvas width"],
         rows: Bool[Array, "batch"],
-    ) -> tuple[State, Visit]:
-        number, taken = state.reply_length // model.config.canvas_length, state.draft.steps
-        temperature = self.temperature(taken).astype(jnp.float32)
-        belief = model.belief(params, hidden, temperature, state.keys(Purpose.SAMPLE, number, taken))
-        failed, settled = rows & ~jnp.isfinite(belief.entropy).all(1), self.corruption.is_settled(canvas)
+    ) -> tuple[State, Bool[Array, "batch"], Visit]:
+        """Moves the drafts of `rows` one step on from the decoder's output, and says which are finished."""
+        size, vocab_size = model.config.canvas_length, model.config.vocab_size
+        number, taken = state.reply_length // size, state.draft.steps
+        temperature, gaps = self.temperature(taken).astype(jnp.float32), state.gaps(size)
+        ban = None if gaps is None else Ban(jnp.isin(jnp.arange(vocab_size), jnp.array(self.stop_tokens, int)), gaps)
+        belief = model.belief(params, hidden, temperature, state.keys(Purpose.SAMPLE, number, taken), ban)
+        failed, (_, pinned) = rows & ~jnp.isfinite(belief.entropy).all(1), state.given(size)
+        settled = pinned | self.corruption.is_settled(canvas)
         belief = belief.certain_of(canvas, settled)
 
-        def decide(belief: Belief, taken: Array, argmax: Array, canvas: Array, key: PRNGKeyArray) -> Any:
-            step = Step(
-                taken + 1, jnp.asarray(self.max_steps), argmax, canvas, self.corruption, model.config.vocab_size
-            )
+        def decide(belief: Belief, taken: Array, argmax: Array, canvas: Array, pinned: Array, key: Array) -> Any:
+            most = jnp.asarray(self.max_steps)  # Hybrid mode's later drafts pass it, and repeat the last step.
+            step = Step(jnp.minimum(taken + 1, most), most, argmax, canvas, self.corruption, vocab_size, pinned)
             with jax.named_scope("stop_rule"):  # to find it in HLO and in profiles
-                stops = self.stop(belief, step) | (step.number >= self.max_steps)
+                stops = self.stop(belief, step) | (step.number >= most)
             return self.accept(belief, step, key), stops
 
         keys = state.keys(Purpose.ACCEPT, number, taken)
-        decision, stops = jax.vmap(decide)(belief, taken, state.draft.argmax, canvas, keys)
+        decision, stops = jax.vmap(decide)(belief, taken, state.draft.argmax, canvas, pinned, keys)
         finished, accepted = rows & stops, decision.accept & ~settled
 
-        tokens = jnp.where(accepted, belief.sample, canvas)
-        draft = Draft(taken + 1, tokens, accepted | decision.keep | settled, belief.argmax, belief.embedding)
-        draft = where_rows(finished, Draft.blank(model, len(rows)), where_rows(rows, draft, state.draft))
-        ended = finished[:, None] & (jnp.arange(state.steps.shape[1]) == number[:, None])
+        draft = state.draft.replace(
+            steps=taken + 1,
+            tokens=jnp.where(accepted, belief.sample, canvas),
+            held=accepted | decision.keep | settled,
+            argmax=belief.argmax,
+            conditioning=belief.embedding,
+            confidence=jnp.exp(belief.top_log_probs[..., 0]),
+        )
         visit = Visit(
             number=number,
             step=taken + 1,
@@ -129,10 +146,9 @@ class Diffusion:
             acted=accepted & ~finished[:, None],
             entropy=belief.entropy.mean(1),
         )
-        # Stopped or out of steps, a canvas is its last argmax, and never the re-noised tokens.
-        state = state.append(belief.argmax, finished, self.stop_tokens).replace(
-            draft=draft,
-            steps=jnp.where(ended, visit.step[:, None], state.steps),
+        state = state.replace(
+            draft=where_rows(rows, draft, state.draft),
+            steps=state.steps + (rows[:, None] & (jnp.arange(state.steps.shape[1]) == number[:, None])),
             failed=state.failed | failed,
         )
-        return state, where_rows(rows, visit, Visit.idle(model, len(rows)))
+        return state, finished, where_rows(rows, visit, Visit.idle(model, len(rows)))

@@ -1,21 +1,26 @@
 """The host's side of generation: batches of bucketed shapes go in, and replies come out."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from diffusiongemma_jax.core.errors import NonFiniteError
-from diffusiongemma_jax.model import ModelConfig, Transformer
+from diffusiongemma_jax.hub.pictures import to_patches
+from diffusiongemma_jax.hub.prompts import Encoded
+from diffusiongemma_jax.hub.tokenizers import Tokenizer
+from diffusiongemma_jax.model import ModelConfig, Patches, SoftTokens, Transformer
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK, Sampler, Until, prefill, run
 from diffusiongemma_jax.sampling.outputs import Output, Timing
 from diffusiongemma_jax.sampling.state import Requests, State, init
 
-Prompt = Sequence[int]
+Sight = Callable[[], tuple[Transformer, Params]]  # a model with a vision tower, and the tower's weights
 
 
 def bucket(size: int, least: int = 32) -> int:
@@ -34,9 +39,22 @@ class Frame(NamedTuple):
     accepted: list[bool]
 
 
+class Moment(NamedTuple):
+    """One reply, between two passes."""
+
+    so_far: Output
+    is_done: bool
+    step: int  # of the canvas that is being denoised; 0 if there is none
+    argmax: list[int]  # the part of that canvas that is not yet in the reply
+    confidence: list[float]
+    accepted: list[bool]
+
+
 class _Shape(NamedTuple):
     rows: int
     prompt_tokens: int
+    images: int
+    infills: bool
 
 
 @dataclass(frozen=True)
@@ -46,15 +64,17 @@ class Generator:
     sampler: Sampler
     max_new_tokens: int
     seed: int
-    decode: Callable[[list[int], bool], str]  # from tokens, and whether they were cut off
+    tokenizer: Tokenizer | None
+    sight: Sight
 
-    def generate(self, prompts: Sequence[Prompt], batch_size: int) -> tuple[list[Output], Timing]:
+    def generate(self, prompts: Sequence[Encoded], batch_size: int) -> tuple[list[Output], Timing]:
         outputs: dict[int, Output] = {}
         timing, compiled = Timing(), set()
-        by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+        by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index].tokens))
         for first in range(0, len(prompts), batch_size):
             indices = by_length[first : first + batch_size]
-            shape = self._shape(min(batch_size, bucket(len(prompts), 1)), len(prompts[indices[-1]]))
+            batch = [prompts[index] for index in indices]
+            shape = self._shape(min(batch_size, bucket(len(prompts), 1)), batch)
             if shape not in compiled:
                 # With no live row the loops take no turn, so this times compilation alone.
                 began = time.perf_counter()
@@ -62,54 +82,98 @@ class Generator:
                 timing.compile_seconds += time.perf_counter() - began
                 compiled.add(shape)
             began = time.perf_counter()
-            state = jax.block_until_ready(self._start(shape, [prompts[index] for index in indices], indices))
+            state = jax.block_until_ready(self._start(shape, batch, indices))
             prefilled = time.perf_counter()
             state = jax.block_until_ready(self._run(state, Until.DONE))
             timing.prefill_seconds += prefilled - began
             timing.decode_seconds += time.perf_counter() - prefilled
-            outputs.update(zip(indices, read_outputs(state, self.decode), strict=False))
+            outputs.update(zip(indices, read_outputs(state, self.tokenizer), strict=False))
         return [outputs[index] for index in range(len(prompts))], timing
 
-    def first_canvas_frames(self, prompt: Prompt, rows: int = 1) -> Iterator[Frame]:
-        """Replays the first canvas of request 0 step by step. With `rows` as in `generate`, nothing compiles."""
-        state = self._start(self._shape(rows, len(prompt)), [prompt], [0])
-        while True:
-            state = self._run(state, Until.PASS)
-            host = _on_host(state)
-            if host.done[0] or host.reply_length[0]:
-                break
-            yield Frame(host.draft.argmax[0].tolist(), host.draft.held[0].tolist())
-        tokens = next(read_outputs(state, self.decode)).tokens
-        yield Frame(tokens, [True] * len(tokens))
+    def follow(self, prompt: Encoded, index: int, until: Until, rows: int = 1) -> Iterator[Moment]:
+        """Request `index`, each time that `until` is met. With `rows` as in `generate`, nothing new compiles."""
+        state, is_done = self._start(self._shape(rows, [prompt]), [prompt], [index]), False
+        while not is_done:
+            host = _on_host(state := self._run(state, until))
+            draft, is_done = jax.tree.map(lambda rows: rows[0], host.draft), bool(host.done[0])
+            step = 0 if is_done else int(draft.steps)
+            shown = slice(host.reply_length[0] % len(draft.argmax), None) if step else slice(0)
+            canvas = (array[shown].tolist() for array in (draft.argmax, draft.confidence, draft.held))
+            yield Moment(next(read_outputs(state, self.tokenizer)), is_done, step, *canvas)
 
-    def _shape(self, rows: int, prompt_tokens: int) -> _Shape:
-        return _Shape(rows + -rows % self.model.backend.shards("batch"), bucket(prompt_tokens))
+    def first_canvas_frames(self, prompt: Encoded, rows: int = 1) -> Iterator[Frame]:
+        """Replays the first canvas of request 0 step by step."""
+        size = self.model.config.canvas_length
+        for moment in self.follow(prompt, 0, Until.PASS, rows):
+            tokens = moment.so_far.tokens[:size]
+            if moment.is_done or len(tokens) == size:
+                yield Frame(tokens, [True] * len(tokens))
+                return
+            if moment.step:
+                yield Frame(tokens + moment.argmax, [True] * len(tokens) + moment.accepted)
 
-    def _start(self, shape: _Shape, prompts: Sequence[Prompt], indices: Sequence[int]) -> State:
-        capacity = capacity_for(self.model.config, shape.prompt_tokens, self.max_new_tokens)
+    def _shape(self, rows: int, prompts: Sequence[Encoded]) -> _Shape:
+        images = max(len(prompt.images) for prompt in prompts)
+        return _Shape(
+            rows + -rows % self.model.backend.shards("batch"),
+            bucket(max(len(prompt.tokens) for prompt in prompts)),
+            images and bucket(images, 1),
+            any(prompt.fixed is not None for prompt in prompts),
+        )
+
+    def _start(self, shape: _Shape, prompts: Sequence[Encoded], indices: Sequence[int]) -> State:
         requests = Requests.of(
-            prompts, self.max_new_tokens, seed=self.seed, indices=indices, rows=shape.rows, capacity=capacity
+            [prompt.tokens for prompt in prompts],
+            self.max_new_tokens,
+            seed=self.seed,
+            indices=indices,
+            rows=shape.rows,
+            capacity=capacity_for(self.model.config, shape.prompt_tokens, self.max_new_tokens),
+            fixed=[prompt.fixed or () for prompt in prompts] if shape.infills else None,
         )
         # Placed as the programs' own results are, or the second call to `run` would compile again.
         state = init(self.model, jax.device_put(requests, self.model.backend.sharding()))
-        return prefill(self.model, self.params, self.sampler, state, min(shape.prompt_tokens, PREFILL_CHUNK))
+        images = see_prompts(self.sight, prompts, shape.rows, shape.images)
+        return prefill(self.model, self.params, self.sampler, state, min(shape.prompt_tokens, PREFILL_CHUNK), images)
 
     def _run(self, state: State, until: Until) -> State:
         return run(self.model, self.params, self.sampler, state, int(until))
 
 
-def read_outputs(state: State, decode: Callable[[list[int], bool], str]) -> Iterator[Output]:
+def see_prompts(sight: Sight, prompts: Sequence[Encoded], rows: int, images: int) -> SoftTokens | None:
+    """Padded to `rows` × `images`. Without images, the tower is not even read."""
+    if not images:
+        return None
+    model, params = sight()
+    placed = [prompt.images for prompt in prompts] + [()] * (rows - len(prompts))
+    return _see_one_by_one(model, params, to_patches(placed, images, model.tower().vision))
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _see_one_by_one(model: Transformer, params: Params, patches: Patches) -> SoftTokens:
+    """So that memory is that of one image, and padding costs nothing."""
+    vision = model.tower().vision
+    nothing = jnp.zeros((vision.max_tokens, model.config.width), model.dtype)
+
+    def see(one: Patches) -> jax.Array:
+        return jax.lax.cond(one.counts.any(), lambda: model.see(params, one).embeddings[0, 0], lambda: nothing)
+
+    embeddings = jax.lax.map(see, jax.tree.map(lambda array: array.reshape(-1, 1, 1, *array.shape[2:]), patches))
+    embeddings = embeddings.reshape(*patches.counts.shape, *nothing.shape)
+    return SoftTokens(embeddings, patches.counts, patches.starts, vision.both_ways)
+
+
+def read_outputs(state: State, tokenizer: Tokenizer | None) -> Iterator[Output]:
     host = _on_host(state)
     if host.failed.any():
         raise NonFiniteError("The model's output is not finite. Its weights hold NaN or infinity, or overflow.")
     for row, start in enumerate(host.requests.prompt_length):
-        tokens = host.requests.tokens[row, start : host.length[row]].tolist()
-        steps = host.steps[row][host.steps[row] > 0].tolist()
-        forwards = sum(steps) + len(steps) - 1 if steps else len(tokens)
-        if host.stopped[row]:
-            yield Output(decode(tokens[:-1], False), tokens, steps, forwards, "stop")
-        else:
-            yield Output(decode(tokens, True), tokens, steps, forwards, "length")
+        prompt, tokens = host.requests.tokens[row, :start], host.requests.tokens[row, start : host.length[row]].tolist()
+        steps, verifications = host.steps[row][host.steps[row] > 0].tolist(), int(host.verifications[row])
+        forwards = sum(steps) + (verifications or len(steps) - 1) if steps else verifications or len(tokens)
+        stopped = bool(host.stopped[row])
+        thought, text = tokenizer.split(tokens[: len(tokens) - stopped], not stopped, prompt) if tokenizer else ("", "")
+        yield Output(text, tokens, steps, forwards, "stop" if stopped else "length", thought, verifications)
 
 
 def _on_host(state: State) -> Any:

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from diffusiongemma_jax.model import Block, Transformer, commit
+from diffusiongemma_jax.model import Block, SoftTokens, Transformer, commit
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.sampling.autoregressive import Autoregressive
 from diffusiongemma_jax.sampling.diffusion import Diffusion
+from diffusiongemma_jax.sampling.hybrid import Hybrid
 from diffusiongemma_jax.sampling.state import State, on_mesh
 
-Sampler = Diffusion | Autoregressive
+Sampler = Diffusion | Autoregressive | Hybrid
 
 PREFILL_CHUNK = 512
 
@@ -23,20 +24,29 @@ class Until(enum.IntEnum):
 
     DONE = 0  # Every row is done.
     ROW = 1  # Some row has just become done.
-    TOKENS = 2  # Some reply has just grown: by a canvas, or by a token in AR mode.
+    TOKENS = 2  # Some reply has just grown: by a canvas, a token, or what one pass verified.
     PASS = 3  # One forward pass has run.
 
 
 @functools.partial(jax.jit, static_argnames=("model", "chunk"), donate_argnames="state")
-def prefill(model: Transformer, params: Params, sampler: Sampler, state: State, chunk: int = PREFILL_CHUNK) -> State:
-    """Encodes the prompts, `chunk` tokens a pass. `run` would do it too, but only a canvas or a token at a time."""
+def prefill(
+    model: Transformer,
+    params: Params,
+    sampler: Sampler,
+    state: State,
+    chunk: int = PREFILL_CHUNK,
+    images: SoftTokens | None = None,
+) -> State:
+    """Encodes the prompts, `chunk` tokens a pass. `run` would do it too, but only text, and more slowly."""
+    chunk = chunk if images is None else max(chunk, images.embeddings.shape[2])
 
     def pending(state: State) -> Array:
         return jnp.where(state.done, 0, jnp.maximum(state.length - sampler.held_back - state.cached, 0))
 
     def encode(state: State) -> State:
         count = jnp.minimum(pending(state), chunk)
-        output = model.forward(params, Block.encoder(state.uncached(chunk), state.cached), state.cache)
+        count = count if images is None else images.uncut(state.cached + count) - state.cached
+        output = model.forward(params, Block.encoder(state.uncached(chunk), state.cached, images), state.cache)
         return state.replace(cache=commit(state.cache, output.kv, count), cached=state.cached + count)
 
     return on_mesh(model, jax.lax.while_loop(lambda state: pending(state).any(), encode, state))

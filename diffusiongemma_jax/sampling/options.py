@@ -12,9 +12,10 @@ from diffusiongemma_jax.diffusion import Corruption
 from diffusiongemma_jax.diffusion.pytrees import build_traced
 from diffusiongemma_jax.sampling.autoregressive import Autoregressive
 from diffusiongemma_jax.sampling.diffusion import Diffusion
+from diffusiongemma_jax.sampling.hybrid import Hybrid
 from diffusiongemma_jax.sampling.loop import Sampler
 
-_SHARED = {"mode", "max_new_tokens"}
+_SHARED = {"mode", "max_new_tokens", "think"}
 _AR_ONLY = {"temperature", "top_k", "top_p"}
 # A rule gets this setting if it has a field of the same name.
 _RULE_SETTING = {"accept": "entropy_bound", "stop": "stop_entropy"}
@@ -35,7 +36,7 @@ def apply_options(defaults: SamplerSettings, options: Mapping[str, Any], prefix:
 
 def refuse_idle_options(settings: SamplerSettings, options: Mapping[str, Any]) -> None:
     for name in options.keys() - _SHARED:
-        if (name in _AR_ONLY) != (settings.mode == "ar"):
+        if settings.mode != "hybrid" and (name in _AR_ONLY) != (settings.mode == "ar"):
             hint = " Its temperatures are temperature_start and temperature_end." if name == "temperature" else ""
             raise UsageError(f"{name} does not apply in {settings.mode} mode.{hint} Leave it out, or change the mode.")
     for kind, name in _RULE_SETTING.items():
@@ -46,11 +47,13 @@ def refuse_idle_options(settings: SamplerSettings, options: Mapping[str, Any]) -
 
 
 def build_sampler(settings: SamplerSettings, stop_tokens: tuple[int, ...]) -> Sampler:
+    autoregressive = Autoregressive(stop_tokens, settings.temperature, settings.top_k, settings.top_p)
     if settings.mode == "ar":
-        return Autoregressive(stop_tokens, settings.temperature, settings.top_k, settings.top_p)
+        return autoregressive
     accept, stop = _build_rule("accept", settings), _build_rule("stop", settings)
     temperatures = settings.temperature_start, settings.temperature_end
-    return Diffusion(stop_tokens, accept, stop, settings.max_steps, *temperatures, build_corruption(settings))
+    diffusion = Diffusion(stop_tokens, accept, stop, settings.max_steps, *temperatures, build_corruption(settings))
+    return Hybrid(diffusion, autoregressive) if settings.mode == "hybrid" else diffusion
 
 
 def build_corruption(settings: SamplerSettings) -> Corruption:

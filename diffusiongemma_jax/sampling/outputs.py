@@ -11,6 +11,18 @@ class Output:
     steps: list[int]  # denoising passes, one number a canvas; empty in AR mode
     forwards: int  # passes after the prompt's: ΣN + K − 1 for K canvases, and one a token in AR mode
     finish_reason: Literal["stop", "length"]
+    thought: str = ""
+    verifications: int = 0  # In hybrid mode, the causal passes. They and the steps are its forwards.
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What a reply has gained since the last one. Text that ends inside a character waits for the rest."""
+
+    text: str
+    thought: str
+    tokens: list[int]
+    output: Output | None = None  # the whole reply, in the last
 
 
 @dataclass

@@ -22,11 +22,12 @@ class Step:
     canvas: Int[Array, "canvas"] = 0  # type: ignore[assignment]  # what the decoder read
     corruption: Corruption = flax.struct.field(default_factory=Uniform)
     vocab_size: int = flax.struct.field(pytree_node=False, default=0)
+    pinned: Bool[Array, "canvas"] = False  # type: ignore[assignment]  # fixed by the user, or verified
 
     @property
     def settled(self) -> Bool[Array, "canvas"]:
         """Tokens that stay whatever is decided. The belief there is certain of them."""
-        return self.corruption.is_settled(jnp.broadcast_to(self.canvas, self.previous_argmax.shape))
+        return self.pinned | self.corruption.is_settled(jnp.broadcast_to(self.canvas, self.previous_argmax.shape))
 
 
 @flax.struct.dataclass

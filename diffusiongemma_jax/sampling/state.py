@@ -22,6 +22,7 @@ class Requests(flax.struct.PyTreeNode):
     prompt_length: Int[Array, "batch"]  # 0 leaves the slot empty
     limit: Int[Array, "batch"]  # the length at which prompt and reply are cut off
     identity: Int[Array, "batch 3"]  # seed, request and sample: all that a row's random draws depend on
+    fixed: Bool[Array, "batch capacity"] | None = None  # where `tokens` already holds the reply's
 
     @classmethod
     def of(
@@ -33,8 +34,12 @@ class Requests(flax.struct.PyTreeNode):
         indices: Sequence[int] | None = None,
         rows: int | None = None,
         capacity: int | None = None,
+        fixed: Sequence[Sequence[int | None]] | None = None,
     ) -> "Requests":
-        """Pads `prompts` to `rows` × `capacity`. `indices` numbers the requests, by default from 0."""
+        """Pads `prompts` to `rows` × `capacity`. `indices` numbers the requests, by default from 0.
+
+        `fixed` has the start of each reply, with None for a token that `Diffusion` is to fill in.
+        """
         needed = max(map(len, prompts), default=0) + max_new_tokens
         if capacity is not None and capacity < needed:
             raise ValueError(f"A capacity of {capacity} cannot hold {needed} tokens.")
@@ -43,7 +48,12 @@ class Requests(flax.struct.PyTreeNode):
         for row, prompt in enumerate(prompts):
             tokens[row, : len(prompt)], lengths[row] = prompt, len(prompt)
             identity[row, :2] = seed, row if indices is None else indices[row]
-        return cls(*jax.device_put((tokens, lengths, lengths + max_new_tokens, identity)))
+        is_fixed = np.zeros(tokens.shape, bool)
+        for row, reply in enumerate(fixed or ()):
+            for place, token in enumerate(reply, lengths[row]):
+                tokens[row, place], is_fixed[row, place] = token or 0, token is not None
+        arrays = tokens, lengths, lengths + max_new_tokens, identity, None if fixed is None else is_fixed
+        return cls(*jax.device_put(arrays))
 
 
 class Draft(flax.struct.PyTreeNode):
@@ -54,6 +64,9 @@ class Draft(flax.struct.PyTreeNode):
     held: Bool[Array, "batch canvas"]  # Elsewhere the next step reads fresh noise.
     argmax: Int[Array, "batch canvas"]
     conditioning: Float[Array, "batch canvas width"]
+    confidence: Float[Array, "batch canvas"]  # the argmax's tempered probability
+    ready: Bool[Array, "batch"]  # In hybrid mode: the next pass verifies it.
+    refuted: Bool[Array, "batch"]  # In hybrid mode: it has met a mismatch.
 
     @classmethod
     def blank(cls, model: Transformer, rows: int) -> "Draft":
@@ -64,6 +77,9 @@ class Draft(flax.struct.PyTreeNode):
             held=jnp.zeros(shape, bool),
             argmax=jnp.full(shape, -1, jnp.int32),
             conditioning=jnp.zeros((*shape, model.config.width), jnp.float32),
+            confidence=jnp.zeros(shape, jnp.float32),
+            ready=jnp.zeros(rows, bool),
+            refuted=jnp.zeros(rows, bool),
         )
 
 
@@ -75,9 +91,10 @@ class State(flax.struct.PyTreeNode):
     cached: Int[Array, "batch"]
     stopped: Bool[Array, "batch"]  # at a stop token
     failed: Bool[Array, "batch"]  # at a non-finite output
-    steps: Int[Array, "batch canvases"]  # of each finished canvas
+    steps: Int[Array, "batch canvases"]  # of each canvas so far
     draft: Draft
     cache: Cache
+    verifications: Int[Array, "batch"] = 0  # type: ignore[assignment]  # hybrid mode's causal passes
 
     @property
     def done(self) -> Bool[Array, "batch"]:
@@ -97,12 +114,30 @@ class State(flax.struct.PyTreeNode):
         """The next `width` tokens that the cache lacks; past `length` they mean nothing."""
         return jnp.take_along_axis(self.requests.tokens, self.cached[:, None] + jnp.arange(width), 1, mode="clip")
 
-    def append(self, tokens: Int[Array, "batch n"], rows: Bool[Array, "batch"], stop_tokens: Sequence[int]) -> "State":
-        """Extends the replies of `rows`, up to and including a stop token, and never past the limit."""
+    def given(self, size: int) -> tuple[Int[Array, "batch canvas"], Bool[Array, "batch canvas"]]:
+        """The tokens of the current canvas, and where they are known: fixed by the user, or verified."""
+        places = (self.length - self.reply_length % size)[:, None] + jnp.arange(size)
+        known = places < self.length[:, None]
+        if self.requests.fixed is not None:
+            known |= jnp.take_along_axis(self.requests.fixed, places, 1, mode="fill", fill_value=False)
+        return jnp.take_along_axis(self.requests.tokens, places, 1, mode="clip"), known
+
+    def gaps(self, size: int) -> Bool[Array, "batch canvas"] | None:
+        """Where in the current canvas a stop token would cut off a fixed one."""
+        if (fixed := self.requests.fixed) is None:
+            return None
+        last = jnp.where(fixed, jnp.arange(fixed.shape[1]), -1).max(1, keepdims=True)
+        return self.length[:, None] + jnp.arange(size) < last
+
+    def append(self, tokens: Int[Array, "batch n"], rows: Bool[Array, "..."], stop_tokens: Sequence[int]) -> "State":
+        """Extends the replies of `rows`, up to and including a stop token, and never past the limit.
+
+        With the shape of `tokens`, `rows` marks a prefix of each row.
+        """
         places = self.length[:, None] + jnp.arange(tokens.shape[1])
         is_stop = jnp.isin(tokens, jnp.asarray(stop_tokens, jnp.int32))
         after_stop = jnp.cumsum(is_stop, 1) > is_stop
-        taken = rows[:, None] & ~after_stop & (places < self.requests.limit[:, None])
+        taken = rows.reshape(len(rows), -1) & ~after_stop & (places < self.requests.limit[:, None])
         places = jnp.where(taken, places, self.requests.tokens.shape[1])
         extended = self.requests.tokens.at[jnp.arange(len(rows))[:, None], places].set(tokens, mode="drop")
         return self.replace(
@@ -126,6 +161,7 @@ def init(model: Transformer, requests: Requests) -> State:
         steps=jnp.zeros((rows, -(-capacity // model.config.canvas_length)), jnp.int32),
         draft=Draft.blank(model, rows),
         cache=empty_cache(model.config, rows, capacity, model.dtype),
+        verifications=jnp.zeros(rows, jnp.int32),
     )
     return on_mesh(model, state)
 

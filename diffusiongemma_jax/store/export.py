@@ -17,17 +17,18 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from diffusiongemma_jax.core.errors import NonFiniteError, UsageError
-from diffusiongemma_jax.core.files import read_json_object, user_path
+from diffusiongemma_jax.core.files import read_json_object, read_optional, user_path
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import DType, MeshSettings
 from diffusiongemma_jax.hub import generation
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.config import gemma4_config, model_config
 from diffusiongemma_jax.hub.families import MULTIMODAL
-from diffusiongemma_jax.hub.folder import EXTRA_CONFIG, EXTRA_WEIGHTS, Extras, read_optional
-from diffusiongemma_jax.hub.names import EXTRA, Naming
+from diffusiongemma_jax.hub.folder import EXTRA_CONFIG, EXTRA_WEIGHTS, Extras
+from diffusiongemma_jax.hub.names import EXTRA, Naming, is_vision
 from diffusiongemma_jax.hub.origin import Origin
 from diffusiongemma_jax.hub.tensors import FLOATS, write_tensors
+from diffusiongemma_jax.hub.vision import processor_config, with_tower
 from diffusiongemma_jax.model import Backend, Transformer, abstract_params
 from diffusiongemma_jax.store.sources import Source, open_source
 
@@ -59,6 +60,8 @@ def export(
     if source.sampler.corruption != "uniform":
         log.warning(f"This model undoes {source.sampler.corruption} noise, and `transformers` samples with uniform.")
     config = read_json_object(origin.folder / "config.json") if origin else gemma4_config(source.config)
+    if not origin and (tower := source.own_tower()):
+        config = with_tower(config, tower)
     try:
         target.mkdir(parents=True, exist_ok=True)
         partial = Path(tempfile.mkdtemp(prefix="unfinished-", dir=target))
@@ -84,15 +87,18 @@ def _write(source: Source, origin: Origin | None, config: dict[str, Any], dtype:
     naming, extra_weights = Naming.of(config, origin.stored if origin else ()), Tensors()
 
     def groups() -> Iterator[Tensors]:
-        for tensors in _text_tensors(source, naming, dtype):
+        for tensors in _model_tensors(source, naming, dtype):
             extra_weights.update({name: tensors.pop(name) for name in list(tensors) if name.startswith(EXTRA)})
             yield tensors
         for name, tensor in (origin.other_modalities if origin else {}).items():
-            yield {name: tensor.read()}
+            if not (source.own_tower() and is_vision(name)):
+                yield {name: tensor.read()}
 
     _write_shards(groups(), folder)
     if origin:
         origin.copy_files(folder)
+    elif tower := source.own_tower():
+        _write_json(folder / "preprocessor_config.json", processor_config(tower))
     if source.tokenizer:
         source.tokenizer.save(folder)
     _write_json(folder / "config.json", _updated(config, source, naming, dtype))
@@ -113,9 +119,10 @@ def _write(source: Source, origin: Origin | None, config: dict[str, Any], dtype:
             write_tensors(extra_weights, folder / EXTRA_WEIGHTS)
 
 
-def _text_tensors(source: Source, naming: Naming, dtype: str) -> Iterator[Tensors]:
+def _model_tensors(source: Source, naming: Naming, dtype: str) -> Iterator[Tensors]:
     """Each layer in turn, in their names and layout. Adapters are merged in float32, whatever the final type."""
-    for key, template in abstract_params(Transformer(source.config, Backend.create(MeshSettings(data=1)))).items():
+    model = Transformer(source.config, Backend.create(MeshSettings(data=1)), vision=source.own_tower())
+    for key, template in abstract_params(model).items():
         pieces = collections.defaultdict(list)
         for path, weight in flatten_dict(jax.device_get(source.read_merged({key: template})), sep="/").items():
             if not np.isfinite(weight).all():

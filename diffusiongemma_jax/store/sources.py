@@ -17,10 +17,12 @@ from diffusiongemma_jax.hub.download import download
 from diffusiongemma_jax.hub.folder import Folder
 from diffusiongemma_jax.hub.origin import Origin
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
-from diffusiongemma_jax.model import ModelConfig
+from diffusiongemma_jax.hub.vision import read_tower, vision_config
+from diffusiongemma_jax.model import ModelConfig, VisionConfig
 from diffusiongemma_jax.model.config import FREE_KEYS
 from diffusiongemma_jax.model.lora import abstract_adapters, merge_adapters, scale_adapters
 from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.model.weights import is_self_conditioning, join, select
 from diffusiongemma_jax.store import run
 
@@ -45,6 +47,14 @@ class Source:
     origin: Callable[[bool], Origin | None]  # with its tensors or without; None for a model trained from scratch
     is_run: bool = False
     is_lora: bool = False
+    own_tower: Callable[[], VisionConfig | None] = lambda: None  # in a run's checkpoints; any other is the `origin`'s
+
+    def vision(self) -> VisionConfig:
+        if own := self.own_tower():
+            return own
+        if (origin := self.origin(False)) and (inherited := vision_config(origin.folder)):
+            return inherited
+        raise UsageError(f"{self.id} has no Gemma 4 vision tower, so it cannot read images.")
 
     def read_merged(self, template: Params) -> Params:
         """Exactly the tree of `template`. Each layer is merged before the next is read, so none is held twice."""
@@ -100,10 +110,21 @@ def _from_folder(folder: Folder, name: str, revision: str) -> Source:
         sampler=folder.sampler,
         data=DataSettings(),
         denoises=folder.denoises,
-        read_params=folder.read_params,
+        read_params=_with_tower(folder.read_params, lambda: Origin(folder.path, folder.stored)),
         fingerprint=lambda: fingerprint_weights(folder.weight_files()),
         origin=lambda tensors: Origin(folder.path, folder.stored if tensors else {}),
     )
+
+
+def _with_tower(read: Callable[[Params], Params], origin: Callable[[], Origin | None]) -> Callable[[Params], Params]:
+    def read_params(template: Params) -> Params:
+        text = select(template, lambda path: path[0] != TOWER)
+        params = read(text) if text else {}
+        if TOWER in template and (found := origin()):
+            params = params | read_tower(found.folder, found.stored, {TOWER: template[TOWER]})
+        return params
+
+    return read_params
 
 
 def _open_run(folder: Path, selector: str | None, averaged: bool, base: str) -> Source:
@@ -126,7 +147,12 @@ def _open_run(folder: Path, selector: str | None, averaged: bool, base: str) -> 
         origin=lambda tensors: Origin.from_copy(folder / "origin"),
         is_run=True,
     )
-    return _on_its_base(source, record, base) if record.base else source
+    tower = parse(VisionConfig, record.settings.vision, "vision.") if record.settings.vision else None
+    if record.base:
+        return _on_its_base(source, record, base)
+    if tower:
+        return dataclasses.replace(source, own_tower=lambda: tower)
+    return dataclasses.replace(source, read_params=_with_tower(source.read_params, lambda: source.origin(True)))
 
 
 def _on_its_base(stored: Source, record: run.RunRecord, moved_to: str) -> Source:
@@ -150,6 +176,7 @@ def _on_its_base(stored: Source, record: run.RunRecord, moved_to: str) -> Source
         fingerprint=fingerprint,
         origin=lambda tensors: base().origin(tensors),
         is_lora=True,
+        own_tower=lambda: base().own_tower(),
     )
 
 

@@ -26,6 +26,7 @@ class Measurement:
     budget: int | None  # max_steps; None in AR mode
     steps: dict[str, int]  # how many canvases took each number
     replay: dict[str, Any] | None
+    is_hybrid: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

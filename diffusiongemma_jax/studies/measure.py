@@ -12,9 +12,9 @@ from diffusiongemma_jax.core.files import run_path
 from diffusiongemma_jax.core.schema import flatten
 from diffusiongemma_jax.core.settings import SamplerSettings, Settings, StudySettings
 from diffusiongemma_jax.evaluation.benchmarks import Benchmark, open_benchmark
-from diffusiongemma_jax.hub.prompts import encode_prompts
+from diffusiongemma_jax.hub.messages import as_messages, text_of
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer
-from diffusiongemma_jax.lm import LanguageModel, from_source, make_generator
+from diffusiongemma_jax.lm import LanguageModel, from_source, prepare
 from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.sampling.generation import bucket
 from diffusiongemma_jax.sampling.options import apply_options, build_sampler, parts_of, refuse_idle_options
@@ -89,8 +89,8 @@ class Model:
         found = scoring.benchmark.run(lm, seed=settings.seed, batch_size=settings.eval.batch_size)
         steps = Counter(str(count) for reply in found.replies for count in reply["steps"])
         budget, replay = (None, None) if is_ar else (scoring.sampler.max_steps, _replay(lm, scoring, found.replies))
-        measurement = Measurement(found.scores, found.metric, found.each, scoring.problems, budget, dict(steps), replay)
-        return measurement, found.replies
+        measured = found.scores, found.metric, found.each, scoring.problems, budget, dict(steps), replay
+        return Measurement(*measured, scoring.sampler.mode == "hybrid"), found.replies
 
 
 def _mesh(settings: StudySettings) -> dict[str, int]:
@@ -101,14 +101,13 @@ def _mesh(settings: StudySettings) -> dict[str, int]:
 
 def _replay(lm: LanguageModel, scoring: Scoring, replies: list[dict[str, Any]]) -> dict[str, Any]:
     """The first canvas of the first problem, with the draws that scored it."""
-    generator = make_generator(lm, scoring.settings.seed, {})
-    (prompt,) = encode_prompts(scoring.benchmark.prompts[:1], lm.tokenizer, lm.config, generator.max_new_tokens)
+    generator, (prompt,) = prepare(lm, scoring.benchmark.prompts[:1], scoring.settings.seed, {})
     frames = generator.first_canvas_frames(prompt, min(scoring.settings.eval.batch_size, bucket(len(replies), 1)))
     tokenizer, text = lm.tokenizer, replies[0]["prompt"]
     spell = functools.cache(lambda token: tokenizer.spell([token]) if tokenizer else f"{token} ")
-    is_grid = isinstance(getattr(scoring.benchmark, "task", None), Sudoku) and len(prompt) >= len(text)
+    is_grid = isinstance(getattr(scoring.benchmark, "task", None), Sudoku) and len(prompt.tokens) >= len(text)
     return {
-        "prompt": text if isinstance(text, str) else text[-1]["content"],
+        "prompt": text_of(as_messages(text)[-1]["content"], "[image]"),
         "columns": math.isqrt(len(text)) if is_grid else 0,
         "frames": [[(spell(token), accepted) for token, accepted in zip(*frame, strict=True)] for frame in frames],
     }

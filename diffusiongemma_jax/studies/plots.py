@@ -26,6 +26,10 @@ STYLE: dict[Any, Any] = {
 # Okabe and Ito's, which stay apart for colour-blind readers.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 _MARKERS, _DASHES = "osD^vPX<", ("-", "--", ":", "-.")
+_REFERENCES: dict[str, dict[str, Any]] = {
+    "AR mode": {"marker": "*", "markersize": 12},
+    "hybrid mode": {"marker": "D", "markersize": 7},
+}
 _CURVES = {"loss": "training loss", "heldout/loss": "held-out loss", "reward": "reward"}
 _CURVES |= {"heldout/accuracy": "held-out accuracy"}
 _MOST_LABELS, _MOST_DIFFERENCES, _LONGEST_LABEL = 24, 24, 60
@@ -57,23 +61,23 @@ def pareto(rows: Sequence[Pooled]) -> Figure | None:
     figure, axes = _figure()
     colours, keys = _colours(rows), {}
     for model, group in _grouped((row.point.model_name, row) for row in rows).items():
-        colour, best = colours[model], frontier([row for row in group if row.first.budget])
+        colour, best = colours[model], frontier([row for row in group if not _reference(row)])
         axes.plot(*_speed_and_quality(group), "o", color=colour, alpha=0.25, markersize=3.5)
         if best:
             (keys[model or "diffusion"],) = axes.plot(*_speed_and_quality(best), "o-", color=colour, markersize=4.5)
-        for row in best + (references := [row for row in group if not row.first.budget]):
+        for row in best + (references := list(filter(_reference, group))):
             axes.plot([row.mean("tokens_per_forward")] * 2, _interval(row), color=colour, linewidth=1)
-        if references:
-            axes.plot(*_speed_and_quality(references), "*", color=colour, markersize=13)
-    if any(not row.first.budget for row in rows):
-        keys["AR mode"] = Line2D([], [], color="grey", marker="*", markersize=11, linestyle="")
+        for row in references:
+            axes.plot(*_speed_and_quality([row]), color=colour, **_REFERENCES[_reference(row)])
+    for name in dict.fromkeys(filter(None, map(_reference, rows))):
+        keys[name] = Line2D([], [], color="grey", linestyle="", **_REFERENCES[name])
     _label_quality(axes, rows[0], "tokens per forward")
     _legend(figure, keys)
     return figure
 
 
 def budget(rows: Sequence[Pooled]) -> Figure | None:
-    rows = [row for row in rows if row.first.budget]
+    rows = [row for row in rows if not _reference(row)]
     if len({row.first.budget for row in rows}) < 2:
         return None
     figure, axes = _figure()
@@ -149,6 +153,11 @@ def training(results: Sequence[Result], rows: Sequence[Pooled]) -> Figure | None
             axes.yaxis.set_minor_formatter(ticker.NullFormatter())
     _legend(figure, _swatches(colours))
     return figure
+
+
+def _reference(row: Pooled) -> str:
+    """The mode of a row that stands beside the frontier, and is no part of it."""
+    return "hybrid mode" if row.first.is_hybrid else "" if row.first.budget else "AR mode"
 
 
 def _figure(height: float = 4.4) -> tuple[Figure, Axes]:

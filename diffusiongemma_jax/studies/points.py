@@ -17,7 +17,7 @@ from diffusiongemma_jax.core.settings import SamplerSettings, Settings, StudySet
 
 MAX_POINTS = 10_000
 _SCORING = ("sampler", "eval")  # A point's changes in these groups train nothing again.
-_STUDY_WIDE = ("seed", "seeds", "grid", "points", "ar")
+_STUDY_WIDE = ("seed", "seeds", "grid", "points", "ar", "hybrid")
 _WITH_A_CHECKPOINT = (*_SCORING, *_STUDY_WIDE, "checkpoint", "base", "mesh")
 
 Changes = dict[str, Any]
@@ -59,8 +59,10 @@ def expand(config: ConfigDict) -> list[Point]:
     every = [changes for _, changes in named]
     labels = _labels([key for key in axes if len(axes[key]) > 1] + [key for _, own in listed for key in own])
     variants = [_variant(name, changes, axes, labels) for name, changes in named]
-    if study.ar:
-        variants += _in_ar_mode(variants)
+    variants += [
+        *(_in_mode(variants, "ar") if study.ar else ()),
+        *(_in_mode(variants, "hybrid") if study.hybrid else ()),
+    ]
     _axis("the points", every, "")
     _axis("the points' names", [variant.name for variant in variants], "")
     return [variant._replace(seed=seed) for variant in variants for seed in seeds]
@@ -135,12 +137,13 @@ def _variant(name: str, changes: Changes, axes: Changes, labels: dict[str, str])
     return Point(changes, 0, ", ".join(words(False)), ", ".join(words(True)))
 
 
-def _in_ar_mode(variants: list[Point]) -> list[Point]:
+def _in_mode(variants: list[Point], mode: str) -> list[Point]:
     """One for each model and each set of problems."""
     found: dict[str, Point] = {}
     for variant in variants:
         kept = {key: value for key, value in variant.changes.items() if _group(key) != "sampler"}
         problems = [f"{key}={value}" for key, value in kept.items() if _group(key) == "eval"]
-        point = Point(kept | {"sampler.mode": "ar"}, 0, variant.model_name, ", ".join(["AR", *problems]))
+        name = ", ".join(["AR" if mode == "ar" else mode, *problems])
+        point = Point(kept | {"sampler.mode": mode}, 0, variant.model_name, name)
         found.setdefault(json.dumps(kept, sort_keys=True), point)
     return list(found.values())

@@ -20,6 +20,7 @@ from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.model import Backend, ModelConfig, Transformer, init_params
 from diffusiongemma_jax.model.lora import init_adapters
 from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.model.weights import bytes_per_device, join, weight_dimensions
 from diffusiongemma_jax.parallel.mesh import Dimension
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
@@ -98,6 +99,7 @@ def build_experiment(settings: Settings) -> Experiment:
         _check_context(dataset, config, sampler)
     else:
         stage, steps = StageTwo(settings, builder, model, sampler), settings.train.steps
+    model, tuning = _with_tower(settings, stage, pretrained, model, tuning)
     train = dataclasses.replace(
         settings.train,
         steps=steps,
@@ -114,6 +116,7 @@ def build_experiment(settings: Settings) -> Experiment:
         train=train,
         model=dataclasses.asdict(config),
         sampler=dataclasses.asdict(sampler),
+        vision=dataclasses.asdict(model.vision) if model.vision else {},
     )
     fingerprints = {"data": stage.fingerprint, **({"init": pretrained.fingerprint()} if pretrained else {})}
     if isinstance(builder.tokenizer, HubTokenizer):
@@ -123,6 +126,19 @@ def build_experiment(settings: Settings) -> Experiment:
     size = bytes_per_device((trainer.abstract_state.weights, trainer.abstract_frozen))
     record = RunRecord(resolved, stage.tokenizer, stop_tokens, fingerprints, size, base)
     return Experiment(record, stage, trainer, rate, sampler, source)
+
+
+def _with_tower(
+    settings: Settings, stage: Stage, pretrained: Source | None, model: Transformer, tuning: Tuning
+) -> tuple[Transformer, Tuning]:
+    """A run without images leaves the tower in its `origin`, unless only the checkpoint of `init` has it."""
+    if isinstance(stage, Supervised) and stage.dataset.vision:
+        return model.clone(vision=stage.dataset.vision), tuning
+    if settings.vision or TOWER in settings.train.freeze:
+        raise UsageError("The keys under vision, and freezing it, do not apply to data without images.")
+    if pretrained and not settings.lora.rank and (trained := pretrained.own_tower()):
+        return model.clone(vision=trained), dataclasses.replace(tuning, freeze=(*tuning.freeze, TOWER))
+    return model, tuning
 
 
 def needs_reference(settings: Settings) -> bool:

@@ -43,6 +43,8 @@ class StageTwo:
         sampler = build_sampler(teacher, self.tokenizer.stop_tokens)
         if not isinstance(sampler, Diffusion) or student.mode != "diffusion":
             raise UsageError("Stage two trains the diffusion sampler. Set sampler.mode to diffusion.")
+        if teacher.think != student.think:
+            raise UsageError("The teacher and the student share their prompts. Set think under sampler, for both.")
         refuse_idle_options(teacher, settings.rollout.sampler)
         self._sampler, self._max_new_tokens = sampler, teacher.max_new_tokens
 
@@ -61,7 +63,7 @@ class StageTwo:
         settings, layout = self._settings, self._layout(read, is_first=step == 1)
         params = teacher()
         rollouts = self._roll_out(params, read, step, layout.prompt_tokens)
-        outputs = list(read_outputs(rollouts.state, self.tokenizer.decode))
+        outputs = list(read_outputs(rollouts.state, self.tokenizer))
         scores = self._score(read, [output.text for output in outputs])
         loops = np.reshape([has_loop(output.tokens) for output in outputs], scores.total.shape)
         groups = Groups(outputs, scores.total if scores.by_name else None, loops, scores.counted)

@@ -1,14 +1,16 @@
 """What a run starts from: `init`, the model's shape and the data. `data` needs these and no more."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.schema import flatten, parse
+from diffusiongemma_jax.core.schema import check, flatten, parse
 from diffusiongemma_jax.core.settings import SamplerSettings, Settings
 from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
-from diffusiongemma_jax.model import ModelConfig
+from diffusiongemma_jax.hub.prompts import with_thinking
+from diffusiongemma_jax.model import ModelConfig, VisionConfig
 from diffusiongemma_jax.model.config import FREE_KEYS
 from diffusiongemma_jax.sampling.options import apply_options
 from diffusiongemma_jax.store.sources import Source, open_source
@@ -50,7 +52,18 @@ def dataset_builder(settings: Settings, source: Source | None) -> DatasetBuilder
     if tokenizer is None or not tokenizer.stop_tokens:
         raise UsageError(f"{settings.init} has no tokenizer or no EOS token, and training on text needs both.")
     config = model_for(settings.model, source.config if source else None)
-    return DatasetBuilder(settings.data, tokenizer.for_training(), config, settings.train.eval_examples, settings.seed)
+    think = check("sampler.think", settings.sampler.get("think", source and source.sampler.think), bool | None)
+    tokenizer = with_thinking(tokenizer.for_training(), think) or tokenizer
+    vision = functools.cache(lambda: vision_for(settings.vision, source))
+    return DatasetBuilder(settings.data, tokenizer, config, settings.train.eval_examples, settings.seed, vision)
+
+
+def vision_for(given: dict[str, Any], source: Source | None) -> VisionConfig:
+    inherited = dataclasses.asdict(source.vision()) if source else {}
+    for key, value in given.items():
+        if inherited.get(key, value) != value:
+            raise UsageError(f"vision.{key} is {value!r}, but init has {inherited[key]!r}. Leave the tower to init.")
+    return parse(VisionConfig, inherited | given, "vision.")
 
 
 def model_for(given: dict[str, Any], of_init: ModelConfig | None) -> ModelConfig:

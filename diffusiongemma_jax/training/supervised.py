@@ -1,6 +1,7 @@
 """The SFT stage: batches of examples, and held-out loss by noise level with a task's score."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 
 import flax.struct
@@ -63,9 +64,12 @@ class Supervised:
         """The same examples and the same noise every time, in batches no larger than training's."""
         dataset, rows = self.dataset, self.rows_at_once
         padding = list[Row]([()] * (-len(dataset.heldout) % rows))  # No reply, so no weight.
-        whole = collate([*dataset.heldout, *padding], dataset.layout)
+        whole = collate([*dataset.heldout, *padding], dataset.layout, dataset.vision)
         totals = self.objective.totals(whole)
-        parts = [Batch(*(array[first : first + rows] for array in whole)) for first in range(0, len(whole.index), rows)]
+        parts = [
+            jax.tree.map(operator.itemgetter(slice(first, first + rows)), whole)
+            for first in range(0, len(whole.index), rows)
+        ]
         objectives = [_at_noise(level, self.objective.corruption) for level in NOISE_LEVELS]
         shares = jax.device_get(
             [[_losses(lm.model, lm.params, one, part, totals) for part in parts] for one in objectives]

@@ -7,6 +7,7 @@ from diffusiongemma_jax.core.settings import LoraSettings
 from diffusiongemma_jax.model import ModelConfig, Transformer, abstract_params
 from diffusiongemma_jax.model.lora import abstract_adapters, scale_adapters
 from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.model.weights import is_self_conditioning, join, select
 
 
@@ -52,5 +53,5 @@ class Tuning:
     def _trains(self, path: tuple[str, ...]) -> bool:
         if self.lora.rank:
             return self.converting and is_self_conditioning(path)
-        groups = {"embedding"} if path == ("head",) else set(path)
+        groups = {"embedding"} if path == ("head",) else {TOWER} if path[0] == TOWER else set(path)
         return not groups.intersection(self.freeze)

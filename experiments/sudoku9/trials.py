@@ -7,14 +7,12 @@ from diffusiongemma_jax.configs import study, sudoku9
 
 def get_config() -> ConfigDict:
     config = study.get_config(sudoku9.get_config())
-    config.model.update(width=48, num_layers=5, mlp_width=96)
     config.train.update(steps=400, eval_every=0, eval_examples=0)
     config.points = (
         {"name": "grid RoPE, Muon"},
         {"name": "twice as wide", "model.width": 96, "model.mlp_width": 192},
         {"name": "plain RoPE", "model.rope_grid": {"shape": (), "start": 0, "gap": 0}},
         {"name": "AdamW", "optimizer.name": "adamw", "optimizer.learning_rate": 5e-3},
-        {"name": "8 layers", "model.num_layers": 8},
     )
     config.sampler.max_steps = 10
     config.eval.update(split="validation", limit=128)
