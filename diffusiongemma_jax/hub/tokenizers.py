@@ -138,7 +138,7 @@ class HubTokenizer:
         if closing in tokens:
             answer = answer.lstrip("\n")
         elif tokens[:1] == [opening]:
-            answer = answer.removeprefix(_CHANNEL)
+            answer = answer.removeprefix(_CHANNEL).lstrip("\n")
         return "" if _CHANNEL.startswith(thought) else thought.removeprefix(_CHANNEL).strip("\n"), answer
 
     def spell(self, tokens: Iterable[int]) -> str:
