@@ -15,6 +15,7 @@ from diffusiongemma_jax.studies import hlo
 SAMPLER = ["--config=diffusiongemma_26b_sudoku_lora", "--job=sample"]
 JOBS = {
     "sampler": [*SAMPLER, "--hardware=h100:1"],
+    "long_sampler": [*SAMPLER, "--hardware=h100:1", "--prompt_tokens=261120"],
     "lora": ["--config=diffusiongemma_26b_sudoku_lora", "--hardware=h100:1"],
     "sft": ["--config=gemma4_26b_sft", "--hardware=h100:8"],
     "sdrl_lora": ["--config=diffusiongemma_26b_sdrl", "--hardware=h100:8"],
