@@ -1,6 +1,7 @@
 """The adapter, under lm-eval's own evaluator, on tasks made here."""
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ def test_generation_and_likelihood_tasks(tiny_run):
     import lm_eval
     from lm_eval.api.task import ConfigurableTask
 
-    import diffusiongemma_jax.evaluation.harness  # noqa: F401
+    import diffusiongemma_jax.evaluation.harness
 
     def task(name, **keys):
         data = {"test": datasets.Dataset.from_list(RECORDS)}
@@ -57,3 +58,9 @@ def test_generation_and_likelihood_tasks(tiny_run):
     scores = [response[0][0] for response in samples["multiple_choice"][0]["resps"]]
     assert scores == pytest.approx([log_probability("0140=", " 12"), log_probability("0140=", " 4321")], rel=1e-4)
     assert samples["loglikelihood_rolling"][0]["resps"][0][0] == pytest.approx(log_probability("", "4321"), rel=1e-4)
+
+    thinking = diffusiongemma_jax.evaluation.harness.DiffusionGemma(str(tiny_run), think=True, max_steps=2)
+    asked = thinking.apply_chat_template([{"role": "user", "content": "0140"}])
+    (reply,) = thinking.generate_until([SimpleNamespace(args=(asked, {"max_gen_toks": 9}))])
+    assert reply == lm.generate(["0140"], think=True, max_steps=2, max_new_tokens=9)[0].text
+    assert lm.tokenizer.THINK in thinking._ids(asked)

@@ -1,6 +1,7 @@
 """Images as users have them. tests/parity/test_images.py has the tower."""
 
 import base64
+import functools
 import io
 import json
 import shutil
@@ -18,8 +19,9 @@ from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.data.records import Columns, read_prompts
 from diffusiongemma_jax.hub import pictures
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
-from diffusiongemma_jax.hub.messages import images_in, text_of
+from diffusiongemma_jax.hub.messages import for_display, images_in, text_of
 from diffusiongemma_jax.model import ModelConfig, VisionConfig
+from diffusiongemma_jax.tasks import MultipleChoice
 from tests.support import TINY_MODEL, assert_trees_close, config_flags, metrics_of
 
 VISION = VisionConfig(patch_size=2, max_tokens=6)
@@ -35,9 +37,12 @@ def patches(source):
     return pictures.to_patches([[pictures.Placed(source, 0, *pictures.token_grid(source, VISION))]], 1, VISION)
 
 
-def turned():
-    (exif := Image.Exif())[0x0112] = 8
-    return saved(Image.fromarray(np.rot90(GREY, -1)), exif=exif)
+def turned(orientation, kind="PNG"):
+    """As a camera stores it."""
+    (exif := Image.Exif())[0x0112] = orientation
+    stored = [GREY, GREY[:, ::-1], GREY[::-1, ::-1], GREY[::-1]]
+    stored += [GREY.T, np.rot90(GREY), GREY[::-1, ::-1].T, np.rot90(GREY, -1)]
+    return saved(Image.fromarray(stored[orientation - 1]), kind, exif=exif)
 
 
 SAME = {
@@ -47,7 +52,10 @@ SAME = {
     "16 bits": lambda: saved(Image.fromarray(GREY.astype(np.uint16) * 257)),
     "cmyk": lambda: saved(Image.fromarray(GREY).convert("CMYK"), "TIFF"),
     "black ink on a clear ground": lambda: saved(Image.fromarray(np.dstack([0 * GREY, 255 - GREY]))),
-    "exif": turned,
+    **{f"exif {number}": functools.partial(turned, number) for number in range(1, 9)},
+    "exif in a tiff": functools.partial(turned, 6, "TIFF"),
+    "cut exif": lambda: saved(Image.fromarray(GREY), exif=b"Exif\0\0II*\0\x08"),
+    "garbled exif": lambda: saved(Image.fromarray(GREY), "WEBP", lossless=True, exif=b"Exif\0\0not a header"),
     "data url": lambda: "data:image/png;base64," + base64.b64encode(saved(Image.fromarray(GREY))).decode(),
 }
 
@@ -113,6 +121,29 @@ def test_each_way_of_listing_images_gives_the_same_prompt(folder):
     for record in found:
         assert text_of(record.prompt[0]["content"], "*") == "**What?"
         assert list(map(pictures.content_of, images_in(record.prompt))) == contents
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "What?\n", "has no column 'image'"),
+        ("a.jsonl", '{"prompt": [5, 6], "image": "b.png"}', "take no image"),
+        ("a.csv", "prompt,image\n<image> What?,\n", "1 places for images, and image_column has 0"),
+    ],
+)
+def test_an_image_is_never_silently_left_out(folder, name, content, message):
+    (folder / name).write_text(content)
+    with pytest.raises(dg.UsageError, match=message):
+        read_prompts(f"{folder}/{name}", Columns(image="image"))
+
+
+def test_choices_follow_the_image_that_they_are_about(folder):
+    image = SAME["data url"]()
+    (folder / "b.jsonl").write_text(json.dumps({"question": "Q", "choices": ["x", "y"], "answer": 1, "image": image}))
+    (record,) = read_prompts(f"{folder}/b.jsonl", Columns(image="image", keep_rows=True))
+    prompt, answer = record.problem(MultipleChoice(instruction=""))
+    assert (text_of(prompt[0]["content"], "*"), images_in(prompt), answer) == ("*Q\n\nA) x\nB) y", [image], "B")
+    assert images_in(for_display(prompt)) == ["data:…"]
 
 
 def test_a_dataset_follows_its_images_and_not_their_place(folder, tmp_path):

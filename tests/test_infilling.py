@@ -8,6 +8,7 @@ import diffusiongemma_jax as dg
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.prompts import encode_fixed
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer
+from diffusiongemma_jax.sampling import Belief, FixedNumber, Step
 from tests import reference
 from tests.checkpoints import SPECIALS, published_template, write_tokenizer
 from tests.support import MOE, random_lm, random_tokens
@@ -72,3 +73,11 @@ def test_a_bad_request_is_refused(options, message):
 def test_the_command_line_keeps_the_fixed_text(cli, tiny_run):
     (output,) = cli.json("sample", f"--checkpoint={tiny_run}", "--prompt=0", "--fixed=é??_x", "--gap=?")
     assert ByteTokenizer().decode(output["tokens"][:2] + output["tokens"][4:6]) == "é_x"
+
+
+@pytest.mark.parametrize(("count", "accepted"), [(1, [5]), (0, [4, 5])])
+def test_fixed_tokens_take_none_of_a_fixed_number_a_step(count, accepted):
+    zeros, pinned = np.zeros(6, int), np.arange(6) < 2
+    belief = Belief(np.where(pinned, 0, 6.0 - np.arange(6)), *[zeros] * 5)
+    decision = FixedNumber(count)(belief, Step(1, 2, zeros, pinned=pinned), None)
+    assert np.flatnonzero(decision.accept & ~pinned).tolist() == accepted

@@ -5,6 +5,7 @@ import pytest
 from diffusiongemma_jax import Output
 from diffusiongemma_jax.cli.watch import frame
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
+from diffusiongemma_jax.hub.tokenizers import HubTokenizer
 from diffusiongemma_jax.sampling.generation import Moment
 from diffusiongemma_jax.sampling.streaming import chunks
 from tests.support import MOE, random_lm, random_tokens
@@ -24,12 +25,14 @@ def test_a_stream_gives_the_plain_reply_piece_by_piece(options, sizes):
     assert [piece.output for piece in pieces] == [None] * (len(sizes) - 1) + [whole]
 
 
-@pytest.mark.parametrize("size", [1, 2, 5])
-def test_pieces_add_up_wherever_characters_and_thoughts_are_cut(size):
+@pytest.mark.parametrize(("size", "exported"), [(1, False), (2, False), (5, False), (2, True)])
+def test_pieces_add_up_wherever_characters_and_thoughts_are_cut(tmp_path, size, exported):
+    BYTES.save(tmp_path)
+    tokenizer = HubTokenizer(tmp_path, (1,)) if exported else BYTES
     tokens = BYTES.reply("", "naïve\n日本\n", "é\n😀")[:-1]
 
     def moment(end):
-        thought, text = BYTES.split(tokens[:end], end < len(tokens))
+        thought, text = tokenizer.split(tokens[:end], end < len(tokens))
         return Moment(Output(text, tokens[:end], [], 0, "length", thought), end >= len(tokens), 0, [], [], [])
 
     pieces = list(chunks(map(moment, range(size, len(tokens) + size, size))))
@@ -57,4 +60,5 @@ def test_a_frame_is_coloured_by_confidence_and_holds_no_markup_or_control_code()
     text = frame(Moment(so_far, False, 2, tokens, [0.1, 0.2, 0.6, 0.95, 1.0], []), BYTES.spell, 9)
     assert text.plain == "1 tokens, step 2\na[b]\\x1b↵"
     styled = [(text.plain[span.start : span.end], span.style) for span in text.spans[1:]]
+    assert BYTES.spell([101, 300]) == "a<300>"
     assert styled == [("[b", "red"), ("]", "yellow"), ("\\x1b↵", "green")]

@@ -1,12 +1,17 @@
+import dataclasses
 import json
+from unittest import mock
 
 import pytest
 
 import diffusiongemma_jax as dg
+from diffusiongemma_jax.core.settings import DataSettings, MeshSettings, Settings
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.prompts import with_thinking
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer
 from diffusiongemma_jax.lm import prepare
+from diffusiongemma_jax.store.sources import open_source
+from diffusiongemma_jax.training import experiment
 from tests.checkpoints import LLAMA_CONFIG, SPECIALS, published_template, write_model, write_tokenizer
 
 GEMMA4 = [*SPECIALS, "<|think|>"]
@@ -39,10 +44,11 @@ def test_a_thought_is_trained_after_the_prompt_that_think_gives_and_is_read_back
     records = [
         {"prompt": "Why?", "response": "So", "work": "Hm, 1\n2"},
         {"messages": [*ASKED, {"role": "assistant", "content": "So", "reasoning_content": "Hm, 1\n2"}]},
+        {"messages": [*ASKED, {"role": "assistant", "content": "So"}, *ASKED], "work": "Hm, 1\n2"},
         {"prompt": "Why?", "response": "So", "work": ""},
     ]
     examples = cli.json(*data_flags(tmp_path, records, f"--config.init={model}", "--config.data.thought_column=work"))
-    for example, think in zip(examples, (True, True, False), strict=True):
+    for example, think in zip(examples, (True, True, True, False), strict=True):
         prompt, reply = example["prompt_tokens"], example["response_tokens"]
         options = {"add_generation_prompt": True, "enable_thinking": think, "return_dict": False}
         assert prompt == theirs.apply_chat_template(ASKED, **options)
@@ -74,6 +80,24 @@ def test_what_cannot_think_is_refused(cli, tmp_path):
     write_tokenizer(tmp_path, template=None)
     with pytest.raises(dg.UsageError, match="thinking switch"):
         with_thinking(HubTokenizer(tmp_path, (1,)), False)
+
+
+def test_the_data_decides_whether_a_run_can_think(tiny_run, tmp_path):
+    (tmp_path / "a.txt").write_text("To be, or not to be. " * 200)
+    (tmp_path / "a.csv").write_text("prompt,thought,response\n1+1,hm,2\n")
+    source = open_source(tiny_run)
+    thinking = dataclasses.replace(source, sampler=dataclasses.replace(source.sampler, think=True))
+    plain = dataclasses.replace(source, tokenizer=ByteTokenizer(plain=True))
+
+    def think(init, file, **sampler):
+        data = DataSettings(f"{tmp_path}/{file}", thought_column="thought" * (file == "a.csv"))
+        with mock.patch.object(experiment, "open_init", return_value=init):
+            settings = Settings(init=str(tiny_run), data=data, sampler=sampler, mesh=MeshSettings(data=1))
+            return experiment.build_experiment(settings).sampler.think
+
+    assert think(thinking, "a.txt") is None and think(thinking, "a.csv") and think(plain, "a.csv", think=True)
+    with pytest.raises(dg.UsageError, match="does not apply to plain text"):
+        think(source, "a.txt", think=True)
 
 
 def test_eval_reads_the_answer_and_counts_the_thought(tiny_run, tmp_path):

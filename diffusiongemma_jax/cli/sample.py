@@ -12,6 +12,7 @@ from diffusiongemma_jax.cli import generation_flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides
 from diffusiongemma_jax.cli.display import printable
 from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.hub.messages import for_display
 
 if TYPE_CHECKING:
     from diffusiongemma_jax.lm import LanguageModel
@@ -110,12 +111,12 @@ def _one_by_one(lm: "LanguageModel", prompts: list[Any], options: dict[str, Any]
 
 
 def _heading(prompt: Any, values: flags.FlagValues) -> str:
-    return "" if values.prompts is None else f"> {printable(str(prompt))}\n"
+    return "" if values.prompts is None else f"> {printable(str(for_display(prompt)))}\n"
 
 
 def _print(lm: "LanguageModel", prompt: Any, output: "Output", values: flags.FlagValues) -> None:
     if values.json:
-        print(json.dumps({"prompt": prompt, **dataclasses.asdict(output)}), flush=True)
+        print(json.dumps({"prompt": for_display(prompt), **dataclasses.asdict(output)}), flush=True)
         return
     if output.thought:
         log.info(f"Thought: {printable(output.thought)}")

@@ -16,9 +16,12 @@ _MARK = re.compile(r"\n?<image>\n?")  # LLaVA's, in a turn's text
 
 
 def illustrated(place: str, turns: list[Turn], cell: Any, folder: str) -> list[Turn]:
-    """The images of `cell` go to the image parts that name none, or to each `<image>`, or before the first question."""
+    """The images of `cell` go to the image parts that name none, or to each `<image>`, or before the first question.
+
+    `cell` is None if no column was named, and `<image>` is then text like any other.
+    """
     waiting = _listed(place, cell)
-    contents = [_marked(turn.content) if waiting and turn.role == "user" else turn.content for turn in turns]
+    contents = [_marked(turn.content) if cell is not None and turn.role == "user" else turn.content for turn in turns]
     parts = [part for content in contents for part in parts_of(content)]
     places = sum(part["type"] == "image" and part["image"] is None for part in parts)
     first = next((index for index, turn in enumerate(turns) if turn.role == "user"), None)

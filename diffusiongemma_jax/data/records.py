@@ -13,7 +13,8 @@ from diffusiongemma_jax.data.cells import Turn, as_text, as_turns, holds_turns, 
 from diffusiongemma_jax.data.images import illustrated
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.tables import AMBIGUOUS, Number, Row, as_written, column_name
-from diffusiongemma_jax.tasks import ExactMatch, Problem, Task
+from diffusiongemma_jax.hub.messages import images_in, parts_of, text_of
+from diffusiongemma_jax.tasks import ExactMatch, Gsm8k, MultipleChoice, Problem, Task
 
 # In order of preference.
 _PROMPTS = ("prompt", "question", "puzzle", "instruction", "input")
@@ -39,8 +40,13 @@ class Record(NamedTuple):
 
     def problem(self, task: Task | None) -> Problem:
         """The record, checked and tidied by `task` if there is one."""
+        if isinstance(task, Gsm8k | MultipleChoice) and holds_turns(self.prompt) and images_in(self.prompt[-1:]):
+            *before, last = self.prompt
+            text = self._replace(prompt=text_of(last["content"])).problem(task)
+            parts = [*({"type": "image", "image": one} for one in images_in([last])), *parts_of(text.prompt)]
+            return text._replace(prompt=[*before, {**last, "content": parts}])
         if not isinstance(self.prompt, str) and not (holds_turns(self.prompt) and isinstance(task, ExactMatch | None)):
-            raise UsageError(f"{self.place}: the prompt must be text here, and not token ids or a conversation.")
+            raise UsageError(f"{self.place}: the prompt must be text here, and not ids, images or a conversation.")
         problem = Problem(self.prompt, self.response)
         try:
             if self.row is not None and hasattr(task, "read_row"):
@@ -126,6 +132,8 @@ def read_file(file: str, columns: Columns, notes: Notes) -> Iterator[Record | Do
             elif files.extension(file) in files.DELIMITED or _looks_like_a_table(start, columns):
                 lines = text_files.lines(chunks, file)
                 rows = tables.delimited_rows(lines, file, lambda names: bool(columns.find(names)), notes)
+            elif named := columns.image or columns.thought:
+                raise UsageError(f"{file} is plain text, and so has no column {named!r}. Give records, as CSV or JSON.")
             else:
                 yield Document(file, chunks)
                 return
@@ -238,6 +246,8 @@ def _records(place: str, row: dict[str, Any], found: _Found, columns: Columns, f
         if columns.response and turns[-1].role == "assistant" and len(turns) > 1:
             turns.pop()  # A response that the user named takes its place.
     elif isinstance(prompt, list):
+        if columns.image and row.get(column_name(columns.image)):
+            raise UsageError(f"{place}: token ids are used as given, and take no image. Give the prompt as text.")
         yield Record(place, [int(id) if isinstance(id, Number) and id.isdecimal() else id for id in prompt], None)
         return
     else:
@@ -252,10 +262,11 @@ def _records(place: str, row: dict[str, Any], found: _Found, columns: Columns, f
             turns += as_turns(place, found.response, response)
         elif training or isinstance(response, str | int | float):
             turns.append(Turn("assistant", as_text(place, found.response, response), supervised=True))
-    turns = illustrated(place, turns, row.get(column_name(columns.image)) if columns.image else None, folder)
-    if columns.thought and turns[-1].thought is None:
+    turns = illustrated(place, turns, (row.get(column_name(columns.image)) or []) if columns.image else None, folder)
+    last = max((index for index, turn in enumerate(turns) if turn.role == "assistant"), default=-1)
+    if columns.thought and turns[last].thought is None:
         thought = row.get(column_name(columns.thought))
-        turns[-1] = turns[-1]._replace(thought="" if thought is None else as_text(place, columns.thought, thought))
+        turns[last] = turns[last]._replace(thought="" if thought is None else as_text(place, columns.thought, thought))
     if not training:
         answered = turns[-1].role == "assistant" and len(turns) > 1
         yield Record(place, _prompt(turns[:-1] if answered else turns), turns[-1].content if answered else None)

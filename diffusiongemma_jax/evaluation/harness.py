@@ -16,6 +16,7 @@ from diffusiongemma_jax.core.registry import run_user_file
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.data.batches import Example
 from diffusiongemma_jax.evaluation.likelihood import likelihoods
+from diffusiongemma_jax.hub.prompts import with_thinking
 from diffusiongemma_jax.lm import load, sampler_settings
 
 _MESSAGES = "\0messages:"  # lm-eval passes prompts as text, and a conversation must reach our own template whole.
@@ -43,13 +44,16 @@ class DiffusionGemma(LM):
             raise UsageError(f"likelihood must be ar or bound, not {likelihood!r}.")
         if plugin:
             run_user_file(plugin)
-        self.lm, self._name, self._seed, self._options = load(checkpoint, dtype), str(checkpoint), seed, options
+        self.lm, self._name, self._seed = load(checkpoint, dtype), str(checkpoint), seed
         self._settings = sampler_settings(self.lm.sampler_defaults, options)
+        # The prompts reach `generate` as ids, with the template and its switch already applied.
+        self._options = {name: value for name, value in options.items() if name != "think"}
         self._draws = check("draws", draws, int, at_least=1) * (likelihood == "bound")
         self._batch_size = int(batch_size) if str(batch_size).isdecimal() else 8  # type: ignore[arg-type]
         if self.lm.tokenizer is None:
             raise UsageError(f"{checkpoint} has no tokenizer, and lm-eval's tasks are text.")
-        self._chat, self._plain = self.lm.tokenizer, self.lm.tokenizer.for_plain_text(True)
+        self._chat = with_thinking(self.lm.tokenizer, self._settings.think) or self.lm.tokenizer
+        self._plain, self._needs_chat = self.lm.tokenizer.for_plain_text(True), options.get("think") is not None
 
     @property
     def tokenizer_name(self) -> str:
@@ -97,6 +101,8 @@ class DiffusionGemma(LM):
     def _ids(self, context: str) -> list[int]:
         if context.startswith(_MESSAGES):
             return self._chat.prompt(json.loads(context.removeprefix(_MESSAGES)))
+        if context and self._needs_chat:
+            raise UsageError("think applies only through the chat template. Add --apply_chat_template.")
         return self._plain.prompt(context) or list(self.lm.stop_tokens[:1])
 
     def _pair(self, context: str, continuation: str) -> Example:

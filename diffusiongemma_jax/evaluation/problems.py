@@ -14,6 +14,7 @@ from diffusiongemma_jax.data.prompts import for_rewards
 from diffusiongemma_jax.data.records import Columns, stream_prompts
 from diffusiongemma_jax.data.tables import column_name
 from diffusiongemma_jax.evaluation import scores
+from diffusiongemma_jax.hub.messages import for_display
 from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.rewards import calls
 from diffusiongemma_jax.tasks import GeneratedTask, LiveCodeBench, Problem, Task
@@ -76,7 +77,7 @@ class Problems:
             {
                 "problem": index % len(self.cases),
                 "sample": index // len(self.cases),
-                **case.problem._asdict(),
+                **case.problem._replace(prompt=for_display(case.problem.prompt))._asdict(),
                 "difficulty": case.difficulty,
                 "correct": verdicts and verdicts[index],
                 **asdict(output),

@@ -118,7 +118,8 @@ def unigram_entropy(tokens: Sequence[int]) -> float:
 
 def read_text(settings: EvalSettings) -> tuple[TextArguments, Source | None, list[str]]:
     """The arguments, the judge and the documents: all that does not depend on the model."""
-    for name in ("verifier", "difficulty_column", "prompt_column", "response_column", "samples", "split"):
+    columns = (f"{kind}_column" for kind in ("difficulty", "prompt", "response", "image"))
+    for name in ("verifier", "samples", "split", *columns):
         if getattr(settings, name) != getattr(EvalSettings, name):
             raise UsageError(f"--{name} does not apply to the task text. Leave it out.")
     if not settings.data:

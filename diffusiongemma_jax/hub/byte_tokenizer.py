@@ -71,6 +71,7 @@ class ByteTokenizer:
 
     def spell(self, tokens: Sequence[int]) -> str:
         names = dict(enumerate(_SPECIALS)) | _MARKS
+        names |= {token: f"<{token}>" for token in tokens if token >= self.VOCAB_SIZE}  # A model may have more.
         pieces = (names[token].encode() if token in names else bytes([token - self.FIRST_BYTE]) for token in tokens)
         return b"".join(pieces).decode(errors="replace")
 

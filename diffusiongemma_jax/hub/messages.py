@@ -56,3 +56,8 @@ def map_images(prompt: Any, change: Callable[[Any], Any]) -> Any:
         turn if isinstance(turn["content"], str) else {**turn, "content": list(map(changed, turn["content"]))}
         for turn in prompt
     ]
+
+
+def for_display(prompt: Any) -> Any:
+    """Without the content of an image that came inside its record, which can be megabytes of text."""
+    return map_images(prompt, lambda one: "data:…" if isinstance(one, str) and one.startswith("data:") else one)

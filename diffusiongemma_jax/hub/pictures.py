@@ -5,12 +5,13 @@ import contextlib
 import io
 import math
 import os
+import struct
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.files import user_path
@@ -18,7 +19,9 @@ from diffusiongemma_jax.model.images import Patches, VisionConfig
 
 MAX_PIXELS = 178_000_000  # just under what Pillow refuses
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Some others run an outside program.
-_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
+# By EXIF orientation. Pillow's own `exif_transpose` also rewrites the other tags, and fails on a damaged one.
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM"}
+_SIDEWAYS = {5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 
 
 class Placed(NamedTuple):
@@ -34,14 +37,17 @@ def token_grid(source: Any, vision: VisionConfig) -> tuple[int, int]:
     """The most rows and columns of tokens that keep the image's proportions, as `transformers` chooses them."""
     with _opened(source) as image:
         image.load()  # A file that is cut short is refused now, and not an hour into a run.
-        width, height = image.size[:: -1 if image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS else 1]
+        width, height = image.size[:: -1 if _orientation(image) in _SIDEWAYS else 1]
     side, most = vision.pool * vision.patch_size, vision.max_tokens
     factor = math.sqrt(most * side**2 / (height * width))
     rows, columns = (math.floor(factor * length / side) for length in (height, width))
     if not rows or not columns:  # A strip: one token thick, and as long as may be.
         rows, columns = (min(max(length // min(height, width), 1), most) for length in (height, width))
     if max(rows, columns) * vision.pool > vision.max_side:
-        raise UsageError(f"{_name(source)} is too long and thin for this model, at {width} × {height}. Crop it.")
+        raise UsageError(
+            f"{_name(source)}, at {width} × {height}, takes {max(rows, columns) * vision.pool} patches along a side, "
+            f"and the model's vision.max_side is {vision.max_side}. Crop it nearer to a square."
+        )
     return rows, columns
 
 
@@ -72,9 +78,18 @@ def content_of(source: str | os.PathLike[str] | bytes) -> bytes:
     return user_path(text).read_bytes()
 
 
+def _orientation(image: Image.Image) -> Any:
+    """Viewers ignore damaged EXIF data, and show the pixels as they are."""
+    with contextlib.suppress(struct.error, OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        return image.getexif().get(ExifTags.Base.Orientation)
+    return None
+
+
 def _as_seen(image: Image.Image) -> Image.Image:
     """Upright, in 8-bit colour, and on white where it is transparent."""
-    image = ImageOps.exif_transpose(image)
+    image.load()  # A TIFF turns itself, and then drops its orientation.
+    if turn := (_TURNS | _SIDEWAYS).get(_orientation(image)):
+        image = image.transpose(Image.Transpose[turn])
     if image.mode.startswith("I"):  # Converting would clip 16-bit greys to white.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) // 257).astype(np.uint8))
     if image.has_transparency_data:

@@ -60,8 +60,9 @@ class FixedNumber:
     count: int = bounded(0, at_least=0)
 
     def __call__(self, belief: Belief, step: Step, key: PRNGKeyArray) -> Decision:
-        rank = jnp.argsort(jnp.argsort(jnp.where(step.settled, -1, belief.entropy), stable=True))
-        evenly = -(-len(rank) * step.number // step.max_steps)
+        pinned = jnp.sum(step.pinned)  # They rank first, and take none of the quota.
+        rank = jnp.argsort(jnp.argsort(jnp.where(step.settled, -1, belief.entropy), stable=True)) - pinned
+        evenly = -(-(len(rank) - pinned) * step.number // step.max_steps)
         return _accepting(rank < jnp.where(self.count, jnp.minimum(self.count, len(rank)) * step.number, evenly))
 
 

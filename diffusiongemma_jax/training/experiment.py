@@ -96,6 +96,10 @@ def build_experiment(settings: Settings) -> Experiment:
         dataset, steps = stage.dataset, _steps(settings.train, stage.dataset)
         if "max_new_tokens" not in settings.sampler and not dataset.tokenizer.plain:
             sampler = dataclasses.replace(sampler, max_new_tokens=dataset.layout.canvases * config.canvas_length)
+        if dataset.tokenizer.plain:
+            if settings.sampler.get("think") is not None:
+                raise UsageError("sampler.think does not apply to plain text, which has no template. Leave it out.")
+            sampler = dataclasses.replace(sampler, think=None)
         _check_context(dataset, config, sampler)
     else:
         stage, steps = StageTwo(settings, builder, model, sampler), settings.train.steps

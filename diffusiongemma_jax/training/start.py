@@ -53,13 +53,17 @@ def dataset_builder(settings: Settings, source: Source | None) -> DatasetBuilder
         raise UsageError(f"{settings.init} has no tokenizer or no EOS token, and training on text needs both.")
     config = model_for(settings.model, source.config if source else None)
     think = check("sampler.think", settings.sampler.get("think", source and source.sampler.think), bool | None)
-    tokenizer = with_thinking(tokenizer.for_training(), think) or tokenizer
+    # SFT's data decides whether there is a template, whatever `init` was trained on.
+    with_thinking(tokenizer.for_plain_text(False) if settings.objective == "sft" else tokenizer, think)
+    tokenizer = tokenizer.for_training().for_thinking(think)
     vision = functools.cache(lambda: vision_for(settings.vision, source))
     return DatasetBuilder(settings.data, tokenizer, config, settings.train.eval_examples, settings.seed, vision)
 
 
 def vision_for(given: dict[str, Any], source: Source | None) -> VisionConfig:
     inherited = dataclasses.asdict(source.vision()) if source else {}
+    if not source and given.get("image_token", ByteTokenizer.IMAGE) != ByteTokenizer.IMAGE:
+        raise UsageError(f"vision.image_token is {ByteTokenizer.IMAGE} in a byte-level model. Leave it out.")
     for key, value in given.items():
         if inherited.get(key, value) != value:
             raise UsageError(f"vision.{key} is {value!r}, but init has {inherited[key]!r}. Leave the tower to init.")

@@ -1,4 +1,4 @@
-"""Writes sums of six digits, modulo 5, with and without their working: `make_data.py FOLDER`."""
+"""Writes sums of six digits, modulo 5, with and without their working: `write_sums.py FOLDER`."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""Draws pictures of one shape, each with a question about it: `make_data.py FOLDER`."""
+"""Draws pictures of one shape, each with a question about it: `draw.py FOLDER`."""
 
 import json
 import random
