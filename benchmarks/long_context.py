@@ -4,6 +4,7 @@ import json
 import resource
 import subprocess
 import sys
+from typing import Any
 
 LENGTHS = (3000, 8192, 16_384, 32_768)
 NEW_TOKENS = 32
@@ -22,7 +23,7 @@ def measure(length: int) -> dict[str, float]:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     capacity = capacity_for(model.config, bucket(length), NEW_TOKENS)
     state = sampling.init(model, sampling.Requests.of([prompt], NEW_TOKENS, capacity=capacity))
-    memory = sampling.prefill.lower(model, lm.params, sampling.Diffusion(), state).compile().memory_analysis()
+    memory: Any = sampling.prefill.lower(model, lm.params, sampling.Diffusion(), state).compile().memory_analysis()
     return {
         "prompt_tokens": length,
         "new_tokens": len(output.tokens),

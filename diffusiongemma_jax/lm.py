@@ -27,6 +27,7 @@ from diffusiongemma_jax.hub.prompts import (
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.kernels.dot import dot
 from diffusiongemma_jax.model import Backend, Block, ModelConfig, SoftTokens, Transformer, VisionConfig, abstract_params
+from diffusiongemma_jax.model.quantization import abstract_quantized, read_quantized
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.parallel.runtime import cache_compilations, resolve_dtype, start_jax
@@ -48,23 +49,34 @@ def load(
     mesh: Mapping[str, int] | None = None,
     averaged: bool = True,
     base: str | os.PathLike[str] | None = None,
+    quantize: str | None = None,
 ) -> "LanguageModel":
     """Opens a run directory (`DIR`, `DIR@STEP`, `DIR@best`), a Hugging Face folder or a hub id.
 
     `dtype` is `float32`, `bfloat16`, or `auto` for the faster here. `mesh` gives the sizes of the `data`, `fsdp`,
     `tensor` and `expert` axes, each 1 by default. A run that kept averaged weights gives those, unless told not to.
-    `base` says where a LoRA run's base is now, if it has moved.
+    `base` says where a LoRA run's base is now, if it has moved. `quantize` is `int8`, `int4` or `none`; by default
+    it is `none`, or what a LoRA run trained with.
     """
     start_jax()
-    return from_source(open_source(src, averaged, base), dtype, mesh)
+    return from_source(open_source(src, averaged, base), dtype, mesh, quantize)
 
 
-def from_source(source: Source, dtype: str, mesh: Mapping[str, int] | None) -> "LanguageModel":
+def placed_model(config: ModelConfig, dtype: str, mesh: Mapping[str, int] | None) -> Transformer:
     cache_compilations()
     usual = {"data": 1 if jax.process_count() == 1 else -1}  # No process may be left without a part.
     backend = Backend.create(parse(MeshSettings, {**usual, **(mesh or {})}, "mesh."))
-    model = Transformer(source.config, backend, resolve_dtype(dtype, backend.platform))
-    params = source.read_params(abstract_params(model, model.dtype))
+    return Transformer(config, backend, resolve_dtype(dtype, backend.platform))
+
+
+def from_source(
+    source: Source, dtype: str, mesh: Mapping[str, int] | None, quantize: str | None = None
+) -> "LanguageModel":
+    model = placed_model(source.config, dtype, mesh)
+    scheme = source.quantize if quantize is None else quantize
+    params = read_quantized(
+        source.read_params, model, abstract_quantized(model, abstract_params(model, model.dtype), scheme)
+    )
 
     @functools.cache
     def sight() -> tuple[Transformer, Params]:

@@ -19,7 +19,7 @@ from diffusiongemma_jax.model import Backend, Transformer, abstract_params
 from diffusiongemma_jax.objectives import Sft
 from diffusiongemma_jax.sampling import Autoregressive, Belief, Diffusion, Requests, Step, Until
 from tests import reference
-from tests.support import MOE, random_lm, random_tokens
+from tests.support import MOE, exhaustive, random_lm, random_tokens
 
 C = MOE.canvas_length
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 4, 13, 30)]
@@ -272,3 +272,16 @@ def test_non_finite_weights_fail_and_do_not_give_token_0(lm, mode):
     broken = dataclasses.replace(lm, params=lm.params | {"final_norm": lm.params["final_norm"] * np.nan})
     with pytest.raises(dg.NonFiniteError):
         broken.generate(PROMPTS, mode=mode, max_new_tokens=C)
+
+
+@pytest.mark.parametrize("options", [{"max_steps": 3}, exhaustive({"mode": "hybrid", "temperature": 3.0})], ids=str)
+def test_a_finished_rows_slot_goes_to_the_next_prompt(lm, options):
+    """The reference is list scheduling: each reply in turn takes the slot that is free first."""
+    lm, prompts = dataclasses.replace(lm, stop_tokens=(3, 11, 20)), [random_tokens(5, seed) for seed in range(23)]
+    outputs, timing = lm.generate_timed(prompts, max_new_tokens=3 * C, batch_size=4, **options)
+    assert outputs == lm.generate(prompts, max_new_tokens=3 * C, batch_size=1, **options)
+    forwards, busy_until = [output.forwards for output in outputs], np.zeros(4, int)
+    for count in forwards:
+        busy_until[busy_until.argmin()] += count
+    assert (timing.live_rows, timing.computed_rows) == (sum(forwards), 4 * busy_until.max())
+    assert busy_until.max() < sum(max(forwards[first : first + 4]) for first in range(0, 23, 4))

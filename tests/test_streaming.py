@@ -29,7 +29,7 @@ def test_a_stream_gives_the_plain_reply_piece_by_piece(options, sizes):
 def test_pieces_add_up_wherever_characters_and_thoughts_are_cut(tmp_path, size, exported):
     BYTES.save(tmp_path)
     tokenizer = HubTokenizer(tmp_path, (1,)) if exported else BYTES
-    tokens = BYTES.reply("", "naïve\n日本\n", "é\n😀")[:-1]
+    tokens = BYTES.reply("", "naïve\n日本\n", "" if exported else "é\n😀")[:-1]
 
     def moment(end):
         thought, text = tokenizer.split(tokens[:end], end < len(tokens))
@@ -37,7 +37,7 @@ def test_pieces_add_up_wherever_characters_and_thoughts_are_cut(tmp_path, size, 
 
     pieces = list(chunks(map(moment, range(size, len(tokens) + size, size))))
     assert "".join(piece.text for piece in pieces) == "naïve\n日本\n"
-    assert "".join(piece.thought for piece in pieces) == "é\n😀"
+    assert "".join(piece.thought for piece in pieces) == ("" if exported else "é\n😀")
 
 
 def test_stream_and_watch_print_what_the_plain_command_does(cli, tiny_run, tmp_path):

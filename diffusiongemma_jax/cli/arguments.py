@@ -33,7 +33,7 @@ class Command:
     def help(self, name: str) -> str:
         values = self._flags()
         lines = [
-            f"usage: diffusiongemma {name} {' '.join(f'--{flag}=…' for flag in self.required)} [FLAGS]",
+            f"usage: diffusiongemma {name} {''.join(f'--{flag}=… ' for flag in self.required)}[FLAGS]",
             "",
             self.summary,
             "",

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from absl import flags
 
 from diffusiongemma_jax.core.config import read_value
 from diffusiongemma_jax.core.schema import check
-from diffusiongemma_jax.core.settings import MeshSettings
+from diffusiongemma_jax.core.settings import MeshSettings, Quantization
 
 if TYPE_CHECKING:
     from diffusiongemma_jax.lm import LanguageModel
@@ -53,14 +53,28 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer(
         "batch_size", 8, "Prompts generated together (default 8). Replies do not depend on it.", flag_values=values
     )
+    define_placement(values)
+
+
+def define_placement(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "dtype", "auto", "float32, bfloat16, or auto (the default) for the faster here.", flag_values=values
     )
+    define_quantize(values, "none, or what a LoRA run trained with")
     for axis in _MESH_AXES:
         usual = "1; with several processes, the rest" if axis == "data" else "1"
         flags.DEFINE_integer(
             f"mesh.{axis}", None, f"Devices along the {axis} axis (default {usual}).", flag_values=values
         )
+
+
+def define_quantize(values: flags.FlagValues, usual: str) -> None:
+    text = f"int8 for 8-bit weights, or int4 for 4-bit experts as well. The default is {usual}."
+    flags.DEFINE_enum("quantize", None, get_args(Quantization), text, flag_values=values)
+
+
+def mesh(values: flags.FlagValues) -> dict[str, int]:
+    return {axis: size for axis in _MESH_AXES if (size := getattr(values, f"mesh.{axis}")) is not None}
 
 
 def load(
@@ -76,5 +90,4 @@ def load(
     build_sampler(settings, source.stop_tokens)
     options["seed"] = check("--seed", values.seed, int, at_least=0)
     options["batch_size"] = check("--batch_size", values.batch_size, int, at_least=1)
-    mesh = {axis: size for axis in _MESH_AXES if (size := getattr(values, f"mesh.{axis}")) is not None}
-    return from_source(source, values.dtype, mesh), options
+    return from_source(source, values.dtype, mesh(values), values.quantize), options

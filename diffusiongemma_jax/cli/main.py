@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from diffusiongemma_jax import __version__
-from diffusiongemma_jax.cli import data, evaluate, export, plan, sample, sweep, train
+from diffusiongemma_jax.cli import bench, data, evaluate, export, plan, sample, sweep, train
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.cli.arguments import Command
 from diffusiongemma_jax.core.errors import NonFiniteError, PointsFailed, UsageError, brief, unknown
@@ -21,6 +21,7 @@ COMMANDS: dict[str, Command] = {
     "export": export.COMMAND,
     "sweep": sweep.COMMAND,
     "plan": plan.COMMAND,
+    "bench": bench.COMMAND,
 }
 
 

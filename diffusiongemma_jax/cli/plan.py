@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from diffusiongemma_jax.cli import config_flags
+from diffusiongemma_jax.cli import config_flags, generation_flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import user_path
@@ -27,12 +27,13 @@ _LEAST_ROOM = 1.15  # for a step, over the resident arrays
 
 def _define(values: flags.FlagValues) -> None:
     config_flags.define(values)
-    text = f"KIND:COUNT, where the kind is {' or '.join(KINDS)}. Choose a mesh with --config.mesh.AXIS, or let it."
+    text = f"KIND:COUNT, where the kind is {', '.join(KINDS)}. Choose a mesh with --config.mesh.AXIS, or let it."
     flags.DEFINE_string("hardware", None, text, flag_values=values)
     flags.DEFINE_enum("job", "train", ["train", "sample"], "What to compile (default train).", flag_values=values)
     for name, usual in _SAMPLING.items():
         flags.DEFINE_integer(name, None, f"For --job=sample (default {usual}).", flag_values=values)
     flags.DEFINE_string("dtype", None, "For --job=sample: bfloat16 (the default) or float32.", flag_values=values)
+    generation_flags.define_quantize(values, "the config's lora.quantize. It is for --job=sample")
     flags.DEFINE_string("hlo", None, "A folder in which to save each program's optimised HLO.", flag_values=values)
 
 
@@ -40,7 +41,7 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     # Before JAX loads: no attached device is taken, and libtpu does not ask a cloud's metadata server where it is.
     os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
     settings, hardware = config_flags.settings(values, overrides), Hardware.parse(values.hardware)
-    for name in (*_SAMPLING, "dtype"):
+    for name in (*_SAMPLING, "dtype", "quantize"):
         if values.job == "train" and values[name].value is not None:
             raise UsageError(f"--{name} applies only to --job=sample. Training takes its sizes from the config.")
     if values.hlo:
@@ -83,7 +84,8 @@ def _job(values: flags.FlagValues, settings: Settings, hardware: Hardware, has_m
                 f"{subject.config.max_context}. Lower them."
             )
         subject = subject._replace(sampler=dataclasses.replace(subject.sampler, max_new_tokens=reply))
-        build = functools.partial(sample_job, subject, rows=count, prompt_tokens=prompt, dtype=values.dtype or "auto")
+        form: Any = {"dtype": values.dtype or "auto", "quantize": values.quantize or settings.lora.quantize}
+        build = functools.partial(sample_job, subject, rows=count, prompt_tokens=prompt, **form)
         rows, last_resorts = Dimension("batch", count, "--batch_size"), ("fsdp", "expert", "tensor")
     devices = hardware.devices()
     if has_mesh:
@@ -96,7 +98,7 @@ def _job(values: flags.FlagValues, settings: Settings, hardware: Hardware, has_m
 
 def _advice(summary: dict[str, Any], settings: Settings, hardware: Hardware, job: str) -> list[str]:
     """What would shrink the part that is too large."""
-    parts, mesh, train = summary["parts"], summary["mesh"], settings.train
+    parts, mesh, train, lora = summary["parts"], summary["mesh"], settings.train, settings.lora
     resident = summary["bytes_per_device"] - parts["temporaries"] - parts["inputs and outputs"]
     usable, cuts = USABLE * summary["device_bytes"], math.prod(mesh.values()) // mesh["data"]
     wanted = max(hardware.count + 1, _LEAST_ROOM * resident * cuts / usable)
@@ -109,7 +111,9 @@ def _advice(summary: dict[str, Any], settings: Settings, hardware: Hardware, job
         "Raise train.microbatches, or lower train.batch_size.": in_the_step,
         "Lower data.max_prompt_tokens or data.max_canvases.": in_the_step and is_sft,
         "Lower rollout.slots, rollout.states or sampler.max_new_tokens.": in_the_step and not is_sft,
-        "Train adapters, with lora.rank=16, or use optimizer.name=adafactor.": is_training and not settings.lora.rank,
+        "Train adapters, with lora.rank=16, or use optimizer.name=adafactor.": is_training and not lora.rank,
+        "Quantise the base: lora.quantize=int8, or int4.": is_training and bool(lora.rank) and lora.quantize != "int4",
+        "Quantise the weights: --quantize=int8, or int4.": not is_training and parts["weights"] > usable / 2,
         "Do without the reference: rl.kl_weight=0 and rollout.measure_kl=False.": "reference" in parts,
         "Lower --batch_size or --prompt_tokens.": not is_training and parts["weights"] < usable,
         f"Try --hardware={hardware.name}:{more}.": more is not None,

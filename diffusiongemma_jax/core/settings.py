@@ -7,6 +7,7 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import bounded
 
 DType = Literal["auto", "float32", "bfloat16"]
+Quantization = Literal["none", "int8", "int4"]
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class LoraSettings:
     rank: int = bounded(0, at_least=0)  # 0 trains the weights themselves
     alpha: float = bounded(0.0, at_least=0)  # 0 is the rank
     targets: tuple[Literal["attention", "mlp", "experts"], ...] = ("attention", "mlp", "experts")
+    quantize: Quantization = "none"  # the frozen base
 
     @property
     def scale(self) -> float:
@@ -233,6 +235,7 @@ class EvalSettings:
     batch_size: int = bounded(8, at_least=1)
     dtype: DType = "auto"
     image_column: str = ""
+    quantize: Quantization | None = None  # None is as the checkpoint was trained.
 
 
 @dataclass(frozen=True)

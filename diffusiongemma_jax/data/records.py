@@ -44,7 +44,7 @@ class Record(NamedTuple):
             *before, last = self.prompt
             text = self._replace(prompt=text_of(last["content"])).problem(task)
             parts = [*({"type": "image", "image": one} for one in images_in([last])), *parts_of(text.prompt)]
-            return text._replace(prompt=[*before, {**last, "content": parts}])
+            return self._replace(prompt=[*before, {**last, "content": parts}], response=text.answer).problem(None)
         if not isinstance(self.prompt, str) and not (holds_turns(self.prompt) and isinstance(task, ExactMatch | None)):
             raise UsageError(f"{self.place}: the prompt must be text here, and not ids, images or a conversation.")
         problem = Problem(self.prompt, self.response)

@@ -43,6 +43,6 @@ def evaluate(src: str | os.PathLike[str], *, mesh: Mapping[str, int] | None = No
         parse(EvalSettings, own),
         open_source(src, options.pop("averaged", True), options.pop("base", None)),
     )
-    benchmark, lm = open_benchmark(settings, source), from_source(source, settings.dtype, mesh)
+    benchmark, lm = open_benchmark(settings, source), from_source(source, settings.dtype, mesh, settings.quantize)
     found = benchmark.run(lm, **benchmark.sampler_defaults | options, batch_size=settings.batch_size)
     return found.scores | {"replies": found.replies}

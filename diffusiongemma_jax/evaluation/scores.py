@@ -11,7 +11,8 @@ from diffusiongemma_jax.sampling.outputs import Output, Timing
 from diffusiongemma_jax.sampling.statistics import effective_steps, summarise
 from diffusiongemma_jax.tasks import Problem, Task
 
-TIMED = ("tokens_per_second", "prefill_seconds", "compile_seconds")  # the scores that differ from run to run
+# The scores that differ from run to run, or with the batch size.
+TIMED = ("tokens_per_second", "prefill_seconds", "compile_seconds", "live_share")
 
 
 def evaluate(lm: LanguageModel, task: Task, problems: Sequence[Problem], **options: Any) -> dict[str, Any]:
@@ -45,6 +46,7 @@ def speed(outputs: Sequence[Output], timing: Timing, canvas_length: int, samples
         "tokens_per_second": sum(len(output.tokens) for output in outputs) / timing.decode_seconds,
         "prefill_seconds": timing.prefill_seconds,
         "compile_seconds": timing.compile_seconds,
+        "live_share": timing.live_rows / max(1, timing.computed_rows),
     }
 
 

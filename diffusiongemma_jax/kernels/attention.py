@@ -2,19 +2,23 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from diffusiongemma_jax.kernels.choice import BLOCK, use_kernel
 from diffusiongemma_jax.kernels.dot import dot
+from diffusiongemma_jax.parallel.mesh import Backend
 
 Cut = Callable[[Array], Array]  # takes some of an array's second axis
 
 MOST_PAIRS = 1 << 23  # of a query and a key, in one head's scores
 QUERY_TILE, KEY_TILE = 512, 2048
 _HIDDEN = -1e30
+_ANYWHERE = Backend()
 
 
 class Source(NamedTuple):
@@ -33,18 +37,26 @@ class _Mix(NamedTuple):
 
 
 def attend(
-    queries: Float[Array, "batch query heads head_dim"], sources: Sequence[Source], scale: float = 1.0
+    queries: Float[Array, "batch query heads head_dim"],
+    sources: Sequence[Source],
+    scale: float = 1.0,
+    backend: Backend = _ANYWHERE,
 ) -> Float[Array, "batch query heads head_dim"]:
     """One float32 softmax across all the sources. Joining them would copy the cache at every step."""
-    batch, length = queries.shape[:2]
+    batch, length, _, head_dim = queries.shape
+    sizes = (length, *(source.keys.shape[1] for source in sources))
+    fit = head_dim in (64, 128, 256, 512) and not any(size % BLOCK for size in sizes)
+    # A few queries only read the cache once, which no kernel would better.
+    kernel = length >= BLOCK and use_kernel("attention", backend, queries.dtype, fit, trial, head_dim)
+    mix = functools.partial(_mix_in_kernel, backend) if kernel else _mix
     if length * sum(source.keys.shape[1] for source in sources) <= MOST_PAIRS:
         parts = [(source.keys, source.values, source.visible(_whole, _whole)) for source in sources]
-        return _conclude(_mix(queries, parts, scale), queries)
+        return _conclude(mix(queries, parts, scale), queries)
 
     @jax.checkpoint
     def some_queries(places: Array) -> Array:
         cut = functools.partial(jnp.take, indices=places, axis=1, mode="clip")
-        return _in_tiles(cut(queries), cut, sources, scale)
+        return _in_tiles(cut(queries), cut, sources, scale, mix)
 
     size = min(length, QUERY_TILE)
     tiles = jax.lax.map(some_queries, jnp.arange(length + -length % size).reshape(-1, size))
@@ -78,11 +90,51 @@ def _mix(queries: Array, parts: Sequence[tuple[Array, Array, Array]], scale: flo
     return _Mix(peak, functools.reduce(jnp.add, masses), functools.reduce(jnp.add, mixes))
 
 
+def _mix_in_kernel(
+    backend: Backend,
+    queries: Array,
+    parts: Sequence[tuple[Array, Array, Array]],
+    scale: float,
+    before: _Mix | None = None,
+) -> _Mix:
+    """What `_mix` gives. Under differentiation it is `_mix`, which keeps the scores for the backward pass."""
+    from diffusiongemma_jax.kernels import hopper  # Pallas takes a while to import.
+
+    rows, _, heads = backend.spec(("batch", None, "heads"), parts[0][0].shape)
+
+    def on_shard(queries: Array, keys: Array, values: Array, visible: Array) -> _Mix:
+        shape = (len(keys), keys.shape[2], queries.shape[2] // keys.shape[2], queries.shape[1], -1)
+        return _Mix(*(array.reshape(shape) for array in hopper.softmax_sums(queries, keys, values, visible, scale)))
+
+    @jax.custom_jvp
+    def mix(queries: Array, parts: Any, before: _Mix | None) -> _Mix:
+        one = backend.on_each_shard(on_shard, (*[jax.P(rows, None, heads)] * 3, jax.P(rows)), jax.P(rows, heads))
+        mixes = [one(queries, *part) for part in parts] + ([] if before is None else [before])
+        peak = functools.reduce(jnp.maximum, (each.peak for each in mixes))
+        faded = [[jnp.exp(each.peak - peak) * sums for sums in each[1:]] for each in mixes]
+        return _Mix(peak, *(functools.reduce(jnp.add, sums) for sums in zip(*faded, strict=True)))
+
+    mix.defjvp(functools.partial(jax.jvp, lambda queries, parts, before: _mix(queries, parts, scale, before)))
+    return mix(queries, parts, before)
+
+
+def trial(head_dim: int) -> tuple[Callable[..., Array], tuple[Any, ...]]:
+    def both(queries: Array, keys: Array, values: Array, visible: Array, kernel: bool) -> Array:
+        mix = functools.partial(_mix_in_kernel, _ANYWHERE) if kernel else _mix
+        return _conclude(mix(queries, [(keys, values, visible), (values, keys, ~visible)], 0.1), queries)
+
+    rng, shapes = np.random.default_rng(0), ((1, BLOCK, 4, head_dim), *[(1, 3 * BLOCK, 2, head_dim)] * 2)
+    arrays: Any = (rng.normal(size=shape).astype(jnp.bfloat16) for shape in shapes)
+    return both, (*arrays, rng.random((1, BLOCK, 3 * BLOCK)) < np.linspace(0, 1, BLOCK)[:, None])
+
+
 def _conclude(mix: _Mix, queries: Array) -> Array:
     return (mix.values / mix.mass).transpose(0, 3, 1, 2, 4).reshape(queries.shape).astype(queries.dtype)
 
 
-def _in_tiles(queries: Array, cut_queries: Cut, sources: Sequence[Source], scale: float) -> Array:
+def _in_tiles(
+    queries: Array, cut_queries: Cut, sources: Sequence[Source], scale: float, mixer: Callable[..., _Mix]
+) -> Array:
     """A running softmax (Rabe and Staats, arXiv 2112.05682). A tile that no query sees is skipped."""
     batch, length, heads, head_dim = queries.shape
     kv_heads = sources[0].keys.shape[2]
@@ -93,7 +145,7 @@ def _in_tiles(queries: Array, cut_queries: Cut, sources: Sequence[Source], scale
         start = jnp.minimum(first, source.keys.shape[1] - size)  # The last tile overlaps the one before.
         cut = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size, axis=1)
         visible = source.visible(cut_queries, cut) & (start + jnp.arange(size) >= first)
-        add = functools.partial(_mix, queries, [(cut(source.keys), cut(source.values), visible)], scale)
+        add = functools.partial(mixer, queries, [(cut(source.keys), cut(source.values), visible)], scale)
         return jax.lax.cond(visible.any(), add, lambda mix: mix, mix), None
 
     for source in sources:

@@ -1,6 +1,7 @@
 """Sends each token to its chosen experts and mixes their answers. No token is dropped."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,9 +9,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from diffusiongemma_jax.kernels.choice import use_kernel
 from diffusiongemma_jax.kernels.dot import Matrix
-from diffusiongemma_jax.kernels.grouped import grouped_linear
+from diffusiongemma_jax.kernels.grouped import fits, grouped_linear, trial
 from diffusiongemma_jax.kernels.order import gradients_together, not_before
+from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.parallel.mesh import Backend
 
 
@@ -41,18 +44,22 @@ def routed_experts(
     inward = backend.spec(("experts", None, "hidden"), weights.gate.weight.shape)
     outward = backend.spec(("experts", "hidden", None), weights.down.weight.shape)
     expert_axis, _, hidden_axis = inward
+    is_quantized = isinstance(weights.gate.weight, Quantized)
+    stored = jax.tree.leaves(weights.gate.weight)[0].dtype if is_quantized else x.dtype
 
     def on_shard(x: Array, chosen: Array, shares: Array, weights: ExpertWeights) -> Array:
-        first = jax.lax.axis_index(expert_axis) * len(weights.gate.weight) if expert_axis else 0
-        mixed = _mix(x, chosen - first, shares, weights, activation, backend.platform)
+        first = jax.lax.axis_index(expert_axis) * weights.gate.weight.shape[0] if expert_axis else 0
+        kernel = use_kernel("the experts", backend, x.dtype, fits(weights.gate.weight), trial, stored)
+        multiply = functools.partial(grouped_linear, platform=backend.platform, kernel=kernel)
+        mixed = _mix(x, chosen - first, shares, weights, activation, multiply)
         for axis in filter(None, (expert_axis, hidden_axis)):
             mixed = jax.lax.psum(mixed, axis)
         return mixed.astype(x.dtype)
 
     in_specs = (tokens, tokens, tokens, ExpertWeights(*map(_specs, weights, (inward, inward, outward))))
-    if backend.shards("width") > 1 or weights.gate.weight.dtype != x.dtype:
+    if backend.shards("width") > 1 or not (is_quantized or weights.gate.weight.dtype == x.dtype):
         weights = not_before(x, weights)
-    if backend.shards("width") > 1:
+    if backend.shards("width") > 1 and not is_quantized:
         # Still cut as they are stored, so they travel in the narrower type, and their gradients return cut.
         x, narrow = gradients_together(x, jax.tree.map(lambda weight: weight.astype(x.dtype), weights))
         cut = (backend.constrain(matrix.weight, *axes) for matrix, axes in zip(narrow, _AXES, strict=True))
@@ -63,17 +70,21 @@ def routed_experts(
 def _specs(matrix: Matrix, spec: PartitionSpec) -> Matrix:
     experts, inputs, outputs = spec
     factors = PartitionSpec(experts, inputs, None), PartitionSpec(experts, None, outputs)
-    return Matrix(spec, factors if matrix.adapter else None)
+    return Matrix(
+        matrix.weight.specs(spec) if isinstance(matrix.weight, Quantized) else spec, factors if matrix.adapter else None
+    )
 
 
-def _mix(x: Array, chosen: Array, shares: Array, weights: ExpertWeights, activation: str, platform: str) -> Array:
-    experts, per_token = len(weights.gate.weight), chosen.shape[1]
+def _mix(
+    x: Array, chosen: Array, shares: Array, weights: ExpertWeights, activation: str, multiply: Callable[..., Array]
+) -> Array:
+    experts, per_token = weights.gate.weight.shape[0], chosen.shape[1]
     # Choices that belong to another device sort last, outside every group, and so give zero.
     expert = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).ravel()
     order = jnp.argsort(expert)
     sizes = jnp.bincount(expert, length=experts + 1)[:experts]
     rows = x[order // per_token]
-    multiply = functools.partial(grouped_linear, sizes=sizes, platform=platform)
+    multiply = functools.partial(multiply, sizes=sizes)
     hidden = gated(weights.gate.apply(multiply, rows), weights.up.apply(multiply, rows), activation)
     answers = weights.down.apply(multiply, hidden)
     place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype), unique_indices=True)

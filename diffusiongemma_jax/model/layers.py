@@ -1,6 +1,5 @@
 """The pieces of a layer. Each computes in the type of its input, whatever type its weights are stored in."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels.attention import Cut, Source, attend
-from diffusiongemma_jax.kernels.dot import Matrix, dot
+from diffusiongemma_jax.kernels.dot import Matrix, linear
 from diffusiongemma_jax.kernels.experts import ExpertWeights, gated, routed_experts
+from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import KeyValues
 from diffusiongemma_jax.model.config import ModelConfig
@@ -44,11 +44,13 @@ class Weighted(nn.Module):
     @nn.nowrap
     def matrix(self, name: str, shape: tuple[int, ...], axes: tuple[str | None, ...]) -> Matrix:
         adapter: Any = self.get_variable("params", name + ADAPTER)
-        return Matrix(self.weight(name, shape, axes, shape[-2] ** -0.5), adapter and (adapter["a"], adapter["b"]))
+        stored: Any = self.get_variable("params", name)
+        weight = stored if isinstance(stored, Quantized) else self.weight(name, shape, axes, shape[-2] ** -0.5)
+        return Matrix(weight, adapter and (adapter["a"], adapter["b"]))
 
     @nn.nowrap
     def linear(self, name: str, x: Array, features: int, axes: tuple[str | None, str | None]) -> Array:
-        return self.matrix(name, (x.shape[-1], features), axes).apply(functools.partial(dot, "...i,io->...o"), x)
+        return self.matrix(name, (x.shape[-1], features), axes).apply(linear, x)
 
     @nn.nowrap
     def norm(self, name: str, x: Array, present: bool = True) -> Array:
@@ -64,6 +66,7 @@ class Mlp(Weighted):
 
 class Attention(Weighted):
     layer: int
+    backend: Backend = Backend()
 
     @nn.compact
     def __call__(self, x: Array, block: Block, cache: KeyValues | None) -> tuple[Array, KeyValues]:
@@ -85,7 +88,7 @@ class Attention(Weighted):
                 return block.part(own).sees_context(seen(cache.positions), shape.window)
 
             sources.append(Source(cache.keys, cache.values, sees_cache))
-        mixed = attend(queries, sources, config.attention_scale).reshape(*x.shape[:2], -1)
+        mixed = attend(queries, sources, config.attention_scale, self.backend).reshape(*x.shape[:2], -1)
         return self.linear("output", mixed, config.width, ("heads", "width")), KeyValues(keys, values, block.positions)
 
 
@@ -124,7 +127,7 @@ class Layer(Weighted):
     @nn.compact
     def __call__(self, x: Array, block: Block, cache: KeyValues | None) -> tuple[Array, KeyValues, Array | None]:
         """The new residual stream, the block's keys and values, and the experts that each token chose."""
-        attention = Attention(self.config, self.layer, name="attention")
+        attention = Attention(self.config, self.layer, self.backend, name="attention")
         attended, kv = attention(self.norm("pre_attention_norm", x), block, cache)
         x = x + self.norm("post_attention_norm", attended, self.config.post_norms)
 

@@ -93,4 +93,7 @@ def count_values(tree: Any) -> int:
 
 
 def bytes_per_device(tree: Any) -> int:
-    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    def bits(leaf: Any) -> int:
+        return math.prod(leaf.sharding.shard_shape(leaf.shape)) * jax.dtypes.itemsize_bits(leaf.dtype)
+
+    return sum(map(bits, jax.tree.leaves(tree))) // 8

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import MeshSettings
 
 Axes = Sequence[str | None]
@@ -42,6 +44,7 @@ class Backend:
 
     platform: str = "cpu"
     mesh: Mesh | None = None
+    hopper: bool = False  # may use the kernels for those GPUs
 
     @classmethod
     def create(cls, settings: MeshSettings, devices: Sequence[Any] | None = None) -> "Backend":
@@ -62,7 +65,10 @@ class Backend:
                 f"{_describe(sizes)} uses {needed} of the {len(devices)} devices, and several processes must use all "
                 "of theirs. Give the rest to an axis, as with mesh.data=-1."
             )
-        return cls(devices[0].platform, _arrange(devices[:needed], sizes))
+        kernels = os.environ.get("DIFFUSIONGEMMA_KERNELS") or "auto"
+        check("DIFFUSIONGEMMA_KERNELS", kernels, Literal["auto", "portable"])
+        hopper = kernels == "auto" and getattr(devices[0], "compute_capability", "") == "9.0"
+        return cls(devices[0].platform, _arrange(devices[:needed], sizes), hopper)
 
     @property
     def is_sharded(self) -> bool:

@@ -1,13 +1,15 @@
 """The host's side of generation: batches of bucketed shapes go in, and replies come out."""
 
+import collections
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from diffusiongemma_jax.core.errors import NonFiniteError
 from diffusiongemma_jax.hub.pictures import to_patches
@@ -18,6 +20,7 @@ from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK, Sampler, Until, prefill, run
 from diffusiongemma_jax.sampling.outputs import Output, Timing
+from diffusiongemma_jax.sampling.slots import Batch, refill, serve
 from diffusiongemma_jax.sampling.state import Requests, State, init
 
 Sight = Callable[[], tuple[Transformer, Params]]  # a model with a vision tower, and the tower's weights
@@ -68,26 +71,30 @@ class Generator:
     sight: Sight
 
     def generate(self, prompts: Sequence[Encoded], batch_size: int) -> tuple[list[Output], Timing]:
-        outputs: dict[int, Output] = {}
-        timing, compiled = Timing(), set()
+        outputs, timing = dict[int, Output](), Timing()
         by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index].tokens))
+        by_shape = collections.defaultdict(list)
         for first in range(0, len(prompts), batch_size):
             indices = by_length[first : first + batch_size]
-            batch = [prompts[index] for index in indices]
-            shape = self._shape(min(batch_size, bucket(len(prompts), 1)), batch)
-            if shape not in compiled:
-                # With no live row the loops take no turn, so this times compilation alone.
-                began = time.perf_counter()
-                jax.block_until_ready(self._run(self._start(shape, [], []), Until.DONE))
-                timing.compile_seconds += time.perf_counter() - began
-                compiled.add(shape)
+            shape = self._shape(min(batch_size, bucket(len(prompts), 1)), [prompts[index] for index in indices])
+            by_shape[shape].append(indices)
+
+        def encode(shape: _Shape, indices: list[int]) -> Batch:
             began = time.perf_counter()
-            state = jax.block_until_ready(self._start(shape, batch, indices))
-            prefilled = time.perf_counter()
-            state = jax.block_until_ready(self._run(state, Until.DONE))
-            timing.prefill_seconds += prefilled - began
-            timing.decode_seconds += time.perf_counter() - prefilled
-            outputs.update(zip(indices, read_outputs(state, self.tokenizer), strict=False))
+            state = jax.block_until_ready(self._start(shape, [prompts[index] for index in indices], indices))
+            timing.prefill_seconds += time.perf_counter() - began
+            return Batch(state, indices)
+
+        for shape, batches in by_shape.items():
+            began = time.perf_counter()
+            self._compile(shape, refills=len(batches) > 1 and shape.rows > 1)
+            timing.compile_seconds += (compiled := time.perf_counter()) - began
+            # A lone row has no other to wait for, and so no cache is held beside its own.
+            for queue in [batches] if shape.rows > 1 else [[batch] for batch in batches]:
+                encoded = map(functools.partial(encode, shape), queue)
+                outputs.update(serve(self.model, encoded, self._run, self._finished, timing))
+            timing.decode_seconds += time.perf_counter() - compiled
+        timing.decode_seconds -= timing.prefill_seconds
         return [outputs[index] for index in range(len(prompts))], timing
 
     def follow(self, prompt: Encoded, index: int, until: Until, rows: int = 1) -> Iterator[Moment]:
@@ -99,7 +106,7 @@ class Generator:
             step = 0 if is_done else int(draft.steps)
             shown = slice(host.reply_length[0] % len(draft.argmax), None) if step else slice(0)
             canvas = (array[shown].tolist() for array in (draft.argmax, draft.confidence, draft.held))
-            yield Moment(next(read_outputs(state, self.tokenizer)), is_done, step, *canvas)
+            yield Moment(_output(host, 0, self.tokenizer), is_done, step, *canvas)
 
     def first_canvas_frames(self, prompt: Encoded, rows: int = 1) -> Iterator[Frame]:
         """Replays the first canvas of request 0 step by step."""
@@ -136,6 +143,17 @@ class Generator:
         images = see_prompts(self.sight, prompts, shape.rows, shape.images)
         return prefill(self.model, self.params, self.sampler, state, min(shape.prompt_tokens, PREFILL_CHUNK), images)
 
+    def _compile(self, shape: _Shape, refills: bool) -> None:
+        """With no live row the loops take no turn, so this is compilation alone."""
+        state = self._run(self._start(shape, [], []), Until.DONE)
+        if refills:
+            state = refill(self.model, state, self._start(shape, [], []), np.zeros((shape.rows, 2), np.int32), 0)
+        jax.block_until_ready(state)
+
+    def _finished(self, state: State, rows: Iterable[int]) -> dict[int, Output]:
+        host = _on_host(state.replace(draft=None))
+        return {row: _output(host, row, self.tokenizer) for row in rows if host.done[row]}
+
     def _run(self, state: State, until: Until) -> State:
         return run(self.model, self.params, self.sampler, state, int(until))
 
@@ -164,18 +182,22 @@ def _see_one_by_one(model: Transformer, params: Params, patches: Patches) -> Sof
 
 
 def read_outputs(state: State, tokenizer: Tokenizer | None) -> Iterator[Output]:
-    host = _on_host(state)
-    if host.failed.any():
-        raise NonFiniteError("The model's output is not finite. Its weights hold NaN or infinity, or overflow.")
-    for row, start in enumerate(host.requests.prompt_length):
-        prompt, tokens = host.requests.tokens[row, :start], host.requests.tokens[row, start : host.length[row]].tolist()
-        steps, verifications = host.steps[row][host.steps[row] > 0].tolist(), int(host.verifications[row])
-        forwards = sum(steps) + (verifications or len(steps) - 1) if steps else verifications or len(tokens)
-        stopped = bool(host.stopped[row])
-        thought, text = tokenizer.split(tokens[: len(tokens) - stopped], not stopped, prompt) if tokenizer else ("", "")
-        yield Output(text, tokens, steps, forwards, "stop" if stopped else "length", thought, verifications)
+    host = _on_host(state.replace(draft=None))
+    return (_output(host, row, tokenizer) for row in range(len(host.length)))
+
+
+def _output(host: Any, row: int, tokenizer: Tokenizer | None) -> Output:
+    start, stopped = host.requests.prompt_length[row], bool(host.stopped[row])
+    prompt, tokens = host.requests.tokens[row, :start], host.requests.tokens[row, start : host.length[row]].tolist()
+    steps, verifications = host.steps[row][host.steps[row] > 0].tolist(), int(host.verifications[row])
+    forwards = sum(steps) + (verifications or len(steps) - 1) if steps else verifications or len(tokens)
+    thought, text = tokenizer.split(tokens[: len(tokens) - stopped], not stopped, prompt) if tokenizer else ("", "")
+    return Output(text, tokens, steps, forwards, "stop" if stopped else "length", thought, verifications)
 
 
 def _on_host(state: State) -> Any:
     """Without the large arrays."""
-    return processes.to_host(state.replace(cache=(), draft=state.draft and state.draft.replace(conditioning=None)))
+    host = processes.to_host(state.replace(cache=(), draft=state.draft and state.draft.replace(conditioning=None)))
+    if host.failed.any():
+        raise NonFiniteError("The model's output is not finite. Its weights hold NaN or infinity, or overflow.")
+    return host

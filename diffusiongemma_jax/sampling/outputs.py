@@ -30,3 +30,6 @@ class Timing:
     compile_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    # Summed over the decoding passes: all the batch's rows, and those whose reply was not yet finished.
+    computed_rows: int = 0
+    live_rows: int = 0

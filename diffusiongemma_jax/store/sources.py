@@ -48,6 +48,7 @@ class Source:
     is_run: bool = False
     is_lora: bool = False
     own_tower: Callable[[], VisionConfig | None] = lambda: None  # in a run's checkpoints; any other is the `origin`'s
+    quantize: str = "none"  # as a LoRA run's base was in training
 
     def vision(self) -> VisionConfig:
         if own := self.own_tower():
@@ -176,6 +177,7 @@ def _on_its_base(stored: Source, record: run.RunRecord, moved_to: str) -> Source
         fingerprint=fingerprint,
         origin=lambda tensors: base().origin(tensors),
         is_lora=True,
+        quantize=lora.quantize,
         own_tower=lambda: base().own_tower(),
     )
 

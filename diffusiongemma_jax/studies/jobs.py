@@ -15,6 +15,7 @@ from diffusiongemma_jax.hub import released
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.config import model_config
 from diffusiongemma_jax.model import Backend, ModelConfig, Transformer, abstract_params
+from diffusiongemma_jax.model.quantization import abstract_quantized
 from diffusiongemma_jax.model.weights import join
 from diffusiongemma_jax.objectives.credit import action_count
 from diffusiongemma_jax.objectives.sdrl import SdRl, Visited, old_log_probs
@@ -81,9 +82,12 @@ class Passes(NamedTuple):
     head: int  # products with the embedding table
 
 
-def sample_job(subject: Subject, backend: Backend, rows: int, prompt_tokens: int, dtype: str) -> Job:
+def sample_job(
+    subject: Subject, backend: Backend, rows: int, prompt_tokens: int, dtype: str, quantize: str = "none"
+) -> Job:
     model, options = Transformer(subject.config, backend, resolve_dtype(dtype, backend.platform)), subject.sampler
-    params, sampler = abstract_params(model, model.dtype), build_sampler(options, _STOP_TOKENS)
+    params = abstract_quantized(model, abstract_params(model, model.dtype), quantize)
+    sampler = build_sampler(options, _STOP_TOKENS)
     rows += -rows % backend.shards("batch")
     state = _state(model, rows, capacity_for(model.config, bucket(prompt_tokens), options.max_new_tokens))
     chunk = min(bucket(prompt_tokens), PREFILL_CHUNK)
@@ -91,7 +95,7 @@ def sample_job(subject: Subject, backend: Backend, rows: int, prompt_tokens: int
     return Job(
         model,
         f"sampling {rows} × ({prompt_tokens:,} tokens in, {options.max_new_tokens:,} out)",
-        {"weights": params, "cache and canvases": state},
+        {"weights": params, "cache and canvases": state, "waiting prompts": _copy(state) if rows > 1 else None},
         {
             "prefill": Program(prefill, (model, params, sampler, state, chunk), {}),
             "sampler loop": Program(run, (model, params, sampler, state, 0), {}),

@@ -57,7 +57,7 @@ class Model:
     def __init__(self, id: str, source: Source) -> None:
         self._id, self._source = id, source
         self._benchmarks: dict[str, tuple[Benchmark, str]] = {}
-        self._loaded: dict[str, LanguageModel] = {}
+        self._loaded: dict[tuple[str, str | None], LanguageModel] = {}
 
     @functools.cached_property
     def curves(self) -> list[dict[str, float]]:
@@ -77,15 +77,17 @@ class Model:
         options = unusual(flatten(dataclasses.asdict(sampler), "sampler."))
         parts = registry.source_fingerprints(parts_of(sampler))
         identity = [self._id, problems, options, parts, point.seed, settings.eval.dtype]
+        if (quantize := settings.eval.quantize or self._source.quantize) != "none":
+            identity.append(quantize)
         return Scoring(digest(identity), settings, sampler, benchmark, problems)
 
     def measure(self, scoring: Scoring) -> tuple[Measurement, list[dict[str, Any]]]:
         """With the replies."""
         settings, is_ar = scoring.settings, scoring.sampler.mode == "ar"
-        if (dtype := settings.eval.dtype) not in self._loaded:
+        if (form := (settings.eval.dtype, settings.eval.quantize)) not in self._loaded:
             self._loaded.clear()
-            self._loaded[dtype] = from_source(self._source, dtype, _mesh(settings))
-        lm = dataclasses.replace(self._loaded[dtype], sampler_defaults=scoring.sampler)
+            self._loaded[form] = from_source(self._source, form[0], _mesh(settings), form[1])
+        lm = dataclasses.replace(self._loaded[form], sampler_defaults=scoring.sampler)
         found = scoring.benchmark.run(lm, seed=settings.seed, batch_size=settings.eval.batch_size)
         steps = Counter(str(count) for reply in found.replies for count in reply["steps"])
         budget, replay = (None, None) if is_ar else (scoring.sampler.max_steps, _replay(lm, scoring, found.replies))

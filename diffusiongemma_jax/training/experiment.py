@@ -19,6 +19,7 @@ from diffusiongemma_jax.hub.tokenizers import HubTokenizer
 from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.model import Backend, ModelConfig, Transformer, init_params
 from diffusiongemma_jax.model.lora import init_adapters
+from diffusiongemma_jax.model.quantization import read_quantized
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.model.weights import bytes_per_device, join, weight_dimensions
@@ -53,8 +54,12 @@ class Experiment(NamedTuple):
         if self.source is None or not self.record.settings.init_weights:
             return trainer.tuning.split(init_params(trainer.model, key))
         whole, adapters = trainer.tuning.split(trainer.abstract_state.weights)
-        trainable, frozen = trainer.tuning.split(self.source.read_merged(join(trainer.abstract_frozen, whole)))
+        trainable, frozen = trainer.tuning.split(self.read_init(join(trainer.abstract_frozen, whole)))
         return join(trainable, init_adapters(adapters, key) if adapters else {}), frozen
+
+    def read_init(self, template: Params) -> Params:
+        assert self.source is not None
+        return read_quantized(self.source.read_merged, self.trainer.model, template)
 
     def reference(self) -> Params | None:
         """What makes `init` of the frozen weights, if the run needs it. With LoRA they are `init` already."""

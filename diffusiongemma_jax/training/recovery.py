@@ -65,7 +65,7 @@ def restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainStat
     templates, frozen = experiment.trainer.abstract_state._asdict(), experiment.trainer.abstract_frozen
     items = {name: shapes and checkpoints.read_item(workdir, step, name, shapes) for name, shapes in templates.items()}
     if experiment.source and experiment.record.base:
-        frozen = experiment.source.read_merged(frozen)
+        frozen = experiment.read_init(frozen)
     elif frozen:
         frozen = checkpoints.read_item(workdir, step, "weights", frozen)
     log.info(f"Resuming {workdir} from step {step}.")

@@ -6,6 +6,7 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import LoraSettings
 from diffusiongemma_jax.model import ModelConfig, Transformer, abstract_params
 from diffusiongemma_jax.model.lora import abstract_adapters, scale_adapters
+from diffusiongemma_jax.model.quantization import abstract_quantized
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.model.weights import is_self_conditioning, join, select
@@ -19,7 +20,7 @@ class Tuning:
 
     def check(self, config: ModelConfig) -> None:
         if not self.lora.rank and self.lora != LoraSettings():
-            raise UsageError("lora.alpha and lora.targets do not apply without LoRA. Set lora.rank.")
+            raise UsageError("lora.alpha, lora.targets and lora.quantize do not apply without LoRA. Set lora.rank.")
         if self.lora.rank and self.freeze:
             raise UsageError("train.freeze does not apply with LoRA, which freezes every weight. Use lora.targets.")
         if not self.lora.targets:
@@ -36,7 +37,9 @@ class Tuning:
         if not self.lora.rank:
             return trainable, frozen
         _, frozen = self.split(abstract_params(model, model.dtype))
-        return join(trainable, abstract_adapters(weights, self.lora)), frozen
+        return join(trainable, abstract_adapters(weights, self.lora)), abstract_quantized(
+            model, frozen, self.lora.quantize
+        )
 
     def split(self, tree: Params) -> tuple[Params, Params]:
         """The model's own weights that are trained, and the rest."""

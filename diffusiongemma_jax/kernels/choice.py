@@ -1,0 +1,69 @@
+"""Chooses between a Hopper kernel and the portable code for the same work, and says which it chose."""
+
+import concurrent.futures
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from diffusiongemma_jax.core.errors import brief
+from diffusiongemma_jax.parallel.mesh import Backend
+
+BLOCK = 64  # The kernels cut every dimension into these.
+_TOLERANCE = 0.03  # of the largest result: a few roundings of bfloat16
+
+# Gives a function of `kernel: bool`, which chooses the implementation, and small arguments for it.
+Trial = Callable[..., tuple[Callable[..., Any], tuple[Any, ...]]]
+
+log = logging.getLogger(__name__)
+
+
+def use_kernel(name: str, backend: Backend, dtype: Any, sizes_fit: bool, trial: Trial, *variant: Any) -> bool:
+    """`trial(*variant)` is run once, to see that the kernel agrees with the portable code on this GPU."""
+    if backend.platform != "gpu":
+        return False
+    if not backend.hopper:
+        obstacle = "this is not a Hopper GPU, or DIFFUSIONGEMMA_KERNELS is portable"
+    elif dtype != jnp.bfloat16:
+        obstacle = "the kernel needs bfloat16"
+    elif not sizes_fit:
+        obstacle = "the kernel does not take these sizes"
+    else:
+        devices = list(backend.mesh.devices.flat) if backend.mesh else jax.local_devices()
+        obstacle = _tried(next((one for one in devices if one in jax.local_devices()), devices[0]), trial, *variant)
+    _say(name, obstacle)
+    return not obstacle
+
+
+@functools.cache
+def _say(name: str, obstacle: str) -> None:
+    if obstacle:
+        log.warning(f"The slower, portable code runs {name}: {obstacle}.")
+    else:
+        log.info(f"A Hopper kernel runs {name}.")
+
+
+@functools.cache
+def _tried(device: Any, trial: Trial, *variant: Any) -> str:
+    """In another thread, because this one is in the middle of tracing the model."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: failure(device, *trial(*variant))).result()
+
+
+def failure(device: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> str:
+    """Why the kernel is unusable, if it is. For a GPU that is not attached, it is only lowered."""
+    place = jax.NamedSharding(jax.sharding.Mesh([device], ["one"]), jax.P())
+    ours, portable = (jax.jit(functools.partial(function, kernel=kernel)) for kernel in (True, False))
+    try:
+        if device not in jax.local_devices():
+            ours.lower(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), arguments))
+            return ""
+        found, expected = (np.asarray(one(*jax.device_put(arguments, place)), np.float32) for one in (ours, portable))
+    except Exception as error:  # Pallas is experimental, and another version of JAX may refuse in any way.
+        return f"a trial failed with jax {jax.__version__} ({brief(error)})"
+    agrees = np.abs(found - expected).max() <= _TOLERANCE * np.abs(expected).max()
+    return "" if agrees else "a trial gave a wrong result"

@@ -1,0 +1,64 @@
+"""Keeps a batch full: when a row finishes, a prompt that has been encoded and is waiting takes its slot."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int
+
+from diffusiongemma_jax.model import Transformer
+from diffusiongemma_jax.sampling.loop import Until
+from diffusiongemma_jax.sampling.outputs import Output, Timing
+from diffusiongemma_jax.sampling.state import State, on_mesh
+
+
+class Batch(NamedTuple):
+    state: State  # after `prefill`
+    requests: Sequence[int]  # the index of each of its first rows
+
+
+def serve(
+    model: Transformer,
+    batches: Iterator[Batch],
+    run: Callable[[State, Until], State],
+    finished: Callable[[State, Iterable[int]], dict[int, Output]],
+    timing: Timing,
+) -> Iterator[tuple[int, Output]]:
+    """Each request with its reply, as they finish. `finished` reads those of the given rows that are done.
+
+    The batches have one shape, and one at most is held beside the one that runs.
+    """
+    state, requests = next(batches)
+    rows, owners, queue = len(state.length), dict(enumerate(requests)), list[tuple[int, int]]()
+    passes, began = 0, [0] * rows
+    while owners:
+        state = run(state, Until.ROW)
+        for slot, output in finished(state, owners).items():
+            passes = max(passes, began[slot] + output.forwards)
+            timing.live_rows += output.forwards
+            yield owners.pop(slot), output
+        while free := [slot for slot in range(rows) if slot not in owners]:
+            if not queue:
+                waiting = None  # Frees the spent batch before the next is made.
+                waiting, requests = next(batches, (None, ()))
+                if not (queue := list(enumerate(requests))):
+                    break
+            moves, free = np.zeros((rows, 2), np.int32), free[: len(queue)]
+            for number, slot in enumerate(free):
+                row, owners[slot] = queue.pop(0)
+                moves[number], began[slot] = (slot, row), passes
+            state = refill(model, state, waiting, moves, len(free))
+    timing.computed_rows += passes * rows
+
+
+@functools.partial(jax.jit, static_argnames="model", donate_argnames="state")
+def refill(model: Transformer, state: State, waiting: State, moves: Int[Array, "batch 2"], count: int) -> State:
+    """Each of the first `count` moves is a slot of `state`, and the row of `waiting` that is copied into it."""
+
+    def move(number: Array, state: State) -> State:
+        slot, row = moves[number]
+        return jax.tree.map(lambda rows, fresh: rows.at[slot].set(fresh[row]), state, waiting)
+
+    return on_mesh(model, jax.lax.fori_loop(0, count, move, state))

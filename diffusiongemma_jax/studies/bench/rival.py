@@ -1,0 +1,98 @@
+"""The same work in `transformers` and PyTorch, on the CPU. It needs the `oracle` extra."""
+
+import itertools
+import statistics
+import time
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+import transformers
+
+from diffusiongemma_jax.data.batches import Batch
+from diffusiongemma_jax.diffusion.keys import fold
+from diffusiongemma_jax.objectives import Sft
+from diffusiongemma_jax.studies.bench.timings import Clock, Workload
+
+# Their model insists on a vision tower, which no step runs.
+_UNUSED_VISION = {"model_type": "gemma4_vision", "num_hidden_layers": 1, "position_embedding_size": 4}
+
+
+def save_random(config: dict[str, Any], folder: str) -> None:
+    torch.manual_seed(0)
+    theirs = transformers.DiffusionGemmaConfig(text_config=config["text_config"], vision_config=dict(_UNUSED_VISION))
+    transformers.DiffusionGemmaForBlockDiffusion(theirs).save_pretrained(folder)
+
+
+class _StepTimes:
+    """A streamer, which `transformers` calls after each denoising step."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put_draft(self, value: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    def put(self, value: Any) -> None:
+        pass
+
+    def end(self) -> None:
+        pass
+
+
+class Rival:
+    def __init__(self, folder: str, work: Workload) -> None:
+        self._model = transformers.DiffusionGemmaForBlockDiffusion.from_pretrained(folder, dtype=torch.float32)
+        self._work, self._prompts = work, torch.tensor(work.prompts)
+
+    def step_ms(self, clock: Clock) -> float:
+        """The median. The first step is left out, as prefill is part of it."""
+        streamer, tokens = _StepTimes(), self._work.model.config.canvas_length
+        steps = {"max_denoising_steps": clock.repeats + 1, "confidence_threshold": 1e-30}
+        self._model.generate(self._prompts, streamer=streamer, max_new_tokens=tokens, **steps)
+        return 1e3 * statistics.median(after - before for before, after in itertools.pairwise(streamer.times))
+
+    @torch.no_grad()
+    def logit_difference(self) -> float:
+        """The largest, in the first row's first step."""
+        work, (block, output) = self._work, self._work.first_pass
+        theirs = self._model(self._prompts[:1], decoder_input_ids=_tensor(block.tokens[:1])).logits[0].numpy()
+        return float(np.abs(work.model.logits(work.params, output.hidden[0]) - theirs).max())
+
+    def loss_difference(self) -> float:
+        work, objective, key = self._work, Sft(self_conditioning_rate=1.0), jax.random.key(0)
+        batch = work.batch()
+        ours = jax.jit(objective.loss, static_argnums=1)(work.params, work.model, batch, objective.totals(batch), key)
+        with torch.no_grad():
+            return abs(self._loss(batch).item() - float(ours[0]))
+
+    def train_step_ms(self, clock: Clock) -> float:
+        """It changes the weights, so it comes last."""
+        batch, optimizer = self._work.batch(), torch.optim.AdamW(self._model.parameters(), 1e-5, fused=True)
+
+        def update(_: Any) -> None:
+            optimizer.zero_grad()
+            self._loss(batch).backward()
+            optimizer.step()
+
+        return Clock(clock.repeats).milliseconds("", update)
+
+    def _loss(self, batch: Batch) -> Any:
+        """`Sft`'s: the encoder's next-token loss, and the decoder's after a first pass for self-conditioning."""
+        model, config, rows = self._model, self._work.model.config, len(batch.index)
+        keys = jax.vmap(lambda index: fold(jax.random.key(0), index))(batch.index)
+        noisy = _tensor(Sft().noisy_canvases(batch, keys, jax.numpy.asarray(rows), config.vocab_size))
+        clean = _tensor(batch.canvases[:, 0])
+        prompts = model.model.encoder(self._prompts, use_cache=True)
+        with torch.no_grad():
+            first = model(cache=prompts.cache, decoder_input_ids=noisy).logits
+        decoded = model(cache=prompts.cache, decoder_input_ids=noisy, self_conditioning_logits=first).logits
+        replies = model.model.encoder(clean[:, :-1], cache=prompts.cache, use_cache=True)
+        hidden = torch.cat([prompts.last_hidden_state[:, -1:], replies.last_hidden_state], 1)
+        encoded = config.softcap * torch.tanh(model.lm_head(hidden) / config.softcap)
+        return sum(torch.nn.functional.cross_entropy(one.flatten(0, 1), clean.ravel()) for one in (decoded, encoded))
+
+
+def _tensor(tokens: Any) -> Any:
+    return torch.tensor(np.asarray(tokens), dtype=torch.long)

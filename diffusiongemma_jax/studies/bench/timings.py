@@ -1,0 +1,178 @@
+"""Times the programs that `sample` and `train` run, and the machine's own limits."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from diffusiongemma_jax import sampling
+from diffusiongemma_jax.core.settings import LoraSettings
+from diffusiongemma_jax.data.batches import Batch, Example, Layout, collate
+from diffusiongemma_jax.kernels.dot import dot
+from diffusiongemma_jax.model import Block, Forward, Transformer
+from diffusiongemma_jax.model.layers import Attention, Experts
+from diffusiongemma_jax.model.lora import init_adapters
+from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model.weights import bytes_per_device, select
+from diffusiongemma_jax.objectives import Sft
+from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK, Sampler
+from diffusiongemma_jax.studies.jobs import Passes
+from diffusiongemma_jax.studies.plan import flops
+from diffusiongemma_jax.training.step import Trainer
+from diffusiongemma_jax.training.tuning import Tuning
+
+AR_TOKENS = 16
+
+
+@dataclass
+class Clock:
+    repeats: int
+    compile_seconds: dict[str, float] = field(default_factory=dict)
+
+    def milliseconds(self, name: str, job: Callable[[Any], Any], prepare: Callable[[], Any] = tuple) -> float:
+        """The median time of `job(prepare())`. What its first run takes beyond that is counted as compilation."""
+        times = []
+        for _ in range(self.repeats + 1):
+            argument = jax.block_until_ready(prepare())
+            began = time.perf_counter()
+            jax.block_until_ready(job(argument))
+            times.append(time.perf_counter() - began)
+        self.compile_seconds.setdefault(name, max(0, times[0] - statistics.median(times[1:])))
+        return 1e3 * statistics.median(times[1:])
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Random weights never converge, so every canvas gets the same number of steps."""
+
+    model: Transformer
+    params: Params
+    prompts: list[list[int]]
+    steps: int
+
+    @property
+    def diffusion(self) -> Sampler:
+        return sampling.Diffusion(max_steps=self.steps, stop=sampling.Never())
+
+    def start(self, new_tokens: int = 0) -> sampling.State:
+        requests = sampling.Requests.of(self.prompts, new_tokens or self.model.config.canvas_length)
+        return sampling.init(self.model, jax.device_put(requests, self.model.backend.sharding()))
+
+    def prefill(self, state: sampling.State, sampler: Sampler | None = None) -> sampling.State:
+        chunk = min(len(self.prompts[0]), PREFILL_CHUNK)
+        return sampling.prefill(self.model, self.params, sampler or self.diffusion, state, chunk)
+
+    def run(self, state: sampling.State, sampler: Sampler | None = None) -> sampling.State:
+        return sampling.run(self.model, self.params, sampler or self.diffusion, state, 0)
+
+    @functools.cached_property
+    def prefilled(self) -> sampling.State:
+        return self.prefill(self.start())
+
+    def step_ms(self, clock: Clock) -> float:
+        return clock.milliseconds("step", self.run, lambda: jax.tree.map(jnp.copy, self.prefilled)) / self.steps
+
+    def ar_token_ms(self, clock: Clock) -> float:
+        sampler, tokens = sampling.Autoregressive(), min(AR_TOKENS, self.model.config.canvas_length)
+        state = self.prefill(self.start(tokens), sampler)
+        run = functools.partial(self.run, sampler=sampler)
+        return clock.milliseconds("ar", run, lambda: jax.tree.map(jnp.copy, state)) / tokens
+
+    @functools.cached_property
+    def first_pass(self) -> tuple[Block, Forward]:
+        state = self.prefilled
+        block = Block.decoder(sampling.Diffusion().canvas(self.model, state), state.cached, state.draft.conditioning)
+        return block, _forward(self.model, self.params, block, state.cache)
+
+    def experts_touched(self) -> float:
+        """In a layer, on average, by the first step."""
+        chosen = self.first_pass[1].experts
+        return 0.0 if chosen is None else statistics.fmean(len(np.unique(layer)) for layer in np.asarray(chosen))
+
+    def parts_ms(self, clock: Clock) -> dict[str, float]:
+        """Each as a program of its own, over every layer, with the first step's routing."""
+        (block, output), cache = self.first_pass, self.prefilled.cache
+        parts = {"attention": _attention, "head": _head} | ({} if output.experts is None else {"experts": _experts})
+        return {
+            name: clock.milliseconds(name, lambda _, part=part: part(self.model, self.params, block, output, cache))  # type: ignore[misc]
+            for name, part in parts.items()
+        }
+
+    def cost(self) -> tuple[int, int]:
+        """A step's FLOPs over all devices, and the bytes of weights and cache that each must read at least once."""
+        config, rows = self.model.config, len(self.prompts)
+        work = Passes(rows * config.canvas_length, len(self.prompts[0]) + config.canvas_length, 1, 2)
+        unread = 1 - self.experts_touched() / max(1, config.num_experts)
+        experts = bytes_per_device(select(self.params, lambda path: "experts" in path))
+        return flops(config, [work]), round(bytes_per_device((self.params, self.prefilled.cache)) - unread * experts)
+
+    def batch(self) -> Batch:
+        """Each prompt, with a reply of one canvas."""
+        config = self.model.config
+        replies = np.random.default_rng(1).integers(0, config.vocab_size, (len(self.prompts), config.canvas_length))
+        rows = [[Example(prompt, reply)] for prompt, reply in zip(self.prompts, replies, strict=True)]
+        return collate(rows, Layout(len(self.prompts[0]), 1, config.canvas_length, 1))
+
+    def train_step_ms(self, clock: Clock, lora: LoraSettings) -> float:
+        """SFT with AdamW. LoRA recomputes its layers, as it does at full size."""
+        trainer = Trainer(self.model.clone(remat=lora.rank > 0), Sft(), optax.adamw(1e-5), tuning=Tuning(lora))
+        if lora.rank:
+            weights, frozen = init_adapters(trainer.abstract_state.weights, jax.random.key(0)), self.params
+        else:
+            weights, frozen = jax.tree.map(lambda weight: jnp.array(weight, jnp.float32), self.params), {}
+        batch, states = self.batch(), [trainer.init(weights)]
+
+        def update(state: Any) -> Any:
+            states.append(trainer.update(state, frozen, None, batch, trainer.objective.totals(batch), 0, 1)[0])
+            return states
+
+        return clock.milliseconds("train", update, states.pop)
+
+
+def roofline(model: Transformer) -> tuple[float, float]:
+    """One device's FLOPs a second in a large product, and its bytes a second in a large sum. Each is the best of five."""
+    size, values = (2048, 1 << 27) if model.backend.platform == "cpu" else (8192, 1 << 29)
+
+    def seconds(function: Callable[[Any], Any], shape: tuple[int, ...]) -> float:
+        array, program = jax.random.uniform(jax.random.key(0), shape[-1:], model.dtype), jax.jit(function)
+        array = jnp.broadcast_to(array, shape)
+        return min(Clock(1).milliseconds("", program, lambda: array) for _ in range(5)) / 1e3
+
+    product = seconds(lambda x: dot("ij,jk->ik", x, x), (size, size))
+    reading = seconds(lambda x: x.sum(1), (values // size, size))
+    return 2 * size**3 / product, values * jnp.dtype(model.dtype).itemsize / reading
+
+
+_of_a_model = functools.partial(jax.jit, static_argnames="model")
+_forward = _of_a_model(lambda model, params, block, cache: model.forward(params, block, cache))
+
+
+@_of_a_model
+def _attention(model: Transformer, params: Params, block: Block, output: Forward, cache: Any) -> jax.Array:
+    x = output.hidden
+    for index in range(model.config.num_layers):
+        layer, weights = Attention(model.config, index, model.backend), params[f"layer_{index}"]["attention"]
+        x = x + layer.apply({"params": weights}, x, block, cache[index])[0]
+    return x
+
+
+@_of_a_model
+def _experts(model: Transformer, params: Params, block: Block, output: Any, cache: Any) -> jax.Array:
+    x, layer = output.hidden, Experts(model.config, model.backend)
+    for index, chosen in enumerate(output.experts):
+        # Small shares, as nothing here norms the sum.
+        x = x + layer.apply({"params": params[f"layer_{index}"]["experts"]}, x, chosen, jnp.full(chosen.shape, 0.01))
+    return x
+
+
+@_of_a_model
+def _head(model: Transformer, params: Params, block: Block, output: Forward, cache: Any) -> sampling.Belief:
+    rows = len(output.hidden)
+    return model.belief(params, output.hidden, jnp.full(rows, 0.8), jax.random.split(jax.random.key(0), rows))
