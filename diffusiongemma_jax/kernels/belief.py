@@ -172,8 +172,14 @@ def _summarise(logits: Array, tokens: Array, block_noise: Array, block: int) -> 
     )
 
 
+def _argmax(values: Array) -> Array:
+    """As two plain reductions, which a CPU vectorises. `jnp.argmax` was a sixth of a small model's step."""
+    places = jnp.arange(values.shape[-1], dtype=jnp.float32)
+    return jnp.where(values == values.max(-1, keepdims=True), places, places[-1]).min(-1).astype(jnp.int32)
+
+
 def _lead(scores: Array, blocks: Array) -> _Leader:
-    best = scores.argmax(-1)
+    best = _argmax(scores)
     return _Leader(scores.max(-1), best, jnp.take_along_axis(blocks, best[..., None, None], -2, mode="clip")[..., 0, :])
 
 
@@ -212,7 +218,7 @@ def _merge(first: _Summary, second: _Summary) -> _Summary:
 def _conclude(summary: _Summary, token_noise: Array) -> Belief:
     likeliest, drawn = summary.likeliest, summary.drawn
     log_mass = jnp.log(summary.mass)
-    top, sampled = likeliest.logits.argmax(-1), (drawn.logits + token_noise).argmax(-1)
+    top, sampled = _argmax(likeliest.logits), _argmax(drawn.logits + token_noise)
     second = jnp.maximum(summary.runner_up, _highest_but(likeliest.logits, top))
     sample_logit = jnp.take_along_axis(drawn.logits, sampled[..., None], -1)[..., 0]
     return Belief(

@@ -29,11 +29,11 @@ def collectives(text: str) -> dict[str, dict[str, int]]:
     return found
 
 
-def largest_array(text: str, scope: str) -> list[int]:
+def largest_array(text: str, scope: str, floats: bool = False) -> list[int]:
     """The shape of the largest array that an operation in the module or named scope `scope` reads or writes.
 
     Operands count because the operations that XLA adds, as when it makes a ragged product dense, have no scope.
-    The shape is empty if the program has no such scope.
+    The shape is empty if the program has no such scope. With `floats`, arrays of integers do not count.
     """
     inside = re.compile(rf'op_name="[^"]*[/(]{re.escape(scope)}[/)]')
     results, touched = {}, set()
@@ -43,6 +43,7 @@ def largest_array(text: str, scope: str) -> list[int]:
             results[names[0]] = operation
             if inside.search(line):
                 touched.update(names)
-    shapes = {shape for name in touched for _, shape in _ARRAY.findall(results.get(name, ""))}
+    arrays = (array for name in touched for array in _ARRAY.finditer(results.get(name, "")))
+    shapes = {array[2] for array in arrays if not floats or array[0].startswith(("f", "bf"))}
     sizes = ([int(size) for size in shape.split(",") if size] for shape in sorted(shapes))
     return max(sizes, key=math.prod, default=[])

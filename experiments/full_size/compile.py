@@ -16,6 +16,10 @@ SAMPLER = ["--config=diffusiongemma_26b_sudoku_lora", "--job=sample"]
 JOBS = {
     "sampler": [*SAMPLER, "--hardware=h100:1"],
     "long_sampler": [*SAMPLER, "--hardware=h100:1", "--prompt_tokens=261120"],
+    "int8_sampler": [*SAMPLER, "--hardware=h100:1", "--quantize=int8"],
+    "int4_sampler": [*SAMPLER, "--hardware=h100:1", "--quantize=int4"],
+    "rtx4090_sampler": [*SAMPLER, "--hardware=rtx4090:1", "--quantize=int4"],
+    "rtx4090_lora": ["--config=diffusiongemma_26b_sudoku_lora", "--hardware=rtx4090:1", "--config.lora.quantize=int4"],
     "lora": ["--config=diffusiongemma_26b_sudoku_lora", "--hardware=h100:1"],
     "sft": ["--config=gemma4_26b_sft", "--hardware=h100:8"],
     "sdrl_lora": ["--config=diffusiongemma_26b_sdrl", "--hardware=h100:8"],
@@ -32,7 +36,10 @@ def result(job: str, folder: Path) -> dict[str, Any]:
     plan = json.loads(saved.read_text())
     for name, program in plan["programs"].items():
         if (path := folder / f"{name.replace(' ', '_')}.hlo").exists():
-            program["largest_expert_array"] = hlo.largest_array(path.read_text(), "experts")
+            text = path.read_text()
+            program["largest_expert_array"] = hlo.largest_array(text, "experts")
+            program["largest_expert_floats"] = hlo.largest_array(text, "experts", floats=True)
+            program["hopper_kernels"] = text.count('custom_call_target="mosaic_gpu')
     return {"name": job, "command": " ".join(JOBS[job]), **plan}
 
 

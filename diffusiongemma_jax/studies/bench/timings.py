@@ -137,7 +137,7 @@ class Workload:
 
 
 def roofline(model: Transformer) -> tuple[float, float]:
-    """One device's FLOPs a second in a large product, and its bytes a second in a large sum. Each is the best of five."""
+    """One device's FLOPs a second in a large product, and its bytes a second in a large sum. The best of five."""
     size, values = (2048, 1 << 27) if model.backend.platform == "cpu" else (8192, 1 << 29)
 
     def seconds(function: Callable[[Any], Any], shape: tuple[int, ...]) -> float:
