@@ -61,3 +61,8 @@ def test_experts_cost_what_is_routed_to_them(sampler):
     assert math.prod(hlo.largest_array(python("-c", RAGGED_DOT).decode(), "experts")) > ONE_LAYERS_MATRICES
     for program in sampler[1:]:
         assert math.prod(hlo.largest_array(program, "experts")) == ONE_LAYERS_MATRICES
+
+
+def test_the_hopper_kernels_run_every_layer(sampler):
+    """Three products for the experts, and attention over the canvas and over the cache."""
+    assert sampler[2].count('custom_call_target="mosaic_gpu') == 30 * 5

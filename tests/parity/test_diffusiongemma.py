@@ -119,3 +119,10 @@ def test_the_released_config_names_exactly_their_text_tensors():
         if name.startswith("model.decoder.") or ("language_model" in name and name.endswith("layer_scalar"))
     }
     assert text_tensors(CONFIG_26B) == text_tensors(json.loads(config.to_json_string())) == expected
+
+
+@pytest.mark.exhaustive
+def test_bench_times_the_same_model_and_the_same_loss_on_both_sides(cli, tmp_path):
+    oracle.diffusion_gemma(moe_intermediate_size=8, hidden_size=24).save_pretrained(tmp_path)
+    (found,) = cli.json("bench", f"--checkpoint={tmp_path}", "--transformers", "--jobs=train", "--repeats=1")
+    assert found["transformers"]["largest_logit_difference"] < 1e-3 and found["transformers"]["loss_difference"] < 1e-3

@@ -51,7 +51,7 @@ def measure(
         found["roofline"]["share"] = floor / found["step_ms"]
     if "train" in jobs:
         log.info("Timing a step of SFT…")
-        taken, tokens = work.train_step_ms(clock, lora), rows * (prompt_tokens + model.config.canvas_length)
+        taken, tokens = work.train_step_ms(clock, lora), work.batch().tokens.size
         found["train"] = {"step_ms": taken, "tokens_per_second": 1e3 * tokens / taken, "lora_rank": lora.rank}
         found["train"]["peak_bytes"] = None if rival else _peak_bytes(device)
         if rival:

@@ -84,7 +84,7 @@ class Rival:
         keys = jax.vmap(lambda index: fold(jax.random.key(0), index))(batch.index)
         noisy = _tensor(Sft().noisy_canvases(batch, keys, jax.numpy.asarray(rows), config.vocab_size))
         clean = _tensor(batch.canvases[:, 0])
-        prompts = model.model.encoder(self._prompts, use_cache=True)
+        prompts = model.model.encoder(_tensor(batch.tokens[:, : -config.canvas_length]), use_cache=True)
         with torch.no_grad():
             first = model(cache=prompts.cache, decoder_input_ids=noisy).logits
         decoded = model(cache=prompts.cache, decoder_input_ids=noisy, self_conditioning_logits=first).logits

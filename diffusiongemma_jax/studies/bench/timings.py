@@ -114,11 +114,12 @@ class Workload:
         return flops(config, [work]), round(bytes_per_device((self.params, self.prefilled.cache)) - unread * experts)
 
     def batch(self) -> Batch:
-        """Each prompt, with a reply of one canvas."""
+        """A canvas of each prompt, with a reply of one canvas."""
         config = self.model.config
+        prompts = [prompt[: config.canvas_length] for prompt in self.prompts]
         replies = np.random.default_rng(1).integers(0, config.vocab_size, (len(self.prompts), config.canvas_length))
-        rows = [[Example(prompt, reply)] for prompt, reply in zip(self.prompts, replies, strict=True)]
-        return collate(rows, Layout(len(self.prompts[0]), 1, config.canvas_length, 1))
+        rows = [[Example(prompt, reply)] for prompt, reply in zip(prompts, replies, strict=True)]
+        return collate(rows, Layout(len(prompts[0]), 1, config.canvas_length, 1))
 
     def train_step_ms(self, clock: Clock, lora: LoraSettings) -> float:
         """SFT with AdamW. LoRA recomputes its layers, as it does at full size."""
