@@ -74,9 +74,7 @@ def from_source(
 ) -> "LanguageModel":
     model = placed_model(source.config, dtype, mesh)
     scheme = source.quantize if quantize is None else quantize
-    params = read_quantized(
-        source.read_params, model, abstract_quantized(model, abstract_params(model, model.dtype), scheme)
-    )
+    params = read_quantized(source.read_params, model, abstract_quantized(model, scheme))
 
     @functools.cache
     def sight() -> tuple[Transformer, Params]:

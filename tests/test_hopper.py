@@ -29,9 +29,10 @@ def interpreted(monkeypatch):
 
 @pytest.mark.compiler
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8, jnp.int4])
-def test_the_experts_kernel_agrees_with_a_loop(interpreted, dtype):
-    multiply, (x, weights, sizes) = grouped.trial(dtype)
+@pytest.mark.parametrize(("dtype", "tile"), [(jnp.bfloat16, 8), (jnp.int8, 32), (jnp.int4, 128)])
+def test_the_experts_kernel_agrees_with_a_loop(interpreted, dtype, tile):
+    multiply, (x, weights, sizes) = grouped.trial(dtype, tile)
+    assert grouped.kernel_rows(len(x), len(sizes)) == tile
     matrices, expected = np.asarray(weights.astype(jnp.float32)), np.zeros((len(x), weights.shape[2]))
     for row, group in enumerate(np.repeat(np.arange(len(sizes)), sizes)):
         expected[row] = x[row].astype(np.float32) @ matrices[group]
@@ -41,13 +42,13 @@ def test_the_experts_kernel_agrees_with_a_loop(interpreted, dtype):
 
 @pytest.mark.compiler
 @pytest.mark.slow
-@pytest.mark.parametrize(("head_dim", "batch", "length", "heads"), [(256, 2, 64, (4, 2)), (512, 1, 128, (2, 1))])
+@pytest.mark.parametrize(("head_dim", "batch", "length", "heads"), [(256, 2, 64, (4, 2)), (512, 1, 100, (2, 1))])
 def test_the_attention_kernel_agrees_with_one_softmax(interpreted, head_dim, batch, length, heads):
     rng, shapes = np.random.default_rng(0), [(length, heads[0]), (192, heads[1]), (192, heads[1])]
     arrays = [rng.normal(size=(batch, *shape, head_dim)).astype(jnp.bfloat16) for shape in shapes]
     (queries, keys, values), visible = map(jnp.asarray, arrays), rng.random((batch, length, 192)) < 0.3
     visible[:, ::3, 64:] = False
-    cuts = slice(64), slice(64, None)
+    cuts = slice(50), slice(50, None)
     sources = [attention.Source(keys[:, cut], values[:, cut], lambda *_, cut=cut: visible[..., cut]) for cut in cuts]
     found = attention.attend(queries, sources, 0.2, HOPPER)
 

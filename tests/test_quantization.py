@@ -7,7 +7,7 @@ import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.kernels.quantized import Quantized, quantize
-from diffusiongemma_jax.model import Block, Transformer, abstract_params
+from diffusiongemma_jax.model import Block, Transformer
 from diffusiongemma_jax.model.quantization import abstract_quantized, read_quantized
 from diffusiongemma_jax.model.weights import bytes_per_device
 from tests.support import MOE, assert_trees_close, backend, config_flags, exhaustive, random_params, random_tokens
@@ -16,13 +16,13 @@ SMALL = dataclasses.replace(MOE, num_layers=1, layer_types=())
 
 
 def quantized(model, scheme, asked=None):
-    params, plain = random_params(model), abstract_params(model)
+    params = random_params(model)
 
     def read(template):
         ([] if asked is None else asked).append(list(template))
         return {name: params[name] for name in template}
 
-    return read_quantized(read, model, abstract_quantized(model, plain, scheme))
+    return read_quantized(read, model, abstract_quantized(model, scheme))
 
 
 def restored(params):
@@ -59,7 +59,7 @@ def test_a_quantised_model_computes_what_its_rounded_weights_do(scheme, axes):
     assert all(len(names) == 1 for names in asked)
     layer = params["layer_0"]
     assert (layer["experts"]["down"].codes.dtype, layer["attention"]["key"].codes.dtype) == (scheme, "int8")
-    assert bytes_per_device(params) == bytes_per_device(abstract_quantized(model, abstract_params(model), scheme))
+    assert bytes_per_device(params) == bytes_per_device(abstract_quantized(model, scheme))
     block = Block.encoder(np.array([random_tokens(9), random_tokens(9, 1)]))
 
     def outcome(model, params):
@@ -75,9 +75,9 @@ def test_a_quantised_model_computes_what_its_rounded_weights_do(scheme, axes):
 def test_a_mesh_that_would_cut_a_group_is_refused():
     model = Transformer(SMALL, backend(tensor=2))
     with pytest.raises(dg.UsageError, match=r"4-bit groups of layer_0/experts/down .* would fit"):
-        abstract_quantized(model, abstract_params(model), "int4")
+        abstract_quantized(model, "int4")
     with pytest.raises(dg.UsageError, match="int8"):
-        abstract_quantized(model, abstract_params(model), "fp8")
+        abstract_quantized(model, "fp8")
 
 
 @pytest.mark.extended
@@ -96,4 +96,6 @@ def test_lora_trains_resumes_and_samples_on_a_quantised_base(cli, tiny_run, tmp_
     assert_trees_close(restored(tuned["up"]), restored(base["up"]), 0)
     assert np.abs(tuned["up_lora"]["b"]).max() > 0.01
     assert isinstance(dg.load(tmp_path / "run", quantize="none").params["layer_0"]["experts"]["up"], jax.Array)
+    dg.export(tmp_path / "run", tmp_path / "exported")
+    assert_trees_close(*(dg.load(tmp_path / name).encoder_logits([2, 50, 51]) for name in ("run", "exported")))
     assert cli.json("sample", f"--checkpoint={tmp_path}/run", "--prompt=12", "--quantize=int8")[0]["tokens"]

@@ -57,8 +57,12 @@ def _check(values: flags.FlagValues) -> None:
         raise UsageError("--lora_rank applies only to the job train.")
     if values.transformers and not importlib.util.find_spec("torch"):
         raise UsageError("--transformers needs PyTorch. Install the `oracle` extra: pip install '.[oracle]'.")
-    if values.transformers and (values.size == "quickstart" or values.lora_rank or values.dtype == "bfloat16"):
-        raise UsageError("--transformers compares an MoE model in float32, without LoRA. Try --size=eighth alone.")
+    if values.transformers and (
+        values.size == "quickstart" or values.lora_rank or values.quantize or values.dtype == "bfloat16"
+    ):
+        raise UsageError(
+            "--transformers compares an MoE model in float32, with plain weights and no LoRA. Try --size=eighth alone."
+        )
     if values.profile:
         user_path(values.profile).mkdir(parents=True, exist_ok=True)
 
@@ -100,11 +104,10 @@ def _measure(values: flags.FlagValues, scratch: str) -> dict[str, Any]:
         from diffusiongemma_jax.studies.bench.rival import Rival
 
         rival = Rival(source.id, work)
-    is_heavy = quantize != "none" or bytes_per_device(params) > 2e9
+    is_heavy = not rival and (quantize != "none" or bytes_per_device(params) > 2e9)
     lora = LoraSettings(8 * is_heavy if values.lora_rank is None else values.lora_rank, quantize=quantize)  # type: ignore[arg-type]
-    found = measure.measure(work, timings.Clock(values.repeats or 3), values.jobs, lora, source is None, rival)
-    if values.profile:
-        measure.save_profile(work, str(user_path(values.profile)))
+    clock, profile = timings.Clock(values.repeats or 3), values.profile and str(user_path(values.profile))
+    found = measure.measure(work, clock, values.jobs, lora, source is None, rival, profile)
     return {"model": values.checkpoint or f"{size}, random weights", "quantize": quantize, **found}
 
 

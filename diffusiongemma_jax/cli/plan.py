@@ -63,13 +63,13 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
 
 
 def _job(values: flags.FlagValues, settings: Settings, hardware: Hardware, has_mesh: bool) -> "Job":
-    from diffusiongemma_jax.model.weights import weight_dimensions
+    from diffusiongemma_jax.model.quantization import quantized_dimensions
     from diffusiongemma_jax.parallel.mesh import Backend, Dimension
     from diffusiongemma_jax.studies.jobs import Subject, sample_job, train_job
     from diffusiongemma_jax.studies.plan import choose_mesh
     from diffusiongemma_jax.training.experiment import microbatch
 
-    subject = Subject.of(settings)
+    subject, quantize = Subject.of(settings), values.quantize or settings.lora.quantize
     if values.job == "train":
         build, rows = functools.partial(train_job, subject, settings=settings), microbatch(settings)
         last_resorts = ("tensor", "expert", "fsdp")  # The first two repeat a batch's work, or talk in every layer.
@@ -84,7 +84,7 @@ def _job(values: flags.FlagValues, settings: Settings, hardware: Hardware, has_m
                 f"{subject.config.max_context}. Lower them."
             )
         subject = subject._replace(sampler=dataclasses.replace(subject.sampler, max_new_tokens=reply))
-        form: Any = {"dtype": values.dtype or "auto", "quantize": values.quantize or settings.lora.quantize}
+        form: Any = {"dtype": values.dtype or "auto", "quantize": quantize}
         build = functools.partial(sample_job, subject, rows=count, prompt_tokens=prompt, **form)
         rows, last_resorts = Dimension("batch", count, "--batch_size"), ("fsdp", "expert", "tensor")
     devices = hardware.devices()
@@ -92,7 +92,7 @@ def _job(values: flags.FlagValues, settings: Settings, hardware: Hardware, has_m
         if (needed := math.prod(size for size in dataclasses.astuple(settings.mesh) if size > 0)) > len(devices):
             raise UsageError(f"The mesh needs {needed} devices, and --hardware has {len(devices)}.")
         return build(Backend.create(settings.mesh, devices))
-    dimensions = [rows, *weight_dimensions(subject.config)]
+    dimensions = [rows, *quantized_dimensions(subject.config, quantize)]
     return build(choose_mesh(build, devices, hardware.kind.device_bytes, dimensions, last_resorts))
 
 

@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-import jax.numpy as jnp
-
 from diffusiongemma_jax.cli.arguments import command_line
 from diffusiongemma_jax.cli.display import print_sudoku_steps, printable
 from diffusiongemma_jax.lm import LanguageModel, prepare
 from diffusiongemma_jax.model import abstract_params
+from diffusiongemma_jax.model.quantization import abstract_quantized, read_quantized
 from diffusiongemma_jax.store.sources import open_source
 from diffusiongemma_jax.tasks import Problem, Sudoku
 from diffusiongemma_jax.training.experiment import Experiment
@@ -23,7 +22,8 @@ def show_result(experiment: Experiment, workdir: Path, metrics: Mapping[str, flo
     checkpoint = f"--checkpoint={workdir}"
     if isinstance(stage.task, Sudoku) and stage.problems:
         model = experiment.trainer.model  # Training's own model and batch size, whose sampler is compiled.
-        weights = open_source(workdir).read_params(abstract_params(model, model.dtype if record.base else jnp.float32))
+        template = abstract_quantized(model, record.settings.lora.quantize) if record.base else abstract_params(model)
+        weights = read_quantized(open_source(workdir).read_params, model, template)
         lm, rows = experiment.language_model(weights), stage.rows_at_once
         _show_sudoku(lm, stage.task, max(stage.problems, key=lambda problem: problem.prompt.count("0")), rows)
     if "heldout/accuracy" in metrics:

@@ -37,6 +37,7 @@ class DiffusionGemma(LM):
         plugin: str = "",
         device: str | None = None,  # lm-eval always passes these two.
         max_batch_size: int | None = None,
+        quantize: str | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -44,7 +45,7 @@ class DiffusionGemma(LM):
             raise UsageError(f"likelihood must be ar or bound, not {likelihood!r}.")
         if plugin:
             run_user_file(plugin)
-        self.lm, self._name, self._seed = load(checkpoint, dtype), str(checkpoint), seed
+        self.lm, self._name, self._seed = load(checkpoint, dtype, quantize=quantize), str(checkpoint), seed
         self._settings = sampler_settings(self.lm.sampler_defaults, options)
         # The prompts reach `generate` as ids, with the template and its switch already applied.
         self._options = {name: value for name, value in options.items() if name != "think"}

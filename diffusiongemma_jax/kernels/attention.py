@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from diffusiongemma_jax.kernels.choice import BLOCK, use_kernel
+from diffusiongemma_jax.kernels.choice import HIDDEN, SIDE, use_kernel
 from diffusiongemma_jax.kernels.dot import dot
 from diffusiongemma_jax.parallel.mesh import Backend
 
@@ -17,7 +17,6 @@ Cut = Callable[[Array], Array]  # takes some of an array's second axis
 
 MOST_PAIRS = 1 << 23  # of a query and a key, in one head's scores
 QUERY_TILE, KEY_TILE = 512, 2048
-_HIDDEN = -1e30
 _ANYWHERE = Backend()
 
 
@@ -44,10 +43,9 @@ def attend(
 ) -> Float[Array, "batch query heads head_dim"]:
     """One float32 softmax across all the sources. Joining them would copy the cache at every step."""
     batch, length, _, head_dim = queries.shape
-    sizes = (length, *(source.keys.shape[1] for source in sources))
-    fit = head_dim in (64, 128, 256, 512) and not any(size % BLOCK for size in sizes)
+    fit = head_dim in (64, 128, 256, 512)
     # A few queries only read the cache once, which no kernel would better.
-    kernel = length >= BLOCK and use_kernel("attention", backend, queries.dtype, fit, trial, head_dim)
+    kernel = length >= SIDE and use_kernel("attention", backend, queries.dtype, fit, trial, head_dim)
     mix = functools.partial(_mix_in_kernel, backend) if kernel else _mix
     if length * sum(source.keys.shape[1] for source in sources) <= MOST_PAIRS:
         parts = [(source.keys, source.values, source.visible(_whole, _whole)) for source in sources]
@@ -73,7 +71,7 @@ def _mix(queries: Array, parts: Sequence[tuple[Array, Array, Array]], scale: flo
     kv_heads = parts[0][0].shape[2]
     grouped = queries.reshape(batch, length, kv_heads, heads // kv_heads, head_dim).transpose(0, 2, 3, 1, 4)
     scores = [
-        jnp.where(visible[:, None, None], scale * dot("bkgtd,bskd->bkgts", grouped, keys, jnp.float32), _HIDDEN)
+        jnp.where(visible[:, None, None], scale * dot("bkgtd,bskd->bkgts", grouped, keys, jnp.float32), HIDDEN)
         for keys, _, visible in parts
     ]
     peaks = [jax.lax.stop_gradient(score).max(-1, keepdims=True) for score in scores]
@@ -97,14 +95,15 @@ def _mix_in_kernel(
     scale: float,
     before: _Mix | None = None,
 ) -> _Mix:
-    """What `_mix` gives. Under differentiation it is `_mix`, which keeps the scores for the backward pass."""
+    """What `_mix` gives. Its derivative is that of `_mix`."""
     from diffusiongemma_jax.kernels import hopper  # Pallas takes a while to import.
 
     rows, _, heads = backend.spec(("batch", None, "heads"), parts[0][0].shape)
 
     def on_shard(queries: Array, keys: Array, values: Array, visible: Array) -> _Mix:
         shape = (len(keys), keys.shape[2], queries.shape[2] // keys.shape[2], queries.shape[1], -1)
-        return _Mix(*(array.reshape(shape) for array in hopper.softmax_sums(queries, keys, values, visible, scale)))
+        sums = hopper.softmax_sums(*map(_padded, (queries, keys, values)), _padded(_padded(visible), 2), scale)
+        return _Mix(*(array[:, :, : queries.shape[1]].reshape(shape) for array in sums))
 
     @jax.custom_jvp
     def mix(queries: Array, parts: Any, before: _Mix | None) -> _Mix:
@@ -114,8 +113,17 @@ def _mix_in_kernel(
         faded = [[jnp.exp(each.peak - peak) * sums for sums in each[1:]] for each in mixes]
         return _Mix(peak, *(functools.reduce(jnp.add, sums) for sums in zip(*faded, strict=True)))
 
-    mix.defjvp(functools.partial(jax.jvp, lambda queries, parts, before: _mix(queries, parts, scale, before)))
+    @mix.defjvp
+    def _(inputs: Any, tangents: Any) -> tuple[_Mix, _Mix]:
+        # The value stays the kernel's. Otherwise rounding would set a policy apart from its own reference.
+        return mix(*inputs), jax.jvp(lambda *own: _mix(*own[:2], scale, own[2]), inputs, tangents)[1]
+
     return mix(queries, parts, before)
+
+
+def _padded(array: Array, axis: int = 1) -> Array:
+    """To whole blocks. The usual sizes are so already, and are not copied."""
+    return jnp.pad(array, [(0, -size % SIDE * (own == axis)) for own, size in enumerate(array.shape)])
 
 
 def trial(head_dim: int) -> tuple[Callable[..., Array], tuple[Any, ...]]:
@@ -123,9 +131,9 @@ def trial(head_dim: int) -> tuple[Callable[..., Array], tuple[Any, ...]]:
         mix = functools.partial(_mix_in_kernel, _ANYWHERE) if kernel else _mix
         return _conclude(mix(queries, [(keys, values, visible), (values, keys, ~visible)], 0.1), queries)
 
-    rng, shapes = np.random.default_rng(0), ((1, BLOCK, 4, head_dim), *[(1, 3 * BLOCK, 2, head_dim)] * 2)
+    rng, shapes = np.random.default_rng(0), ((2, 100, 4, head_dim), *[(2, 300, 2, head_dim)] * 2)
     arrays: Any = (rng.normal(size=shape).astype(jnp.bfloat16) for shape in shapes)
-    return both, (*arrays, rng.random((1, BLOCK, 3 * BLOCK)) < np.linspace(0, 1, BLOCK)[:, None])
+    return both, (*arrays, rng.random((2, 100, 300)) < np.linspace(0, 1, 100)[:, None])
 
 
 def _conclude(mix: _Mix, queries: Array) -> Array:
@@ -139,7 +147,7 @@ def _in_tiles(
     batch, length, heads, head_dim = queries.shape
     kv_heads = sources[0].keys.shape[2]
     shape = (batch, kv_heads, heads // kv_heads, length)
-    mix = _Mix(jnp.full((*shape, 1), _HIDDEN), jnp.zeros((*shape, 1)), jnp.zeros((*shape, head_dim)))
+    mix = _Mix(jnp.full((*shape, 1), HIDDEN), jnp.zeros((*shape, 1)), jnp.zeros((*shape, head_dim)))
 
     def add_tile(source: Source, size: int, mix: _Mix, first: Array) -> tuple[_Mix, None]:
         start = jnp.minimum(first, source.keys.shape[1] - size)  # The last tile overlaps the one before.

@@ -13,7 +13,8 @@ import numpy as np
 from diffusiongemma_jax.core.errors import brief
 from diffusiongemma_jax.parallel.mesh import Backend
 
-BLOCK = 64  # The kernels cut every dimension into these.
+SIDE = 64  # The kernels cut every dimension into these.
+HIDDEN = -1e30  # the score of a key that is not seen, in both
 _TOLERANCE = 0.03  # of the largest result: a few roundings of bfloat16
 
 # Gives a function of `kernel: bool`, which chooses the implementation, and small arguments for it.

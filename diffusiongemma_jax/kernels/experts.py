@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels.choice import use_kernel
 from diffusiongemma_jax.kernels.dot import Matrix
-from diffusiongemma_jax.kernels.grouped import fits, grouped_linear, trial
+from diffusiongemma_jax.kernels.grouped import fits, grouped_linear, kernel_rows, trial
 from diffusiongemma_jax.kernels.order import gradients_together, not_before
 from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.parallel.mesh import Backend
@@ -49,7 +49,8 @@ def routed_experts(
 
     def on_shard(x: Array, chosen: Array, shares: Array, weights: ExpertWeights) -> Array:
         first = jax.lax.axis_index(expert_axis) * weights.gate.weight.shape[0] if expert_axis else 0
-        kernel = use_kernel("the experts", backend, x.dtype, fits(weights.gate.weight), trial, stored)
+        tile = kernel_rows(chosen.size, weights.gate.weight.shape[0])
+        kernel = use_kernel("the experts", backend, x.dtype, fits(weights.gate.weight), trial, stored, tile)
         multiply = functools.partial(grouped_linear, platform=backend.platform, kernel=kernel)
         mixed = _mix(x, chosen - first, shares, weights, activation, multiply)
         for axis in filter(None, (expert_axis, hidden_axis)):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from diffusiongemma_jax.kernels.choice import BLOCK
+from diffusiongemma_jax.kernels.choice import SIDE
 from diffusiongemma_jax.kernels.dot import dot, precision_of
 from diffusiongemma_jax.kernels.quantized import Quantized, quantize
 
@@ -44,15 +44,21 @@ def grouped_linear(
 
 def fits(weights: Weights) -> bool:
     """Whether the kernel takes their shape."""
-    return not any(size % BLOCK for size in weights.shape[1:])
+    return not any(size % SIDE for size in weights.shape[1:])
 
 
-def trial(dtype: Any) -> tuple[Callable[..., Array], tuple[Any, ...]]:
+def kernel_rows(rows: int, groups: int) -> int:
+    """In one of the kernel's tiles."""
+    return min(max(_choose_tiling(rows, groups, "gpu").rows, 8), 128)
+
+
+def trial(dtype: Any, tile: int) -> tuple[Callable[..., Array], tuple[Any, ...]]:
     """With an empty group, one of several tiles, and rows that are in none."""
-    rng = np.random.default_rng(0)
-    x, weights = (rng.normal(size=shape).astype(jnp.bfloat16) for shape in ((24, 6 * BLOCK), (6, 6 * BLOCK, 2 * BLOCK)))
+    rng, shapes = np.random.default_rng(0), ((3 * tile, 6 * SIDE), (6, 6 * SIDE, 2 * SIDE))
+    x, weights = (rng.normal(size=shape).astype(jnp.bfloat16) for shape in shapes)
     stored = weights if dtype == jnp.bfloat16 else quantize(jnp.asarray(weights), jax.dtypes.itemsize_bits(dtype))
-    return functools.partial(grouped_linear, platform="gpu"), (x, stored, np.array([3, 0, 17, 0, 0, 1], np.int32))
+    sizes = np.array([3, 0, 2 * tile + 1, 0, 0, 1], np.int32)
+    return functools.partial(grouped_linear, platform="gpu"), (x, stored, sizes)
 
 
 def _choose_tiling(rows: int, groups: int, platform: str) -> Tiling:
@@ -82,10 +88,10 @@ def _fold_tiles(
     return jax.lax.fori_loop(0, turns, lambda turn, result: visit(result, group[turn], indices[turn]), result)
 
 
-def _multiply_at_once(x: Array, weights: Weights, sizes: Array, tiling: Tiling) -> Array:
+def _multiply_at_once(x: Array, weights: Weights, sizes: Array) -> Array:
     from diffusiongemma_jax.kernels import hopper  # Pallas takes a while to import.
 
-    group, indices, used = _cut(sizes, len(x), Tiling(min(max(tiling.rows, 8), 128), 1))
+    group, indices, used = _cut(sizes, len(x), Tiling(kernel_rows(len(x), len(sizes)), 1))
     products = hopper.multiply_tiles(_rows(x, indices[:, 0]), weights, group[:, 0], used)
     places = jnp.full(len(x), indices.size).at[indices.ravel()].set(jnp.arange(indices.size), mode="drop")
     return _rows(products.reshape(indices.size, -1), places)
@@ -107,7 +113,7 @@ def _multiply(subscripts: str, x: Array, weights: Weights, width: int, sizes: Ar
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _tiled(x: Array, weights: Weights, sizes: Array, tiling: Tiling) -> Array:
     if tiling.kernel:
-        return _multiply_at_once(x, weights, sizes, tiling)
+        return _multiply_at_once(x, weights, sizes)
     return _multiply("tri,tio->tro", x, weights, weights.shape[2], sizes, tiling)
 
 

@@ -13,10 +13,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as gpu
 from jaxtyping import Array, Bool, Float, Int
 
-from diffusiongemma_jax.kernels.choice import BLOCK
+from diffusiongemma_jax.kernels.choice import HIDDEN, SIDE
 from diffusiongemma_jax.kernels.quantized import Quantized
 
-_HIDDEN = -1e30
 _MOST_VALUES = 256  # features of a head whose running sums fit in one warpgroup's registers
 
 
@@ -35,39 +34,39 @@ def multiply_tiles(
 
     def kernel(x: Any, weights: Any, groups: Any, used: Any, out: Any, staged: Any) -> None:
         tile, column = jax.lax.axis_index("tile"), jax.lax.axis_index("column")
-        refs, specs = [x.at[tile]], [_spec((rows, BLOCK), x.dtype, lambda step: (0, step))]
+        refs, specs = [x.at[tile]], [_spec((rows, SIDE), x.dtype, lambda step: (0, step))]
         if isinstance(weights, Quantized):
             refs += [weights.codes.at[groups[tile]], weights.scales.at[groups[tile]]]
-            specs.append(_spec((BLOCK, BLOCK), weights.codes.dtype, lambda step: (column, step)))
-            specs.append(gpu.BlockSpec((1, BLOCK), lambda step: (step if weights.scales.shape[1] > 1 else 0, column)))
+            specs.append(_spec((SIDE, SIDE), weights.codes.dtype, lambda step: (column, step)))
+            specs.append(gpu.BlockSpec((1, SIDE), lambda step: (step if weights.scales.shape[1] > 1 else 0, column)))
         else:
             refs.append(weights.at[groups[tile]])
-            specs.append(_spec((BLOCK, BLOCK), x.dtype, lambda step: (step, column)))
+            specs.append(_spec((SIDE, SIDE), x.dtype, lambda step: (step, column)))
 
         def multiply(total: Any) -> None:
             def add(_: Any, x: Any, block: Any, scales: Any = None) -> None:
                 if scales is None:
                     left = block.T
                 else:
-                    left = block[...].astype(x.dtype) * _spread(gpu.layout_cast(scales[0], _by_row()), BLOCK)
+                    left = block[...].astype(x.dtype) * _spread(gpu.layout_cast(scales[0], _by_row()), SIDE)
                     gpu.commit_smem()  # These reads must come before the pipeline's next copy.
                 gpu.wgmma(total, left, x.T)
                 gpu.wgmma_wait(0)
 
-            gpu.emit_pipeline(add, grid=(inputs // BLOCK,), in_specs=specs, max_concurrent_steps=4)(*refs)
+            gpu.emit_pipeline(add, grid=(inputs // SIDE,), in_specs=specs, max_concurrent_steps=4)(*refs)
             staged.T[...] = gpu.layout_cast(total[...].astype(x.dtype), gpu.Layout.WGMMA_TRANSPOSED)
             gpu.commit_smem()
-            gpu.copy_smem_to_gmem(staged, out.at[tile, :, pl.ds(column * BLOCK, BLOCK)])
+            gpu.copy_smem_to_gmem(staged, out.at[tile, :, pl.ds(column * SIDE, SIDE)])
             gpu.wait_smem_to_gmem(0)
 
-        pl.when(tile < used[0])(lambda: pl.run_scoped(multiply, gpu.ACC((BLOCK, rows))))
+        pl.when(tile < used[0])(lambda: pl.run_scoped(multiply, gpu.ACC((SIDE, rows))))
 
     out = jax.ShapeDtypeStruct((tiles, rows, weights.shape[2]), x.dtype)
     call = gpu.kernel(
         kernel,
         out_type=out,
-        scratch_types=[_room((rows, BLOCK), x.dtype)],
-        grid=(tiles, out.shape[2] // BLOCK),
+        scratch_types=[_room((rows, SIDE), x.dtype)],
+        grid=(tiles, out.shape[2] // SIDE),
         grid_names=("tile", "column"),
     )
     return call(x, weights, groups, used[None])
@@ -86,19 +85,19 @@ def softmax_sums(
     """
     (batch, length, heads, head_dim), dtype = queries.shape, queries.dtype
     features = min(head_dim, _MOST_VALUES)
-    size = BLOCK * features // head_dim  # keys at a time, so that two stages fit in shared memory
+    size = SIDE * features // head_dim  # keys at a time, so that two stages fit in shared memory
 
     def kernel(
         queries: Any, keys: Any, values: Any, visible: Any, peaks: Any, masses: Any, sums: Any, *room: Any
     ) -> None:
         tile, head, half = map(jax.lax.axis_index, ("tile", "head", "half"))
         row, kv_head = jax.lax.div(head, heads), jax.lax.div(jax.lax.rem(head, heads), heads // keys.shape[2])
-        head, places, (own, arrived) = jax.lax.rem(head, heads), pl.ds(tile * BLOCK, BLOCK), room
+        head, places, (own, arrived) = jax.lax.rem(head, heads), pl.ds(tile * SIDE, SIDE), room
         gpu.copy_gmem_to_smem(queries.at[row, places, head], own, arrived)
         gpu.barrier_wait(arrived)
 
         def add(_: Any, keys: Any, values: Any, visible: Any, before: tuple[Array, ...]) -> tuple[Array, ...]:
-            scores = jnp.where(visible[...].astype(dtype) > 0, scale * _product(own, keys.T, (BLOCK, size)), _HIDDEN)
+            scores = jnp.where(visible[...].astype(dtype) > 0, scale * _product(own, keys.T, (SIDE, size)), HIDDEN)
             gpu.commit_smem()  # The mask must be read before the pipeline's next copy.
             peak = jnp.maximum(before[0], scores.max(1))
             weights, fading = jnp.exp(scores - _spread(peak, size)), jnp.exp(before[0] - peak)
@@ -112,11 +111,11 @@ def softmax_sums(
         specs = [
             _spec((size, head_dim), dtype, lambda step: (step, 0)),
             _spec((size, features), dtype, lambda step: (step, half), depth=size),
-            _spec((BLOCK, size), jnp.int8, lambda step: (tile, step)),
+            _spec((SIDE, size), jnp.int8, lambda step: (tile, step)),
         ]
         start = (
-            *(gpu.layout_cast(jnp.full(BLOCK, value, jnp.float32), _by_row()) for value in (_HIDDEN, 0)),
-            gpu.layout_cast(jnp.zeros((BLOCK, features), jnp.float32), gpu.Layout.WGMMA),
+            *(gpu.layout_cast(jnp.full(SIDE, value, jnp.float32), _by_row()) for value in (HIDDEN, 0)),
+            gpu.layout_cast(jnp.zeros((SIDE, features), jnp.float32), gpu.Layout.WGMMA),
         )
         steps = (keys.shape[1] // size,)
         pipeline = gpu.emit_pipeline(add, grid=steps, in_specs=specs, max_concurrent_steps=2, init_carry=start)
@@ -128,8 +127,8 @@ def softmax_sums(
     peaks, masses, sums = gpu.kernel(
         kernel,
         out_type=[*[shaped((halves, batch, heads, length))] * 2, shaped((batch, heads, length, head_dim))],
-        scratch_types=[_room((BLOCK, head_dim), dtype), gpu.Barrier()],
-        grid=(batch * heads, halves, length // BLOCK),
+        scratch_types=[_room((SIDE, head_dim), dtype), gpu.Barrier()],
+        grid=(batch * heads, halves, length // SIDE),
         grid_names=("head", "half", "tile"),
     )(queries, keys, values, visible.astype(jnp.int8))
     return peaks[0], masses[0], sums
@@ -151,14 +150,14 @@ def _spread(column: Array, width: int) -> Array:
     return jax.lax.broadcast_in_dim(column, (len(column), width), [0])
 
 
-def _swizzled(shape: tuple[int, int], dtype: Any, depth: int = BLOCK) -> tuple[Any, ...]:
+def _swizzled(shape: tuple[int, int], dtype: Any, depth: int = SIDE) -> tuple[Any, ...]:
     """The arrangement of shared memory that tensor cores read without bank conflicts, in a product over `depth`."""
     bits = jax.dtypes.itemsize_bits(dtype)
     swizzle = gpu.find_swizzle(min(shape[1], depth) * bits)
     return gpu.TilingTransform((8, 8 * swizzle // bits)), gpu.SwizzleTransform(swizzle)
 
 
-def _spec(shape: tuple[int, int], dtype: Any, index: Callable[[Any], tuple[Any, Any]], depth: int = BLOCK) -> Any:
+def _spec(shape: tuple[int, int], dtype: Any, index: Callable[[Any], tuple[Any, Any]], depth: int = SIDE) -> Any:
     return gpu.BlockSpec(shape, index, transforms=_swizzled(shape, dtype, depth))
 
 

@@ -11,36 +11,62 @@ from jax.sharding import NamedSharding
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import Quantization
 from diffusiongemma_jax.kernels.quantized import Quantized, quantize
+from diffusiongemma_jax.model.config import ModelConfig
 from diffusiongemma_jax.model.transformer import Params, Transformer
 from diffusiongemma_jax.model.weights import abstract_params, join, select, shardings_of, weight_dimensions
 from diffusiongemma_jax.parallel.mesh import Dimension
 
 
-def abstract_quantized(model: Transformer, template: Params, scheme: str) -> Params:
-    """`template`, with the layers' matrices at 8 bits. With `int4` the experts, or a dense model's MLPs, have 4.
-
-    The embedding table and the routers decide which token and which expert wins, and are left as they are.
-    """
-    if check("quantize", scheme, Quantization) == "none":
-        return template
-    largest = "experts" if model.config.num_experts else "mlp"
+def abstract_quantized(model: Transformer, scheme: str) -> Params:
+    """The model's weights in the type that it computes in, with `Quantized` shapes where `scheme` says."""
+    model.backend.check_divides(quantized_dimensions(model.config, check("quantize", scheme, Quantization)))
 
     def describe(path: tuple[str, ...], weight: jax.ShapeDtypeStruct) -> Any:
-        if not (path[0].startswith("layer_") and path[1] in ("attention", "mlp", "experts") and weight.ndim > 1):
+        if not (bits := _bits(model.config, scheme, path, weight)):
             return weight
-        bits = 4 if scheme == "int4" and path[1] == largest else 8
-        shapes = _shapes(weight.shape, bits)
-        if not isinstance(place := weight.sharding, NamedSharding):
+        shapes, place = _shapes(weight.shape, bits), weight.sharding
+        if not isinstance(place, NamedSharding):
             return shapes
-        if bits == 4:
-            axis, groups = "hidden" if path[2] == "down" else "width", shapes.scales.shape[-2]
-            cut = Dimension(axis, groups, f"the 4-bit groups of {'/'.join(path)}")
-            model.backend.check_divides([cut, *weight_dimensions(model.config)] if groups > 1 else [])
         return jax.tree.map(
             lambda array, spec: array.update(sharding=place.update(spec=spec)), shapes, shapes.specs(place.spec)
         )
 
-    return unflatten_dict({path: describe(path, weight) for path, weight in flatten_dict(template).items()})
+    return _map(describe, abstract_params(model, model.dtype))
+
+
+def quantized_dimensions(config: ModelConfig, scheme: str) -> list[Dimension]:
+    """All that a mesh must cut evenly. It may not cut a group."""
+    groups = (
+        Dimension("hidden" if path[2] == "down" else "width", count, f"the 4-bit groups of {'/'.join(path)}")
+        for path, weight in flatten_dict(abstract_params(Transformer(config))).items()
+        if _bits(config, scheme, path, weight) == 4 and (count := _shapes(weight.shape, 4).scales.shape[-2]) > 1
+    )
+    return [*weight_dimensions(config), *groups]
+
+
+def rounded(params: Params, config: ModelConfig, scheme: str) -> Params:
+    """Plain weights, with the values that they have when quantised."""
+
+    def change(path: tuple[str, ...], weight: jax.Array) -> jax.Array:
+        bits = _bits(config, scheme, path, weight)
+        return jax.device_put(_quantize(weight, bits).astype(weight.dtype), weight.sharding) if bits else weight
+
+    return _map(change, params)
+
+
+def _map(change: Callable[[tuple[str, ...], Any], Any], params: Params) -> Params:
+    return unflatten_dict({path: change(path, weight) for path, weight in flatten_dict(params).items()})
+
+
+def _bits(config: ModelConfig, scheme: str, path: tuple[str, ...], weight: Any) -> int:
+    """8 for the layers' matrices. With `int4` the experts, or a dense model's MLPs, have 4. 0 leaves a weight alone.
+
+    The embedding table and the routers decide which token and which expert wins, and so are among those.
+    """
+    is_matrix = len(path) == 3 and path[0].startswith("layer_") and weight.ndim > 1
+    if scheme == "none" or not is_matrix or path[1] == "router":
+        return 0
+    return 4 if scheme == "int4" and path[1] == ("experts" if config.num_experts else "mlp") else 8
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK, Sampler, Until, prefill, run
 from diffusiongemma_jax.sampling.outputs import Output, Timing
-from diffusiongemma_jax.sampling.slots import Batch, refill, serve
+from diffusiongemma_jax.sampling.slots import Prefilled, refill, serve
 from diffusiongemma_jax.sampling.state import Requests, State, init
 
 Sight = Callable[[], tuple[Transformer, Params]]  # a model with a vision tower, and the tower's weights
@@ -79,11 +79,11 @@ class Generator:
             shape = self._shape(min(batch_size, bucket(len(prompts), 1)), [prompts[index] for index in indices])
             by_shape[shape].append(indices)
 
-        def encode(shape: _Shape, indices: list[int]) -> Batch:
+        def encode(shape: _Shape, indices: list[int]) -> Prefilled:
             began = time.perf_counter()
             state = jax.block_until_ready(self._start(shape, [prompts[index] for index in indices], indices))
             timing.prefill_seconds += time.perf_counter() - began
-            return Batch(state, indices)
+            return Prefilled(state, indices)
 
         for shape, batches in by_shape.items():
             began = time.perf_counter()

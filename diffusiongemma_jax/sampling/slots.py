@@ -11,17 +11,17 @@ from jaxtyping import Array, Int
 from diffusiongemma_jax.model import Transformer
 from diffusiongemma_jax.sampling.loop import Until
 from diffusiongemma_jax.sampling.outputs import Output, Timing
-from diffusiongemma_jax.sampling.state import State, on_mesh
+from diffusiongemma_jax.sampling.state import State, copy_row, on_mesh
 
 
-class Batch(NamedTuple):
-    state: State  # after `prefill`
+class Prefilled(NamedTuple):
+    state: State
     requests: Sequence[int]  # the index of each of its first rows
 
 
 def serve(
     model: Transformer,
-    batches: Iterator[Batch],
+    batches: Iterator[Prefilled],
     run: Callable[[State, Until], State],
     finished: Callable[[State, Iterable[int]], dict[int, Output]],
     timing: Timing,
@@ -59,6 +59,6 @@ def refill(model: Transformer, state: State, waiting: State, moves: Int[Array, "
 
     def move(number: Array, state: State) -> State:
         slot, row = moves[number]
-        return jax.tree.map(lambda rows, fresh: rows.at[slot].set(fresh[row]), state, waiting)
+        return copy_row(state, slot, waiting, row)
 
     return on_mesh(model, jax.lax.fori_loop(0, count, move, state))

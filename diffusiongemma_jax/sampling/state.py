@@ -168,7 +168,11 @@ def init(model: Transformer, requests: Requests) -> State:
 
 def insert(model: Transformer, state: State, slot: Array | int, request: Requests) -> State:
     """Gives `slot` to a request of one row and the same capacity. The other rows go on undisturbed."""
-    return jax.tree.map(lambda rows, fresh: rows.at[slot].set(fresh[0]), state, init(model, request))
+    return copy_row(state, slot, init(model, request), 0)
+
+
+def copy_row(state: State, slot: Array | int, source: State, row: Array | int) -> State:
+    return jax.tree.map(lambda rows, fresh: rows.at[slot].set(fresh[row]), state, source)
 
 
 def on_mesh(model: Transformer, state: State) -> State:

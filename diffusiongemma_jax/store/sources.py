@@ -21,6 +21,7 @@ from diffusiongemma_jax.hub.vision import read_tower, vision_config
 from diffusiongemma_jax.model import ModelConfig, VisionConfig
 from diffusiongemma_jax.model.config import FREE_KEYS
 from diffusiongemma_jax.model.lora import abstract_adapters, merge_adapters, scale_adapters
+from diffusiongemma_jax.model.quantization import rounded
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.model.weights import is_self_conditioning, join, select
@@ -61,7 +62,9 @@ class Source:
         """Exactly the tree of `template`. Each layer is merged before the next is read, so none is held twice."""
         if not self.is_lora:
             return self.read_params(template)
-        return join(*(merge_adapters(self.read_params({name: part})) for name, part in template.items()))
+        parts = (self.read_params({name: part}) for name, part in template.items())
+        # The adapters were fitted to the base as it was rounded, and partly undo that rounding.
+        return join(*map(merge_adapters, (rounded(part, self.config, self.quantize) for part in parts)))
 
 
 def open_source(

@@ -14,7 +14,7 @@ from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.hub import released
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.config import model_config
-from diffusiongemma_jax.model import Backend, ModelConfig, Transformer, abstract_params
+from diffusiongemma_jax.model import Backend, ModelConfig, Transformer
 from diffusiongemma_jax.model.quantization import abstract_quantized
 from diffusiongemma_jax.model.weights import join
 from diffusiongemma_jax.objectives.credit import action_count
@@ -86,7 +86,7 @@ def sample_job(
     subject: Subject, backend: Backend, rows: int, prompt_tokens: int, dtype: str, quantize: str = "none"
 ) -> Job:
     model, options = Transformer(subject.config, backend, resolve_dtype(dtype, backend.platform)), subject.sampler
-    params = abstract_quantized(model, abstract_params(model, model.dtype), quantize)
+    params = abstract_quantized(model, quantize)
     sampler = build_sampler(options, _STOP_TOKENS)
     rows += -rows % backend.shards("batch")
     state = _state(model, rows, capacity_for(model.config, bucket(prompt_tokens), options.max_new_tokens))

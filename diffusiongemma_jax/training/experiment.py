@@ -85,6 +85,8 @@ def build_experiment(settings: Settings) -> Experiment:
     model = training_model(settings, config, Backend.create(settings.mesh))
     tuning = Tuning(settings.lora, settings.train.freeze, converting=source is not None and not source.denoises)
     tuning.check(config)
+    if source and source.is_lora and settings.lora.quantize != "none":
+        log.warning("init's adapters are merged and then quantised, which may round away much of what they learnt.")
     optimizer = with_default_rate(
         settings.optimizer, pretrained is not None, settings.lora.rank > 0, settings.objective != "sft"
     )

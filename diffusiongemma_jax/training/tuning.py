@@ -36,10 +36,8 @@ class Tuning:
         trainable, frozen = self.split(weights)
         if not self.lora.rank:
             return trainable, frozen
-        _, frozen = self.split(abstract_params(model, model.dtype))
-        return join(trainable, abstract_adapters(weights, self.lora)), abstract_quantized(
-            model, frozen, self.lora.quantize
-        )
+        _, frozen = self.split(abstract_quantized(model, self.lora.quantize))
+        return join(trainable, abstract_adapters(weights, self.lora)), frozen
 
     def split(self, tree: Params) -> tuple[Params, Params]:
         """The model's own weights that are trained, and the rest."""

@@ -19,7 +19,13 @@ log = logging.getLogger(__name__)
 
 
 def measure(
-    work: Workload, clock: Clock, jobs: Collection[str], lora: LoraSettings, is_random: bool, rival: Any = None
+    work: Workload,
+    clock: Clock,
+    jobs: Collection[str],
+    lora: LoraSettings,
+    is_random: bool,
+    rival: Any,
+    profile: str | None,
 ) -> dict[str, Any]:
     """The step and prefill are always timed. A rival's turn follows each of ours, so that drift meets both."""
     model, rows, prompt_tokens = work.model, len(work.prompts), len(work.prompts[0])
@@ -49,11 +55,10 @@ def measure(
         found["roofline"] = {"step_flops": flops, "step_bytes": read, "floor_ms": floor}
         found["roofline"] |= {"flops_per_second": flop_rate, "bytes_per_second": byte_rate}
         found["roofline"]["share"] = floor / found["step_ms"]
-    if "train" in jobs:
-        log.info("Timing a step of SFT…")
-        taken, tokens = work.train_step_ms(clock, lora), work.batch().tokens.size
-        found["train"] = {"step_ms": taken, "tokens_per_second": 1e3 * tokens / taken, "lora_rank": lora.rank}
-        found["train"]["peak_bytes"] = None if rival else _peak_bytes(device)
+    if profile:
+        _save_profile(work, profile)
+    if "train" in jobs and (train := _train(work, clock, lora)):
+        found["train"] = train | {"peak_bytes": None if rival else _peak_bytes(device)}
         if rival:
             log.info("Timing it in PyTorch…")
             found["transformers"] |= {"loss_difference": rival.loss_difference()}
@@ -64,7 +69,19 @@ def measure(
     return setup | found | {"compile_seconds": clock.compile_seconds}
 
 
-def save_profile(work: Workload, folder: str) -> None:
+def _train(work: Workload, clock: Clock, lora: LoraSettings) -> dict[str, Any] | None:
+    log.info("Timing a step of SFT…")
+    try:
+        taken = work.train_step_ms(clock, lora)
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        log.warning("Training does not fit, and is left out. Try --lora_rank=8, or a smaller --batch_size.")
+        return None
+    return {"step_ms": taken, "tokens_per_second": 1e3 * work.batch().tokens.size / taken, "lora_rank": lora.rank}
+
+
+def _save_profile(work: Workload, folder: str) -> None:
     """Of one canvas, for XProf or Perfetto."""
     state = jax.block_until_ready(work.prefill(work.start()))
     with jax.profiler.trace(folder, create_perfetto_trace=True):

@@ -12,7 +12,7 @@ from diffusiongemma_jax.configs import sudoku6
 from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.hub.config import model_config
 from diffusiongemma_jax.hub.released import CONFIG_26B
-from diffusiongemma_jax.model import ModelConfig, Transformer, abstract_params
+from diffusiongemma_jax.model import ModelConfig, Transformer
 from diffusiongemma_jax.model.quantization import abstract_quantized, read_quantized
 from diffusiongemma_jax.model.transformer import Params
 
@@ -46,7 +46,7 @@ def random_params(model: Transformer, quantize: str) -> Params:
         is_small = path[-1].key in ("post_attention_norm", "post_feedforward_norm")
         return jnp.full(weight.shape, 0.1 if is_small else 1.0, device=weight.sharding)
 
-    template = abstract_quantized(model, abstract_params(model, model.dtype), quantize)
+    template = abstract_quantized(model, quantize)
     return read_quantized(functools.partial(jax.tree.map_with_path, draw), model, template)
 
 

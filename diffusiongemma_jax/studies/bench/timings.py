@@ -22,6 +22,7 @@ from diffusiongemma_jax.model.lora import init_adapters
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import bytes_per_device, select
 from diffusiongemma_jax.objectives import Sft
+from diffusiongemma_jax.sampling.generation import read_outputs
 from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK, Sampler
 from diffusiongemma_jax.studies.jobs import Passes
 from diffusiongemma_jax.studies.plan import flops
@@ -77,7 +78,10 @@ class Workload:
         return self.prefill(self.start())
 
     def step_ms(self, clock: Clock) -> float:
-        return clock.milliseconds("step", self.run, lambda: jax.tree.map(jnp.copy, self.prefilled)) / self.steps
+        def canvas(state: sampling.State) -> Any:
+            return list(read_outputs(self.run(state), None))  # Raises at NaN, which would end the canvas early.
+
+        return clock.milliseconds("step", canvas, lambda: jax.tree.map(jnp.copy, self.prefilled)) / self.steps
 
     def ar_token_ms(self, clock: Clock) -> float:
         sampler, tokens = sampling.Autoregressive(), min(AR_TOKENS, self.model.config.canvas_length)
