@@ -58,6 +58,19 @@ def test_the_attention_kernel_agrees_with_one_softmax(interpreted, head_dim, bat
     np.testing.assert_allclose(found.astype(np.float32), expected, atol=0.02)
 
 
+@pytest.mark.compiler
+@pytest.mark.slow
+def test_attention_has_the_same_gradient_through_the_kernel(interpreted):
+    both, (queries, keys, values, visible) = attention.trial(64)
+
+    def loss(arrays, kernel):
+        return (both(*arrays, visible[:1], kernel).astype(jnp.float32) ** 2).sum()
+
+    arrays = [jnp.asarray(array[:1, :, :1]) for array in (queries, keys, values)]
+    found, expected = (np.concatenate(jax.grad(loss)(arrays, kernel), 1, dtype=np.float32) for kernel in (True, False))
+    np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max())
+
+
 def trial_of(wrong):
     def function(x, kernel):
         return wrong(x) if kernel else x

@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        advice = "Use a smaller batch, a larger mesh or quantised weights; in training, also train.microbatches or train.remat."
+        advice = "Use a smaller batch, a larger mesh or quantisation; in training, train.microbatches or train.remat."
         print(f"error: Out of memory ({brief(error)}). {advice}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -102,7 +102,8 @@ def _mix_in_kernel(
 
     def on_shard(queries: Array, keys: Array, values: Array, visible: Array) -> _Mix:
         shape = (len(keys), keys.shape[2], queries.shape[2] // keys.shape[2], queries.shape[1], -1)
-        sums = hopper.softmax_sums(*map(_padded, (queries, keys, values)), _padded(_padded(visible), 2), scale)
+        mask = _padded(_padded(visible), 2)
+        sums = hopper.softmax_sums(_padded(queries), _padded(keys), _padded(values), mask, scale)
         return _Mix(*(array[:, :, : queries.shape[1]].reshape(shape) for array in sums))
 
     @jax.custom_jvp
@@ -114,9 +115,9 @@ def _mix_in_kernel(
         return _Mix(peak, *(functools.reduce(jnp.add, sums) for sums in zip(*faded, strict=True)))
 
     @mix.defjvp
-    def _(inputs: Any, tangents: Any) -> tuple[_Mix, _Mix]:
+    def derivative(inputs: Any, tangents: Any) -> tuple[_Mix, _Mix]:
         # The value stays the kernel's. Otherwise rounding would set a policy apart from its own reference.
-        return mix(*inputs), jax.jvp(lambda *own: _mix(*own[:2], scale, own[2]), inputs, tangents)[1]
+        return mix(*inputs), jax.jvp(lambda own, parts, before: _mix(own, parts, scale, before), inputs, tangents)[1]
 
     return mix(queries, parts, before)
 
