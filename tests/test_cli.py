@@ -33,7 +33,7 @@ def test_help_has_flags_and_an_example_and_imports_no_jax(command):
 
 def test_imports_point_one_way():
     order, package = LAYERS.split(), ROOT / "diffusiongemma_jax"
-    for path in [*package.glob("*/*.py"), package / "lm.py"]:
+    for path in [*package.glob("*/**/*.py"), package / "lm.py"]:
         layer = path.relative_to(package).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("diffusiongemma_jax."):

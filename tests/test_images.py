@@ -17,10 +17,9 @@ import diffusiongemma_jax as dg
 from diffusiongemma_jax.core.settings import DataSettings
 from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.data.records import Columns, read_prompts
-from diffusiongemma_jax.hub import pictures
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.messages import for_display, images_in, text_of
-from diffusiongemma_jax.model import ModelConfig, VisionConfig
+from diffusiongemma_jax.model import ModelConfig, VisionConfig, pictures
 from diffusiongemma_jax.tasks import MultipleChoice
 from tests.support import TINY_MODEL, assert_trees_close, config_flags, metrics_of
 

@@ -175,7 +175,11 @@ def _report(found: dict[str, Any]) -> str:
 
 COMMAND = Command(
     summary="Measure speed.",
-    examples=["", "--size=eighth --transformers", "--checkpoint=runs/mine --batch_size=8 --profile=trace --json"],
+    examples=[
+        "--size=eighth --transformers",
+        "--size=26b",
+        "--checkpoint=runs/mine --batch_size=8 --profile=trace --json",
+    ],
     define=_define,
     run=_run,
     required=[],

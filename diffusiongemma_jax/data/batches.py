@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from diffusiongemma_jax.hub.pictures import Placed, to_patches
 from diffusiongemma_jax.model.images import Patches, VisionConfig
+from diffusiongemma_jax.model.pictures import Placed, to_patches
 
 _MOST_HALVINGS = 3
 

@@ -10,7 +10,7 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data.cells import Turn
 from diffusiongemma_jax.data.tables import JSON_DECODER
 from diffusiongemma_jax.hub.messages import map_images, parts_of
-from diffusiongemma_jax.hub.pictures import content_of
+from diffusiongemma_jax.model.pictures import content_of
 
 _MARK = re.compile(r"\n?<image>\n?")  # LLaVA's, in a turn's text
 

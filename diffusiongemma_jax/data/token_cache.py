@@ -26,7 +26,7 @@ from diffusiongemma_jax.core.files import user_path, write_atomically
 from diffusiongemma_jax.data.encoding import Encoder, Passage, Reply, topic_hash
 from diffusiongemma_jax.data.files import extension
 from diffusiongemma_jax.data.notes import Notes
-from diffusiongemma_jax.hub.pictures import Placed
+from diffusiongemma_jax.model.pictures import Placed
 
 # One entry for each reply or document. A document's prompt is its first token.
 ENTRY = np.dtype([("start", "<i8"), ("prompt", "<i8"), ("reply", "<i8"), ("topic", "<u8")])

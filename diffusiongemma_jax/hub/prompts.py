@@ -8,9 +8,9 @@ import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.hub.messages import IMAGE_TYPES, images_in, parts_of
-from diffusiongemma_jax.hub.pictures import Placed, token_grid
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.model import ModelConfig, VisionConfig
+from diffusiongemma_jax.model.pictures import Placed, token_grid
 
 
 class Encoded(NamedTuple):

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffusiongemma_jax.core.errors import NonFiniteError
-from diffusiongemma_jax.hub.pictures import to_patches
 from diffusiongemma_jax.hub.prompts import Encoded
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.model import ModelConfig, Patches, SoftTokens, Transformer
+from diffusiongemma_jax.model.pictures import to_patches
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK, Sampler, Until, prefill, run

@@ -10,10 +10,10 @@ from PIL import Image
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.hub.config import model_config
 from diffusiongemma_jax.hub.names import Naming
-from diffusiongemma_jax.hub.pictures import token_grid
 from diffusiongemma_jax.hub.released import CONFIG_26B
 from diffusiongemma_jax.hub.vision import vision_config
 from diffusiongemma_jax.model import Transformer, VisionConfig, abstract_params
+from diffusiongemma_jax.model.pictures import token_grid
 from diffusiongemma_jax.sampling import generation
 from tests.checkpoints import SPECIALS, published_template, write_tokenizer
 from tests.parity import oracle
