@@ -19,7 +19,7 @@ from diffusiongemma_jax.training.experiment import build_experiment
 
 ROOT = Path(__file__).parent.parent
 LAYERS = "core parallel kernels diffusion model sampling hub store lm tasks data rewards objectives"
-LAYERS += " evaluation training studies cli"
+LAYERS += " evaluation training configs studies cli"
 
 
 @pytest.mark.parametrize("command", COMMANDS)
