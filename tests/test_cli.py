@@ -18,7 +18,7 @@ from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.training.experiment import build_experiment
 
 ROOT = Path(__file__).parent.parent
-LAYERS = "core parallel kernels diffusion model sampling hub store lm tasks data rewards objectives"
+LAYERS = "core parallel kernels diffusion model hub sampling store lm tasks data rewards objectives"
 LAYERS += " evaluation training configs studies cli"
 
 
