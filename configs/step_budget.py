@@ -12,6 +12,6 @@ def get_config() -> ConfigDict:
         "stop": ["confident_and_stable", "never"],
         "max_steps": [1, 2, 3, 4, 6, 8, 12, 24, 48],
     }
-    config.ar = config.hybrid = True
+    config.ar = True
     config.eval.limit = 256
     return config

@@ -223,6 +223,8 @@ def encode_requests(
         raise UsageError(f"fixed does not apply in {settings.mode} mode, where no token sees the ones after it.")
     if not isinstance(fixed, list | tuple) or len(fixed) != len(encoded):
         raise UsageError(f"fixed is a list with an entry for each of the {len(encoded)} prompts.")
+    if options.get("think") and any(isinstance(template, str) for template in fixed):
+        raise UsageError("Fixed text starts the reply, and so leaves no room for a thought. Leave out think.")
     for index, (prompt, template) in enumerate(zip(prompts, fixed, strict=True)):
         name = f"The fixed text of prompt {index + 1}"
         given = () if template is None else template

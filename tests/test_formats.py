@@ -72,5 +72,5 @@ def test_a_version_1_study_is_not_measured_again(cli, tmp_path, monkeypatch):
     monkeypatch.delattr("diffusiongemma_jax.studies.measure.Model.measure")
     keys = {"checkpoint": V1, "eval.limit": 4}
     keys |= {"grid.sampler.max_steps": [1, 2], "grid.sampler.entropy_bound": [], "grid.sampler.stop": []}
-    cli.json("sweep", "--config=step_budget", f"--workdir={study}", "--noconfig.hybrid", *config_flags(keys))
+    cli.json("sweep", "--config=step_budget", f"--workdir={study}", *config_flags(keys))
     assert (study / "results.csv").read_text() == (V1_STUDY / "results.csv").read_text()

@@ -12,7 +12,7 @@ from scipy import stats
 from diffusiongemma_jax import UsageError, diffusion, sampling
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.settings import SamplerSettings
-from diffusiongemma_jax.lm import make_generator
+from diffusiongemma_jax.lm import prepare
 from tests.support import DENSE, random_lm
 
 RULES, CORRUPTIONS, SCHEDULES = map(registry.names, ("accept", "corruption", "schedule"))
@@ -96,7 +96,7 @@ def test_under_masked_noise_a_token_never_changes_once_unmasked(name):
     lm = dataclasses.replace(random_lm(ONE_LAYER), sampler_defaults=SamplerSettings(corruption="masked"))
     # A random model copies its input, and so would answer a mask with a mask.
     lm = dataclasses.replace(lm, params=lm.params | {"embedding": lm.params["embedding"].at[0].set(0)})
-    generator = make_generator(lm, 0, {"accept": name, "stop": "never", "max_steps": 7, "max_new_tokens": 7})
+    generator, _ = prepare(lm, [[5, 6]], 0, {"accept": name, "stop": "never", "max_steps": 7, "max_new_tokens": 7})
     state = sampling.init(lm.model, sampling.Requests.of([[5, 6]], 7))
     state, held = sampling.prefill(lm.model, lm.params, generator.sampler, state), {}
     for _ in range(6):

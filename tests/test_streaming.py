@@ -40,6 +40,12 @@ def test_pieces_add_up_wherever_characters_and_thoughts_are_cut(tmp_path, size, 
     assert "".join(piece.thought for piece in pieces) == ("" if exported else "é\n😀")
 
 
+def test_an_answer_is_whole_after_a_thought_that_was_never_opened():
+    replies = Output("Let me see", [1], [], 0, "length"), Output("Yes", [1, 2], [], 0, "stop", "Let me see")
+    *_, last = chunks(Moment(reply, reply.finish_reason == "stop", 0, [], [], []) for reply in replies)
+    assert (last.text, last.thought) == ("Yes", "Let me see")
+
+
 def test_stream_and_watch_print_what_the_plain_command_does(cli, tiny_run, tmp_path):
     (tmp_path / "prompts.txt").write_text("1234\n0000\n")
     command = "sample", f"--checkpoint={tiny_run}", f"--prompts={tmp_path}/prompts.txt", "--max_new_tokens=40"

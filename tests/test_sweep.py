@@ -181,7 +181,7 @@ def test_a_sampler_sweep_loads_and_compiles_once_and_agrees_with_eval(
 @pytest.mark.slow
 def test_only_new_points_run_and_a_failure_stops_no_other(cli, tiny_run, tmp_path, measured):
     flags = ["sweep", "--config=step_budget", f"--workdir={tmp_path}/a", "--config.eval.limit=8", "--noconfig.ar"]
-    flags += ["--config.grid.sampler.stop=[]", "--config.grid.sampler.entropy_bound=[]", "--noconfig.hybrid"]
+    flags += ["--config.grid.sampler.stop=[]", "--config.grid.sampler.entropy_bound=[]"]
     code, _, err = cli(*flags, f"--config.checkpoint={tiny_run}", "--config.grid.sampler.max_steps=[2,0,1]")
     assert code == 1 and "1 of 3 points failed" in err and "at least 1" in (tmp_path / "a/report.html").read_text()
     assert [row["status"] for row in rows_of(tmp_path / "a/results.csv")] == ["done", "failed", "done"]

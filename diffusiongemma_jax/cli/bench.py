@@ -57,9 +57,8 @@ def _check(values: flags.FlagValues) -> None:
         raise UsageError("--lora_rank applies only to the job train.")
     if values.transformers and not importlib.util.find_spec("torch"):
         raise UsageError("--transformers needs PyTorch. Install the `oracle` extra: pip install '.[oracle]'.")
-    if values.transformers and (
-        values.size == "quickstart" or values.lora_rank or values.quantize or values.dtype == "bfloat16"
-    ):
+    is_plain = not values.lora_rank and values.quantize in (None, "none") and values.dtype != "bfloat16"
+    if values.transformers and (values.size == "quickstart" or not is_plain):
         raise UsageError(
             "--transformers compares an MoE model in float32, with plain weights and no LoRA. Try --size=eighth alone."
         )
@@ -100,10 +99,10 @@ def _measure(values: flags.FlagValues, scratch: str) -> dict[str, Any]:
     )
     prompts = np.random.default_rng(0).integers(0, config.vocab_size, shape).tolist()
     work, rival = timings.Workload(model, params, prompts, values.steps or (3 if on_cpu else 24)), None
-    if source and values.transformers:
+    if source and values.transformers and (origin := source.origin(True)):
         from diffusiongemma_jax.studies.bench.rival import Rival
 
-        rival = Rival(source.id, work)
+        rival = Rival(str(origin.folder.path), work)
     is_heavy = not rival and (quantize != "none" or bytes_per_device(params) > 2e9)
     lora = LoraSettings(8 * is_heavy if values.lora_rank is None else values.lora_rank, quantize=quantize)  # type: ignore[arg-type]
     clock, profile = timings.Clock(values.repeats or 3), values.profile and str(user_path(values.profile))

@@ -58,7 +58,8 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     summary = plan.summary()
     prefix = "--config.mesh." if values.job == "train" else "--mesh."
     summary["flags"] = [f"{prefix}{axis}={size}" for axis, size in summary["mesh"].items()]
-    summary["advice"] = [] if plan.fits else _advice(summary, settings, hardware, values.job)
+    quantize = values.quantize or settings.lora.quantize
+    summary["advice"] = [] if plan.fits else _advice(summary, settings, hardware, values.job, quantize)
     print(json.dumps(summary) if values.json else _report(summary, hardware))
 
 
@@ -96,7 +97,7 @@ def _job(values: flags.FlagValues, settings: Settings, hardware: Hardware, has_m
     return build(choose_mesh(build, devices, hardware.kind.device_bytes, dimensions, last_resorts))
 
 
-def _advice(summary: dict[str, Any], settings: Settings, hardware: Hardware, job: str) -> list[str]:
+def _advice(summary: dict[str, Any], settings: Settings, hardware: Hardware, job: str, quantize: str) -> list[str]:
     """What would shrink the part that is too large."""
     parts, mesh, train, lora = summary["parts"], summary["mesh"], settings.train, settings.lora
     resident = summary["bytes_per_device"] - parts["temporaries"] - parts["inputs and outputs"]
@@ -105,6 +106,7 @@ def _advice(summary: dict[str, Any], settings: Settings, hardware: Hardware, job
     more = next((count for count in hardware.kind.counts if count >= wanted and count.bit_count() == 1), None)
     is_training, is_sft = job == "train", settings.objective == "sft"
     in_the_step = is_training and _LEAST_ROOM * resident <= usable
+    smaller = {"none": "int8, or int4", "int8": "int4"}.get(quantize, "")
     options = {
         "Cut the weights over more devices: move mesh.data's to mesh.fsdp or mesh.tensor.": mesh["data"] > 1,
         "Set train.remat=True.": in_the_step and not train.remat,
@@ -112,8 +114,8 @@ def _advice(summary: dict[str, Any], settings: Settings, hardware: Hardware, job
         "Lower data.max_prompt_tokens or data.max_canvases.": in_the_step and is_sft,
         "Lower rollout.slots, rollout.states or sampler.max_new_tokens.": in_the_step and not is_sft,
         "Train adapters, with lora.rank=16, or use optimizer.name=adafactor.": is_training and not lora.rank,
-        "Quantise the base: lora.quantize=int8, or int4.": is_training and bool(lora.rank) and lora.quantize != "int4",
-        "Quantise the weights: --quantize=int8, or int4.": not is_training and parts["weights"] > usable / 2,
+        f"Quantise the base: lora.quantize={smaller}.": is_training and lora.rank and smaller,
+        f"Quantise the weights: --quantize={smaller}.": not is_training and parts["weights"] > usable / 2 and smaller,
         "Do without the reference: rl.kl_weight=0 and rollout.measure_kl=False.": "reference" in parts,
         "Lower --batch_size or --prompt_tokens.": not is_training and parts["weights"] < usable,
         f"Try --hardware={hardware.name}:{more}.": more is not None,

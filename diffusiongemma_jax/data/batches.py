@@ -1,5 +1,6 @@
 """Tokenised examples, and the fixed-shape arrays that training takes."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -57,7 +58,14 @@ class Batch(NamedTuple):
     starts: Int[Any, "batch canvases"]  # each canvas's position in `tokens`
     lengths: Int[Any, "batch canvases"]  # without the fill; 0 in a canvas that is only padding
     index: Int[Any, "batch"]  # a row's place in the whole batch, from which its noise is drawn
-    patches: Patches | None = None
+
+    @property
+    def patches(self) -> Patches | None:
+        return None
+
+
+# A type of its own, so that a batch of text still unpacks into its six arrays.
+BatchWithImages: Any = collections.namedtuple("BatchWithImages", (*Batch._fields, "patches"))  # type: ignore[misc]
 
 
 def collate(rows: Sequence[Row], layout: Layout, vision: VisionConfig | None = None) -> Batch:
@@ -79,5 +87,7 @@ def collate(rows: Sequence[Row], layout: Layout, vision: VisionConfig | None = N
                 canvas += 1
             position += len(prompt) + len(reply)
     # Only documents share a row, and they have no images.
-    patches = to_patches([row[0].images if row else () for row in rows], layout.images, vision) if vision else None
-    return Batch(tokens, floors, canvases, starts, lengths, np.arange(len(rows), dtype=np.int32), patches)
+    batch = Batch(tokens, floors, canvases, starts, lengths, np.arange(len(rows), dtype=np.int32))
+    if vision is None:
+        return batch
+    return BatchWithImages(*batch, to_patches([row[0].images if row else () for row in rows], layout.images, vision))

@@ -121,9 +121,7 @@ class DatasetBuilder:
         tokenised = [self._tokenise(source) for source in self.sources]
         records = [tokens for tokens in tokenised if not tokens.files[0].holds_documents]
         if not records:
-            self.refuse_idle(
-                "to plain text", "thought_column", "image_column", "task", "max_prompt_tokens", "max_canvases"
-            )
+            self.refuse_idle("to plain text", "task", "max_prompt_tokens", "max_canvases")
         elif len(records) == len(tokenised):
             self.refuse_idle("to records", *TEXT_KEYS)
         held = heldout_topics(records, self.limits, data.heldout_fraction, self.heldout_count)

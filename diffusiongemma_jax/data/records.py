@@ -13,7 +13,7 @@ from diffusiongemma_jax.data.cells import Turn, as_text, as_turns, holds_turns, 
 from diffusiongemma_jax.data.images import illustrated
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.tables import AMBIGUOUS, Number, Row, as_written, column_name
-from diffusiongemma_jax.hub.messages import images_in, parts_of, text_of
+from diffusiongemma_jax.hub.messages import images_in, text_of
 from diffusiongemma_jax.tasks import ExactMatch, Gsm8k, MultipleChoice, Problem, Task
 
 # In order of preference.
@@ -23,6 +23,7 @@ _CONVERSATIONS = ("messages", "conversations", "conversation")
 _SYSTEM = ("system", "system_prompt")
 _TEXT = "text"
 _TITLE_LINES = 2
+_IMAGE = "\ufffc"  # holds an image's place while a task rewrites the text around it
 _HINTS = dict.fromkeys(("thought", "thinking", "reasoning"), " unless thought_column names it")
 _HINTS |= dict.fromkeys(("image", "images"), " unless image_column names it")
 
@@ -42,9 +43,14 @@ class Record(NamedTuple):
         """The record, checked and tidied by `task` if there is one."""
         if isinstance(task, Gsm8k | MultipleChoice) and holds_turns(self.prompt) and images_in(self.prompt[-1:]):
             *before, last = self.prompt
-            text = self._replace(prompt=text_of(last["content"])).problem(task)
-            parts = [*({"type": "image", "image": one} for one in images_in([last])), *parts_of(text.prompt)]
-            return self._replace(prompt=[*before, {**last, "content": parts}], response=text.answer).problem(None)
+            text = self._replace(prompt=text_of(last["content"], _IMAGE)).problem(task)
+            if len(pieces := text.prompt.split(_IMAGE)) != len(images := images_in([last])) + 1:
+                raise UsageError(f"{self.place}: the text holds U+FFFC, which stands for a lost picture. Remove it.")
+            parts = [{"type": "text", "text": pieces[0]}]
+            for image, piece in zip(images, pieces[1:], strict=True):
+                parts += [{"type": "image", "image": image}, {"type": "text", "text": piece}]
+            content = [part for part in parts if part.get("text") != ""]
+            return self._replace(prompt=[*before, {**last, "content": content}], response=text.answer).problem(None)
         if not isinstance(self.prompt, str) and not (holds_turns(self.prompt) and isinstance(task, ExactMatch | None)):
             raise UsageError(f"{self.place}: the prompt must be text here, and not ids, images or a conversation.")
         problem = Problem(self.prompt, self.response)

@@ -93,9 +93,9 @@ class DiffusionGemma(LM):
         return [texts[index] for index in range(len(requests))]
 
     def _options_for(self, asked: dict[str, Any]) -> dict[str, Any]:
-        """The task's length, and in AR mode its temperature. `--model_args` overrules both."""
+        """The task's length, and in AR and hybrid modes its temperature. `--model_args` overrules both."""
         options = {"max_new_tokens": asked.get("max_gen_toks", asked.get("max_new_tokens"))}
-        if self._settings.mode == "ar" and ("do_sample" in asked or "temperature" in asked):
+        if self._settings.mode != "diffusion" and ("do_sample" in asked or "temperature" in asked):
             options["temperature"] = asked.get("temperature", 1.0) if asked.get("do_sample", True) else 0.0
         return options | self._options
 

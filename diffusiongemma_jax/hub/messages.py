@@ -25,7 +25,7 @@ def only_turn(prompt: str | Messages) -> str:
 
 
 def parts_of(content: Any) -> Sequence[Mapping[str, Any]]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or ()
 
 
 def text_of(content: Any, image: str = "") -> str:
@@ -41,7 +41,8 @@ def source_of(part: Mapping[str, Any]) -> Any:
 
 def images_in(prompt: Any) -> list[Any]:
     turns = [turn for turn in prompt if isinstance(turn, Mapping)] if isinstance(prompt, list | tuple) else []
-    return [source_of(part) for turn in turns for part in parts_of(turn["content"]) if part["type"] in IMAGE_TYPES]
+    parts = (part for turn in turns for part in parts_of(turn.get("content")))  # A tool call may have none.
+    return [source_of(part) for part in parts if part["type"] in IMAGE_TYPES]
 
 
 def map_images(prompt: Any, change: Callable[[Any], Any]) -> Any:
@@ -52,10 +53,7 @@ def map_images(prompt: Any, change: Callable[[Any], Any]) -> Any:
 
     if not images_in(prompt):
         return prompt
-    return [
-        turn if isinstance(turn["content"], str) else {**turn, "content": list(map(changed, turn["content"]))}
-        for turn in prompt
-    ]
+    return [{**turn, "content": list(map(changed, turn["content"]))} if images_in([turn]) else turn for turn in prompt]
 
 
 def for_display(prompt: Any) -> Any:

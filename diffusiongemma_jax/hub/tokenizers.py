@@ -195,7 +195,7 @@ class HubTokenizer:
 
         # A template needs only to know where the images are, and many take nothing but text.
         turns = [
-            turn if images_in([turn]) else {**turn, "content": text_of(turn["content"])}
+            turn if turn.get("content") is None or images_in([turn]) else {**turn, "content": text_of(turn["content"])}
             for turn in map_images(messages, lambda source: "")
         ]
         switch = {} if self.think is None else {"enable_thinking": self.think}

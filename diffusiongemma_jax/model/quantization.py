@@ -91,4 +91,9 @@ def read_quantized(read: Callable[[Params], Params], model: Transformer, templat
     return join(*map(read_part, plain))
 
 
-_quantize = jax.jit(quantize, static_argnums=1)
+def _quantize(weight: jax.Array, bits: int) -> Quantized:
+    """From bfloat16, so that the codes are the same whatever type a job computes in."""
+    return _compiled_quantize(weight.astype("bfloat16"), bits)
+
+
+_compiled_quantize = jax.jit(quantize, static_argnums=1)

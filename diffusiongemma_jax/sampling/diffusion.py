@@ -76,6 +76,7 @@ class Diffusion:
         def denoise(state: State) -> tuple[State, Visit]:
             state, finished, visit = self.denoise(model, params, state, canvas, output.hidden, denoising)
             # Stopped or out of steps, a canvas is its last argmax, and never the re-noised tokens.
+            state = state.count_steps(visit.number, finished * visit.step)
             state = state.append(state.draft.argmax, finished, self.stop_tokens)
             return state.replace(draft=where_rows(finished, Draft.blank(model, len(finished)), state.draft)), visit
 
@@ -146,9 +147,5 @@ class Diffusion:
             acted=accepted & ~finished[:, None],
             entropy=belief.entropy.mean(1),
         )
-        state = state.replace(
-            draft=where_rows(rows, draft, state.draft),
-            steps=state.steps + (rows[:, None] & (jnp.arange(state.steps.shape[1]) == number[:, None])),
-            failed=state.failed | failed,
-        )
+        state = state.replace(draft=where_rows(rows, draft, state.draft), failed=state.failed | failed)
         return state, finished, where_rows(rows, visit, Visit.idle(model, len(rows)))

@@ -46,7 +46,8 @@ class Hybrid:
         output, cache = model.forward(params, block, state.cache), state.cache
 
         def redraft(state: State) -> State:
-            state, stops, _ = self.drafter.denoise(model, params, state, canvas, output.hidden, denoising)
+            state, stops, visit = self.drafter.denoise(model, params, state, canvas, output.hidden, denoising)
+            state = state.count_steps(visit.number, denoising.astype(jnp.int32))
             return state.replace(draft=state.draft.replace(ready=draft.ready | stops | (denoising & draft.refuted)))
 
         state = jax.lax.cond(denoising.any(), redraft, lambda state: state, state.replace(cache=()))

@@ -91,7 +91,7 @@ class State(flax.struct.PyTreeNode):
     cached: Int[Array, "batch"]
     stopped: Bool[Array, "batch"]  # at a stop token
     failed: Bool[Array, "batch"]  # at a non-finite output
-    steps: Int[Array, "batch canvases"]  # of each canvas so far
+    steps: Int[Array, "batch canvases"]  # of each finished canvas; in hybrid mode, of every draft so far
     draft: Draft
     cache: Cache
     verifications: Int[Array, "batch"] = 0  # type: ignore[assignment]  # hybrid mode's causal passes
@@ -128,6 +128,9 @@ class State(flax.struct.PyTreeNode):
             return None
         last = jnp.where(fixed, jnp.arange(fixed.shape[1]), -1).max(1, keepdims=True)
         return self.length[:, None] + jnp.arange(size) < last
+
+    def count_steps(self, canvas: Int[Array, "batch"], steps: Int[Array, "batch"]) -> "State":
+        return self.replace(steps=self.steps + steps[:, None] * (jnp.arange(self.steps.shape[1]) == canvas[:, None]))
 
     def append(self, tokens: Int[Array, "batch n"], rows: Bool[Array, "..."], stop_tokens: Sequence[int]) -> "State":
         """Extends the replies of `rows`, up to and including a stop token, and never past the limit.

@@ -51,7 +51,7 @@ def frontier(rows: Sequence[Pooled]) -> list[Pooled]:
 
 def featured(rows: Sequence[Pooled]) -> list[Pooled]:
     """For each model, its first row at its largest budget. Scores play no part in the choice."""
-    groups = _grouped((row.point.model_name, row) for row in rows if row.first.budget)
+    groups = _grouped((row.point.model_name, row) for row in rows if not _reference(row))
     return [max(group, key=lambda row: row.first.budget or 0) for group in groups.values()]
 
 
@@ -98,6 +98,7 @@ def budget(rows: Sequence[Pooled]) -> Figure | None:
 
 def differences(rows: Sequence[Pooled]) -> Figure | None:
     """At the largest budget only."""
+    rows = [row for row in rows if not row.first.is_hybrid]
     most = max((row.first.budget or 0 for row in rows), default=0)
     gains = [(row, gain) for row in rows if (row.first.budget or 0) == most and (gain := row.gain)][:_MOST_DIFFERENCES]
     if not gains:

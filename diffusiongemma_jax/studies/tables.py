@@ -63,14 +63,15 @@ class Pooled:
 
 
 def pool(results: Sequence[Result]) -> list[Pooled]:
-    """A row's baseline is the first that has the same problems and the same step budget."""
+    """A row's baseline is the first that has the same problems, mode and step budget."""
     rows: dict[str, Pooled] = {}
     baselines: dict[Any, Pooled] = {}
     for result in results:
         if (found := result.measurement) is None:
             continue
         if (name := result.point.name) not in rows:
-            rows[name] = Pooled(result.point, {}, baselines.get(like := (found.problems, found.metric, found.budget)))
+            like = found.problems, found.metric, found.budget, found.is_hybrid
+            rows[name] = Pooled(result.point, {}, baselines.get(like))
             baselines.setdefault(like, rows[name])
         rows[name].by_seed[result.point.seed] = found
     return list(rows.values())

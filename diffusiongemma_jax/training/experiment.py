@@ -107,6 +107,8 @@ def build_experiment(settings: Settings) -> Experiment:
             if settings.sampler.get("think") is not None:
                 raise UsageError("sampler.think does not apply to plain text, which has no template. Leave it out.")
             sampler = dataclasses.replace(sampler, think=None)
+        elif settings.data.thought_column and sampler.think is None:
+            log.warning("The data has thoughts, but scoring will not ask for any. Set sampler.think to True or False.")
         _check_context(dataset, config, sampler)
     else:
         stage, steps = StageTwo(settings, builder, model, sampler), settings.train.steps
