@@ -143,6 +143,11 @@ def test_choices_follow_the_image_that_they_are_about(folder):
     prompt, answer = record.problem(MultipleChoice(instruction=""))
     assert (text_of(prompt[0]["content"], "*"), images_in(prompt), answer) == ("*Q\n\nA) x\nB) y", [image], "B")
     assert images_in(for_display(prompt)) == ["data:…"]
+    row = {"question": "Is <image> like <image>?", "choices": ["x", "y"], "answer": 1, "image": [image] * 2}
+    (folder / "b.jsonl").write_text(json.dumps(row))
+    (record,) = read_prompts(f"{folder}/b.jsonl", Columns(image="image", keep_rows=True))
+    prompt, _ = record.problem(MultipleChoice(instruction=""))
+    assert text_of(prompt[0]["content"], "*") == "Is * like *?\n\nA) x\nB) y"
 
 
 def test_a_dataset_follows_its_images_and_not_their_place(folder, tmp_path):

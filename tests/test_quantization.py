@@ -72,6 +72,16 @@ def test_a_quantised_model_computes_what_its_rounded_weights_do(scheme, axes):
     assert_trees_close(outcome(model, params), outcome(Transformer(SMALL), restored(params)))
 
 
+def test_the_codes_do_not_depend_on_the_type_that_weights_are_read_in():
+    weight = jax.random.normal(jax.random.key(0), (64, 32))
+
+    def round_from(dtype):
+        params = {"layer_0": {"attention": {"key": weight.astype(dtype)}}}
+        return rounded(params, SMALL, "int8")["layer_0"]["attention"]["key"].astype("bfloat16")
+
+    np.testing.assert_array_equal(round_from("float32"), round_from("bfloat16"))
+
+
 def test_a_mesh_that_would_cut_a_group_is_refused():
     model = Transformer(SMALL, backend(tensor=2))
     with pytest.raises(dg.UsageError, match=r"4-bit groups of layer_0/experts/down .* would fit"):

@@ -137,6 +137,13 @@ def test_differences_are_paired_within_a_budget_and_a_seed():
     assert [(row["accuracy"], row.get("difference")) for row in rows] == [(0.5, None), (1, None), (1, 0.25)]
 
 
+def test_hybrid_mode_is_neither_featured_nor_paired_with_diffusion():
+    diffusion, hybrid = result("a", [1, 0], budget=48), result("b", [1, 1], budget=48)
+    hybrid.measurement.scores["accepted_length"] = 9.0
+    rows = tables.pool([diffusion, hybrid])
+    assert plots.featured(rows) == rows[:1] and rows[1].baseline is None
+
+
 def test_the_frontier_keeps_what_nothing_beats():
     cases = {"slow and best": (4, 1), "slow": (3, 1), "tied": (3, 2), "fast": (3, 4), "fastest": (0, 8)}
     rows = tables.pool([result(name, [1] * won + [0] * (4 - won), speed=speed) for name, (won, speed) in cases.items()])
