@@ -1,4 +1,4 @@
-"""9×9 Sudoku with 30 to 51 blanks, from scratch."""
+"""9×9 Sudoku with 30 to 51 blanks, from scratch. The size and the budget have not been tuned; see `sudoku9_grid`."""
 
 from ml_collections import ConfigDict
 
@@ -8,9 +8,8 @@ from diffusiongemma_jax.configs import sudoku6
 def get_config() -> ConfigDict:
     config = sudoku6.get_config()
     config.data.task_args.update(size=9, min_blanks=30, max_blanks=51)
-    config.model.update(num_heads=3, kv_heads=3, full_kv_heads=3, head_dim=16, full_head_dim=16)
+    config.model.update(width=96, num_layers=6, mlp_width=192, head_dim=24, full_head_dim=24)
     config.model.update(canvas_length=82, window=256)
-    # Band, row in the band, stack, column in the stack. One mark comes before the puzzle, and one before the reply.
-    config.model.rope_grid = {"shape": (3, 3, 3, 3), "start": 1, "gap": 1}
-    config.train.update(steps=3000, eval_every=1000, eval_examples=128)
+    config.optimizer.learning_rate = 0.01
+    config.train.update(steps=8000)
     return config

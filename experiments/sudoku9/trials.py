@@ -1,12 +1,12 @@
-"""Short runs that choose the position encoding, the size and the optimiser of `sudoku9`, on validation puzzles."""
+"""Short runs that choose the position encoding, the size and the optimiser of `sudoku9_grid`, on validation puzzles."""
 
 from ml_collections import ConfigDict
 
-from diffusiongemma_jax.configs import study, sudoku9
+from diffusiongemma_jax.configs import study, sudoku9_grid
 
 
 def get_config() -> ConfigDict:
-    config = study.get_config(sudoku9.get_config())
+    config = study.get_config(sudoku9_grid.get_config())
     config.train.update(steps=400, eval_every=0, eval_examples=0)
     config.points = (
         {"name": "grid RoPE, Muon"},
