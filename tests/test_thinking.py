@@ -106,3 +106,5 @@ def test_eval_reads_the_answer_and_counts_the_thought(tiny_run, tmp_path):
     scores = dg.evaluate(tiny_run, task="exact_match", data=tmp_path / "a.csv", think=True, fixed=[reply])
     assert (scores["accuracy"], scores["mean_tokens"], scores["thought_rate"]) == (1, len(reply), 1)
     assert (scores["replies"][0]["thought"], scores["replies"][0]["text"]) == ("maybe 3", "2")
+    with pytest.raises(dg.UsageError, match="no room for a thought"):
+        dg.load(tiny_run).generate(["1+1"], think=True, fixed=["_"])
