@@ -102,7 +102,7 @@ def _measure(values: flags.FlagValues, scratch: str) -> dict[str, Any]:
     if source and values.transformers and (origin := source.origin(True)):
         from diffusiongemma_jax.studies.bench.rival import Rival
 
-        rival = Rival(str(origin.folder.path), work)
+        rival = Rival(str(origin.folder), work)
     is_heavy = not rival and (quantize != "none" or bytes_per_device(params) > 2e9)
     lora = LoraSettings(8 * is_heavy if values.lora_rank is None else values.lora_rank, quantize=quantize)  # type: ignore[arg-type]
     clock, profile = timings.Clock(values.repeats or 3), values.profile and str(user_path(values.profile))

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from jaxtyping import Int
@@ -65,7 +65,7 @@ class Batch(NamedTuple):
 
 
 # A type of its own, so that a batch of text still unpacks into its six arrays.
-BatchWithImages: Any = collections.namedtuple("BatchWithImages", (*Batch._fields, "patches"))  # type: ignore[misc]
+BatchWithImages = cast(Any, collections.namedtuple("BatchWithImages", (*Batch._fields, "patches")))
 
 
 def collate(rows: Sequence[Row], layout: Layout, vision: VisionConfig | None = None) -> Batch:
