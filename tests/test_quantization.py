@@ -8,7 +8,7 @@ import pytest
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.kernels.quantized import Quantized, quantize
 from diffusiongemma_jax.model import Block, Transformer
-from diffusiongemma_jax.model.quantization import abstract_quantized, read_quantized
+from diffusiongemma_jax.model.quantization import abstract_quantized, read_quantized, rounded
 from diffusiongemma_jax.model.weights import bytes_per_device
 from tests.support import MOE, assert_trees_close, backend, config_flags, exhaustive, random_params, random_tokens
 

@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import html.parser
 import json
 import shutil
@@ -139,7 +140,7 @@ def test_differences_are_paired_within_a_budget_and_a_seed():
 
 def test_hybrid_mode_is_neither_featured_nor_paired_with_diffusion():
     diffusion, hybrid = result("a", [1, 0], budget=48), result("b", [1, 1], budget=48)
-    hybrid.measurement.scores["accepted_length"] = 9.0
+    hybrid = dataclasses.replace(hybrid, measurement=dataclasses.replace(hybrid.measurement, is_hybrid=True))
     rows = tables.pool([diffusion, hybrid])
     assert plots.featured(rows) == rows[:1] and rows[1].baseline is None
 

@@ -87,7 +87,7 @@ def _finished(busy: _Slots, total: int) -> Bool[Array, "slots"]:
 
 def _remember(busy: _Slots, visit: Visit, lookahead: Array | int) -> _Slots:
     """Reservoir sampling (Vitter's Algorithm R): each step so far is equally likely to be among those kept."""
-    kept, seen = busy.ahead.shape[1], busy.state.steps.sum(1)
+    kept, seen = busy.ahead.shape[1], busy.state.steps.sum(1) + busy.state.draft.steps
     keys = busy.state.keys(Purpose.VISIT, seen)
     drawn = jax.vmap(lambda key, seen: jax.random.randint(key, (), 0, seen + 1))(keys, seen)
     place = jnp.where(visit.step > 0, jnp.where(seen < kept, seen, drawn), kept)
