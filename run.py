@@ -31,7 +31,7 @@ JOBS = {
     "test": ("[test,oracle]", [[*PYTEST, "-m", "not extended and not compiler"]]),
     "extended-test": ("[test,oracle,lm-eval,notebooks]", [[*PYTEST, "-m", "extended"]]),
     "fast-test": ("[test]", [[*PYTEST, "-m", "not slow and not extended", "--ignore=tests/parity"]]),
-    "compile-test": ("[test,cuda]", [["pytest", "-m", "compiler", "tests/test_full_size.py", "tests/test_hopper.py"]]),
+    "compile-test": ("[test,cuda]", [[*PYTEST, "-m", "compiler", "tests/test_full_size.py", "tests/test_hopper.py"]]),
     "lint": ("[lint]", [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]),
 }
 
