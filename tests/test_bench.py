@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from diffusiongemma_jax.cli import bench
 from diffusiongemma_jax.hub.released import CONFIG_26B
 from diffusiongemma_jax.model import Transformer, abstract_params
 from diffusiongemma_jax.model.weights import count_values
@@ -30,6 +31,14 @@ def test_the_clock_leaves_out_the_first_run_and_the_preparation(monkeypatch):
     clock = timings.Clock(3)
     assert clock.milliseconds("job", lambda _: spend(next(costs)), lambda: spend(100)) == 2000
     assert clock.compile_seconds == {"job": 7}
+
+
+@pytest.mark.parametrize(("head", "rest"), [(7.0, "3.00 ms"), (12.0, "unknown")])
+def test_the_report_shows_no_negative_time(head, rest):
+    found = {"model": "m", "dtype": "float32", "quantize": "none", "devices": 1, "device": "cpu", "batch_size": 1}
+    found |= {"prompt_tokens": 8, "canvas_length": 8, "experts_touched": 0, "peak_bytes": None, "compile_seconds": {}}
+    found |= {"prefill_ms": 1.0, "step_ms": 10.0, "parts_ms": {"head": head, "rest": 10.0 - head}}
+    assert f"rest {rest}" in " ".join(bench._report(found).split())
 
 
 @pytest.mark.extended

@@ -147,7 +147,9 @@ def _report(found: dict[str, Any]) -> str:
             f", {touched:.0f} experts a layer" if (touched := step["experts_touched"]) else ""
         )
 
-    rows = {"denoising step": routed(found)} | {f"  {part}": ms(one) for part, one in found.get("parts_ms", {}).items()}
+    rows = {"denoising step": routed(found)}
+    for part, taken in found.get("parts_ms", {}).items():
+        rows[f"  {part}"] = ms(taken) if taken >= 0 else "unknown: timed apart, the parts take longer than the step"
     if free := found.get("free_routing"):
         rows["with the router free"] = routed(free)
     if limits := found.get("roofline"):
