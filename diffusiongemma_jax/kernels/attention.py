@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from diffusiongemma_jax.kernels.choice import HIDDEN, SIDE, use_kernel
+from diffusiongemma_jax.kernels.choice import HIDDEN, SIDE, TUNE, use_kernel
 from diffusiongemma_jax.kernels.dot import dot
 from diffusiongemma_jax.parallel.mesh import Backend
 
@@ -43,7 +43,7 @@ def attend(
 ) -> Float[Array, "batch query heads head_dim"]:
     """One float32 softmax across all the sources. Joining them would copy the cache at every step."""
     batch, length, _, head_dim = queries.shape
-    fit = head_dim in (64, 128, 256, 512)
+    fit = head_dim in (64, 128, 256, 512) and not (head_dim == 512 and "xla512" in TUNE)
     # A few queries only read the cache once, which no kernel would better.
     kernel = length >= SIDE and use_kernel("attention", backend, queries.dtype, fit, trial, head_dim)
     mix = functools.partial(_mix_in_kernel, backend) if kernel else _mix
@@ -95,31 +95,37 @@ def _mix_in_kernel(
     scale: float,
     before: _Mix | None = None,
 ) -> _Mix:
-    """What `_mix` gives. Its derivative is that of `_mix`."""
-    from diffusiongemma_jax.kernels import hopper  # Pallas takes a while to import.
+    """What `_mix` gives, but for a common factor in its sums. Its derivative is that of `_mix`."""
+    from diffusiongemma_jax.kernels.hopper import attention as hopper
 
     rows, _, heads = backend.spec(("batch", None, "heads"), parts[0][0].shape)
+    by_head = jax.P(rows, None, heads)
 
-    def on_shard(queries: Array, keys: Array, values: Array, visible: Array) -> _Mix:
-        shape = (len(keys), keys.shape[2], queries.shape[2] // keys.shape[2], queries.shape[1], -1)
-        mask = _padded(_padded(visible), 2)
-        sums = hopper.softmax_sums(_padded(queries), _padded(keys), _padded(values), mask, scale)
-        return _Mix(*(array[:, :, : queries.shape[1]].reshape(shape) for array in sums))
+    def on_shard(queries: Array, parts: Any) -> _Mix:
+        batch, length, _, _ = queries.shape
+        shape = (batch, parts[0][0].shape[2], queries.shape[2] // parts[0][0].shape[2], length, -1)
+        padded = [(_padded(keys), _padded(values), _padded(_padded(seen), 2)) for keys, values, seen in parts]
+        out, log_mass = hopper.attend(_padded(queries), padded, scale)
+        peak = log_mass[:, :, :length].reshape(shape)
+        return _Mix(peak, jnp.ones_like(peak), out[:, :length].swapaxes(1, 2).reshape(shape).astype(jnp.float32))
 
     @jax.custom_jvp
-    def mix(queries: Array, parts: Any, before: _Mix | None) -> _Mix:
-        one = backend.on_each_shard(on_shard, (*[jax.P(rows, None, heads)] * 3, jax.P(rows)), jax.P(rows, heads))
-        mixes = [one(queries, *part) for part in parts] + ([] if before is None else [before])
-        peak = functools.reduce(jnp.maximum, (each.peak for each in mixes))
-        faded = [[jnp.exp(each.peak - peak) * sums for sums in each[1:]] for each in mixes]
-        return _Mix(peak, *(functools.reduce(jnp.add, sums) for sums in zip(*faded, strict=True)))
+    def mix(queries: Array, parts: Any) -> _Mix:
+        specs = by_head, [(by_head, by_head, jax.P(rows))] * len(parts)
+        return backend.on_each_shard(on_shard, specs, jax.P(rows, heads))(queries, parts)
 
     @mix.defjvp
     def derivative(inputs: Any, tangents: Any) -> tuple[_Mix, _Mix]:
         # The value stays the kernel's. Otherwise rounding would set a policy apart from its own reference.
-        return mix(*inputs), jax.jvp(lambda own, parts, before: _mix(own, parts, scale, before), inputs, tangents)[1]
+        plain, change = jax.jvp(functools.partial(_mix, scale=scale), inputs, tangents)
+        return mix(*inputs), _Mix(change.peak, change.mass / plain.mass, change.values / plain.mass)
 
-    return mix(queries, parts, before)
+    new = mix(queries, list(parts))
+    if before is None:
+        return new
+    peak = jnp.maximum(new.peak, before.peak)
+    first, second = jnp.exp(new.peak - peak), jnp.exp(before.peak - peak)
+    return _Mix(peak, first * new.mass + second * before.mass, first * new.values + second * before.values)
 
 
 def _padded(array: Array, axis: int = 1) -> Array:

@@ -18,6 +18,7 @@ from diffusiongemma_jax.kernels.vocabulary import BLOCK, logits_of, narrowed, ta
 from diffusiongemma_jax.parallel.mesh import Backend
 
 IMPOSSIBLE = -1e30  # A finite logit, so that its probability times itself is 0 and not NaN.
+_MOST_WHOLE_LOGITS = 1 << 28  # four canvases of the released model; 1 GB in float32
 
 
 @flax.struct.dataclass
@@ -134,7 +135,10 @@ def _stream(
     platform: str,
 ) -> _Summary:
     vocab = len(tables[0])
-    tile = min(vocab, tile_size(hidden[..., 0].size, platform))
+    positions = hidden[..., 0].size
+    # XLA copies a tile of the table that two products read, so a GPU takes the table whole if the logits are few.
+    is_whole = platform == "gpu" and positions * vocab <= _MOST_WHOLE_LOGITS
+    tile = vocab if is_whole else min(vocab, tile_size(positions, platform))
 
     def summarise(start: Array | int, size: int) -> _Summary:
         tiles = [jax.lax.dynamic_slice_in_dim(table, start, size) for table in tables]

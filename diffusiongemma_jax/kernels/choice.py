@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffusiongemma_jax.core.errors import brief
+from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.parallel.mesh import Backend
 
 SIDE = 64  # The kernels cut every dimension into these.
@@ -20,6 +21,8 @@ _TOLERANCE = 0.03  # of the largest result: a few roundings of bfloat16
 # Gives a function of `kernel: bool`, which chooses the implementation, and small arguments for it.
 Trial = Callable[..., tuple[Callable[..., Any], tuple[Any, ...]]]
 
+import os
+TUNE = set(os.environ.get("TUNE", "").split(","))
 log = logging.getLogger(__name__)
 
 
@@ -38,6 +41,37 @@ def use_kernel(name: str, backend: Backend, dtype: Any, sizes_fit: bool, trial: 
         obstacle = _tried(next((one for one in devices if one in jax.local_devices()), devices[0]), trial, *variant)
     _say(name, obstacle)
     return not obstacle
+
+
+def takes(weight: Any) -> bool:
+    """Whether the product kernels take this matrix, or stack of matrices."""
+    if isinstance(weight, Quantized):
+        sharing = weight.shape[-2] // weight.scales.shape[-2]  # inputs with one scale
+        is_regular = sharing in (SIDE, weight.shape[-2]) or sharing % (2 * SIDE) == 0
+        if weight.codes.dtype not in (jnp.int8, jnp.int4, jnp.float8_e4m3fn) or not is_regular:
+            return False
+    return not any(size % SIDE for size in weight.shape[-2:])
+
+
+def random_matrix(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> Any:
+    """For a trial: a matrix [..., in, out] that is stored as `dtype`, and keeps its input's size."""
+    *leading, inputs, outputs = shape
+    if dtype == jnp.bfloat16:
+        return (rng.normal(size=shape) * inputs**-0.5).astype(dtype)
+    largest, groups = (7, inputs // SIDE) if dtype == jnp.int4 else (127, 1)
+    codes = rng.integers(-largest, largest + 1, (*leading, outputs, inputs)).astype(np.float32).astype(dtype)
+    scales = rng.uniform(1, 3, (*leading, groups, outputs)) * inputs**-0.5 / largest
+    return Quantized(codes, scales.astype(np.float32 if dtype == jnp.float8_e4m3fn else jnp.bfloat16))
+
+
+def with_derivative_of(portable: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """`kernel`, differentiated as `portable`.
+
+    The value stays the kernel's under `grad` too. Otherwise rounding would set a policy apart from its own reference.
+    """
+    function = jax.custom_jvp(kernel)
+    function.defjvp(lambda inputs, tangents: (function(*inputs), jax.jvp(portable, inputs, tangents)[1]))
+    return function
 
 
 @functools.cache

@@ -23,10 +23,22 @@ def dot(subscripts: str, left: jax.Array, right: jax.Array | Quantized, out: DTy
 
 
 def linear(x: jax.Array, weight: jax.Array | Quantized) -> jax.Array:
-    """Quantised weights are scaled for each product, forward and backward, so that no scaled copy is kept."""
+    """Quantised weights are widened for each product, forward and backward, so that no wide copy is kept."""
     if isinstance(weight, Quantized):
-        return jax.checkpoint(lambda x, weight: dot("...i,io->...o", x, not_before(x, weight)))(x, weight)
+        return jax.checkpoint(lambda x, weight: _quantized_linear(x, not_before(x, weight)))(x, weight)
     return dot("...i,io->...o", x, weight)
+
+
+def _quantized_linear(x: jax.Array, weight: Quantized) -> jax.Array:
+    if len(weight.scales) > 1:
+        return dot("...i,io->...o", x, weight)
+    # A scale for each output can follow the product, which then reads the codes as they are stored.
+    return (dot("...i,oi->...o", x, weight.codes) * weight.scales[0]).astype(x.dtype)
+
+
+def gated(gate: jax.Array, up: jax.Array, activation: str) -> jax.Array:
+    """The activation of every gated MLP in the network."""
+    return (jax.nn.silu(gate) if activation == "silu" else jax.nn.gelu(gate, approximate=True)) * up
 
 
 class Matrix(NamedTuple):

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from diffusiongemma_jax.kernels.choice import use_kernel
-from diffusiongemma_jax.kernels.dot import Matrix
-from diffusiongemma_jax.kernels.grouped import fits, grouped_linear, kernel_rows, trial
+from diffusiongemma_jax.kernels import tiled_experts
+from diffusiongemma_jax.kernels.choice import random_matrix, use_kernel
+from diffusiongemma_jax.kernels.dot import Matrix, gated
+from diffusiongemma_jax.kernels.grouped import grouped_linear
 from diffusiongemma_jax.kernels.order import gradients_together, not_before
 from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.parallel.mesh import Backend
@@ -24,11 +26,6 @@ class ExpertWeights(NamedTuple):
 
 
 _AXES = (("experts", "width", "hidden"), ("experts", "width", "hidden"), ("experts", "hidden", "width"))
-
-
-def gated(gate: Array, up: Array, activation: str) -> Array:
-    """The activation of every gated MLP in the network."""
-    return (jax.nn.silu(gate) if activation == "silu" else jax.nn.gelu(gate, approximate=True)) * up
 
 
 def routed_experts(
@@ -49,10 +46,9 @@ def routed_experts(
 
     def on_shard(x: Array, chosen: Array, shares: Array, weights: ExpertWeights) -> Array:
         first = jax.lax.axis_index(expert_axis) * weights.gate.weight.shape[0] if expert_axis else 0
-        tile = kernel_rows(chosen.size, weights.gate.weight.shape[0])
-        kernel = use_kernel("the experts", backend, x.dtype, fits(weights.gate.weight), trial, stored, tile)
-        multiply = functools.partial(grouped_linear, platform=backend.platform, kernel=kernel)
-        mixed = _mix(x, chosen - first, shares, weights, activation, multiply)
+        tile = tiled_experts.tile_rows(chosen.size, weights.gate.weight.shape[0])
+        kernel = use_kernel("the experts", backend, x.dtype, tiled_experts.fits(weights), trial, stored, tile)
+        mixed = _mix(x, chosen - first, shares, weights, activation, backend.platform, kernel)
         for axis in filter(None, (expert_axis, hidden_axis)):
             mixed = jax.lax.psum(mixed, axis)
         return mixed.astype(x.dtype)
@@ -77,16 +73,35 @@ def _specs(matrix: Matrix, spec: PartitionSpec) -> Matrix:
 
 
 def _mix(
-    x: Array, chosen: Array, shares: Array, weights: ExpertWeights, activation: str, multiply: Callable[..., Array]
+    x: Array, chosen: Array, shares: Array, weights: ExpertWeights, activation: str, platform: str, kernel: bool
 ) -> Array:
+    if kernel:
+        narrow = [
+            matrix if isinstance(matrix.weight, Quantized) else matrix._replace(weight=matrix.weight.astype(x.dtype))
+            for matrix in weights
+        ]
+        return tiled_experts.mix(x, chosen, shares, narrow, functools.partial(gated, activation=activation))
     experts, per_token = weights.gate.weight.shape[0], chosen.shape[1]
     # Choices that belong to another device sort last, outside every group, and so give zero.
     expert = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).ravel()
     order = jnp.argsort(expert)
     sizes = jnp.bincount(expert, length=experts + 1)[:experts]
     rows = x[order // per_token]
-    multiply = functools.partial(multiply, sizes=sizes)
+    multiply = functools.partial(grouped_linear, sizes=sizes, platform=platform)
     hidden = gated(weights.gate.apply(multiply, rows), weights.up.apply(multiply, rows), activation)
     answers = weights.down.apply(multiply, hidden)
     place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype), unique_indices=True)
     return (answers[place].reshape(*chosen.shape, -1) * shares[..., None].astype(jnp.float32)).sum(1)
+
+
+def trial(dtype: Any, tile: int, width: int = 384, hidden: int = 192) -> tuple[Callable[..., Array], tuple[Any, ...]]:
+    """With an expert that no token chose, one of several tiles, and choices that belong to another device."""
+    rng, experts = np.random.default_rng(0), 4
+
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    weights = ExpertWeights(*(Matrix(random_matrix(rng, (experts, *shape), dtype)) for shape in shapes))
+    chosen = np.resize(np.array([2, 0, 2, 3, 2, 4, 2, -1], np.int32), (tile, 2))
+    chosen[-1, 1] = 2
+    x = rng.normal(size=(tile, width)).astype(jnp.bfloat16)
+    both = functools.partial(_mix, activation="gelu", platform="gpu")
+    return both, (x, chosen, rng.random((tile, 2), np.float32), weights)

@@ -9,21 +9,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels.attention import Cut, Source, attend
+from diffusiongemma_jax.kernels.dense import project
 from diffusiongemma_jax.kernels.dot import Matrix, linear
-from diffusiongemma_jax.kernels.experts import ExpertWeights, gated, routed_experts
+from diffusiongemma_jax.kernels.experts import ExpertWeights, routed_experts
+from diffusiongemma_jax.kernels.norms import by_token, norm_and_rotate, rms
 from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import KeyValues
 from diffusiongemma_jax.model.config import ModelConfig
+from diffusiongemma_jax.model.rope import Rope
 from diffusiongemma_jax.parallel.mesh import Backend
 
 ADAPTER = "_lora"  # after a matrix's name, for its low-rank factors
-
-
-def rms(x: Array, eps: float, weight: Array | None = None) -> Array:
-    wide = x.astype(jnp.float32)
-    normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)
-    return (normed if weight is None else normed * weight).astype(x.dtype)
 
 
 class Weighted(nn.Module):
@@ -58,10 +55,14 @@ class Weighted(nn.Module):
 
 
 class Mlp(Weighted):
+    backend: Backend = Backend()
+
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        gate, up = (self.linear(name, x, self.config.mlp_width, ("width", "hidden")) for name in ("gate", "up"))
-        return self.linear("down", gated(gate, up, self.config.activation), self.config.width, ("hidden", "width"))
+        width, hidden = self.config.width, self.config.mlp_width
+        inward = [self.matrix(name, (width, hidden), ("width", "hidden")) for name in ("gate", "up")]
+        (activations,) = project(x, inward, self.backend, self.config.activation)
+        return project(activations, [self.matrix("down", (hidden, width), ("hidden", "width"))], self.backend)[0]
 
 
 class Attention(Weighted):
@@ -71,16 +72,7 @@ class Attention(Weighted):
     @nn.compact
     def __call__(self, x: Array, block: Block, cache: KeyValues | None) -> tuple[Array, KeyValues]:
         config, shape = self.config, self.config.attention(self.layer)
-
-        def project(name: str, heads: int) -> Array:
-            return self.linear(name, x, heads * shape.head_dim, ("width", "heads")).reshape(*x.shape[:2], heads, -1)
-
-        queries, keys = project("query", config.num_heads), project("key", shape.kv_heads)
-        # Gemma 4's full layers have no value projection: their values are their keys, before the norm.
-        values = keys if shape.window is None and config.full_values_from_keys else project("value", shape.kv_heads)
-        values = rms(values, config.norm_eps) if config.value_norm else values
-        queries = shape.rope(self.norm("query_norm", queries, config.query_key_norm), block.positions)
-        keys = shape.rope(self.norm("key_norm", keys, config.query_key_norm), block.positions)
+        queries, keys, values = self._place(*self._project(x), block.positions)
         sources = [Source(keys, values, lambda own, seen: block.part(own).sees_block(shape.window, block.part(seen)))]
         if cache is not None:
 
@@ -89,20 +81,46 @@ class Attention(Weighted):
 
             sources.append(Source(cache.keys, cache.values, sees_cache))
         mixed = attend(queries, sources, config.attention_scale, self.backend).reshape(*x.shape[:2], -1)
-        return self.linear("output", mixed, config.width, ("heads", "width")), KeyValues(keys, values, block.positions)
+        output = self.matrix("output", (mixed.shape[-1], config.width), ("heads", "width"))
+        return project(mixed, [output], self.backend)[0], KeyValues(keys, values, block.positions)
+
+    @nn.nowrap
+    def _project(self, x: Array) -> tuple[Array, Array, Array]:
+        config, shape = self.config, self.config.attention(self.layer)
+        heads = {"query": config.num_heads, "key": shape.kv_heads, "value": shape.kv_heads}
+        if shape.window is None and config.full_values_from_keys:
+            del heads["value"]  # In Gemma 4's full layers the values are the keys, before the norm.
+        matrices = [self.matrix(name, (config.width, heads[name] * shape.head_dim), ("width", "heads")) for name in heads]
+        projected = [one.reshape(*x.shape[:2], -1, shape.head_dim) for one in project(x, matrices, self.backend)]
+        return projected[0], projected[1], projected[-1]
+
+    @nn.nowrap
+    def _place(self, queries: Array, keys: Array, values: Array, positions: Array) -> tuple[Array, Array, Array]:
+        """The norms of each head, and RoPE."""
+        config, rope = self.config, self.config.attention(self.layer).rope
+        if config.query_key_norm and config.value_norm and isinstance(rope, Rope):
+            scales = [self.scale(name, keys.shape[-1]) for name in ("query_norm", "key_norm")]
+            waves = rope.waves(positions, keys.shape[-1])
+            return norm_and_rotate((queries, keys, values), scales, waves, config.norm_eps, self.backend)
+        queries = rope(self.norm("query_norm", queries, config.query_key_norm), positions)
+        keys = rope(self.norm("key_norm", keys, config.query_key_norm), positions)
+        return queries, keys, rms(values, config.norm_eps) if config.value_norm else values
 
 
 class Router(Weighted):
-    @nn.compact
-    def __call__(self, x: Array) -> tuple[Int[Array, "... k"], Float[Array, "... k"]]:
-        """The chosen experts and their shares. In float32, because rounding would change the choice."""
+    """Works in float32, because rounding would change the choice."""
+
+    def setup(self) -> None:
         config = self.config
-        normed = self.norm("norm", x.astype(jnp.float32)) * config.width**-0.5
-        scores, chosen = jax.lax.top_k(
-            self.linear("scores", normed, config.num_experts, ("width", None)), config.experts_per_token
-        )
+        self.norm_scale = self.scale("norm", config.width)
+        self.score_matrix = self.matrix("scores", (config.width, config.num_experts), ("width", None))
+        self.expert_scales = self.scale("expert_scale", config.num_experts)
+
+    def __call__(self, normed: Float[Array, "... width"]) -> tuple[Int[Array, "... k"], Float[Array, "... k"]]:
+        """The chosen experts and their shares, from the residual stream normed with `norm_scale`."""
+        scores, chosen = jax.lax.top_k(self.score_matrix.apply(linear, normed), self.config.experts_per_token)
         # A softmax over the top scores is the full softmax, cut to the top and renormalised.
-        return chosen, jax.nn.softmax(scores) * self.scale("expert_scale", config.num_experts)[chosen]
+        return chosen, jax.nn.softmax(scores) * self.expert_scales[chosen]
 
 
 class Experts(Weighted):
@@ -129,19 +147,52 @@ class Layer(Weighted):
         """The new residual stream, the block's keys and values, and the experts that each token chose."""
         attention = Attention(self.config, self.layer, self.backend, name="attention")
         attended, kv = attention(self.norm("pre_attention_norm", x), block, cache)
-        x = x + self.norm("post_attention_norm", attended, self.config.post_norms)
-
-        update = Mlp(self.config, name="mlp")(self.norm("pre_mlp_norm", x))
-        chosen = None
+        mlp = Mlp(self.config, self.backend, name="mlp")
         if self.config.num_experts:
-            chosen, shares = Router(self.config, name="router")(x)
-            routed = Experts(self.config, self.backend, name="experts")(
-                self.norm("pre_experts_norm", x), chosen, shares
-            )
-            update = self.norm("post_mlp_norm", update) + self.norm("post_experts_norm", routed)
-        x = x + self.norm("post_feedforward_norm", update, self.config.post_norms)
+            router = Router(self.config, name="router")
+            x, for_mlp, for_experts, for_router = self._add_and_branch(x, attended, router.norm_scale)
+            chosen, shares = router(for_router)
+            routed = Experts(self.config, self.backend, name="experts")(for_experts, chosen, shares)
+            x = self._merge_and_add(x, mlp(for_mlp), routed, self._scalar(block))
+        else:
+            chosen = None
+            x = x + self.norm("post_attention_norm", attended, self.config.post_norms)
+            x = x + self.norm("post_feedforward_norm", mlp(self.norm("pre_mlp_norm", x)), self.config.post_norms)
+            x = (x * self._scalar(block)).astype(x.dtype)
+        return self.backend.constrain(x, "batch"), kv, chosen
 
+    @nn.nowrap
+    def _scalar(self, block: Block) -> Float[Array, "batch length 1"]:
+        """What multiplies the layer's output. The encoder and the decoder each have their own."""
+        scalar = jnp.ones(len(block.tokens))
         if self.config.layer_scalars:
             scalar = jnp.where(block.is_decoder, self.scale("decoder_scalar", 1), self.scale("encoder_scalar", 1))
-            x = (x * scalar[:, None, None]).astype(x.dtype)
-        return self.backend.constrain(x, "batch"), kv, chosen
+        return jnp.broadcast_to(scalar[:, None, None], (*block.tokens.shape, 1))
+
+    @nn.nowrap
+    def _add_and_branch(self, x: Array, attended: Array, router_scale: Array) -> tuple[Array, ...]:
+        """The residual stream after attention, and its three norms: for the dense MLP, the experts and the router."""
+        eps, width = self.config.norm_eps, self.config.width
+        post_scale = self.scale("post_attention_norm", width) if self.config.post_norms else None
+        scales = post_scale, self.scale("pre_mlp_norm", width), self.scale("pre_experts_norm", width), router_scale
+
+        def branch(x: Array, attended: Array, post: Array | None, mlp: Array, experts: Array, router: Array) -> Any:
+            x = x + (attended if post is None else rms(attended, eps, post))
+            normed = rms(x.astype(jnp.float32), eps)
+            return x, (normed * mlp).astype(x.dtype), (normed * experts).astype(x.dtype), normed * router * width**-0.5
+
+        return by_token(branch, (x, attended), scales, self.backend)
+
+    @nn.nowrap
+    def _merge_and_add(self, x: Array, dense: Array, routed: Array, scalar: Array) -> Array:
+        """The layer's output, from the dense MLP's and the experts'."""
+        eps, width = self.config.norm_eps, self.config.width
+        post_scale = self.scale("post_feedforward_norm", width) if self.config.post_norms else None
+        scales = self.scale("post_mlp_norm", width), self.scale("post_experts_norm", width), post_scale
+
+        def merge(x: Array, dense: Array, routed: Array, scalar: Array, mlp: Array, experts: Array, post: Any) -> Any:
+            update = rms(dense, eps, mlp) + rms(routed, eps, experts)
+            x = x + (update if post is None else rms(update, eps, post))
+            return ((x * scalar).astype(x.dtype),)
+
+        return by_token(merge, (x, dense, routed, scalar), scales, self.backend)[0]

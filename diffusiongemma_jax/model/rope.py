@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import INT32_MAX, bounded
+from diffusiongemma_jax.kernels.norms import rotate
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,10 @@ class Rope:
     grid: RopeGrid = RopeGrid()
 
     def __call__(self, x: Float[Array, "batch length heads head_dim"], positions: Int[Array, "batch length"]) -> Array:
-        """The usual frequencies for this head size, with all but the fastest `fraction` set to 0."""
-        head_dim = x.shape[-1]
+        return rotate(x, *self.waves(positions, x.shape[-1]))
+
+    def waves(self, positions: Int[Array, "batch length"], head_dim: int) -> list[Float[Array, "batch length 1 pairs"]]:
+        """Cosines and sines at the usual frequencies, with all but the fastest `fraction` set to 0."""
         pairs = np.arange(head_dim // 2)
         frequencies = self.scaling.apply(self.theta ** (-2 * pairs / head_dim), self.theta)
         turning = pairs < int(self.fraction * head_dim // 2)
@@ -79,9 +82,7 @@ class Rope:
         if self.grid.shape:  # It takes the place of the fastest pairs.
             angles = angles.at[..., : len(self.grid.shape)].set(self.grid.angles(positions[:, :, None]))
         # The barrier stops XLA from fusing the sines into their users, which computes them again for every head.
-        cos, sin = jax.lax.optimization_barrier([self.scaling.amplitude * wave(angles) for wave in (jnp.cos, jnp.sin)])
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+        return jax.lax.optimization_barrier([self.scaling.amplitude * wave(angles) for wave in (jnp.cos, jnp.sin)])
 
 
 @dataclass(frozen=True)

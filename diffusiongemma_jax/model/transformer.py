@@ -1,5 +1,7 @@
 """The transformer, and the ways to read its output head."""
 
+import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import chex
@@ -11,13 +13,14 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from diffusiongemma_jax.kernels.belief import Ban, Belief, stream_belief
 from diffusiongemma_jax.kernels.mixture import stream_mixture
+from diffusiongemma_jax.kernels.norms import rms
 from diffusiongemma_jax.kernels.order import gradients_together
 from diffusiongemma_jax.kernels.policy import Policy, stream_policy
 from diffusiongemma_jax.kernels.vocabulary import cross_entropy, logits_of
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import Cache, KeyValues
 from diffusiongemma_jax.model.images import Patches, SoftTokens, VisionConfig
-from diffusiongemma_jax.model.layers import Layer, Mlp, Weighted, rms
+from diffusiongemma_jax.model.layers import Layer, Mlp, Weighted
 from diffusiongemma_jax.model.vision import TOWER, Tower
 from diffusiongemma_jax.parallel.mesh import Backend
 
@@ -53,15 +56,18 @@ class Transformer(Weighted):
         if block.conditioning is not None:
             chex.assert_equal_shape([x, block.conditioning])
             conditioning = self.norm("self_conditioning_norm", block.conditioning.astype(self.dtype))
-            conditioned = x + Mlp(config, name="self_conditioning")(conditioning)
+            conditioned = x + Mlp(config, self.backend, name="self_conditioning")(conditioning)
             # Unscaled embeddings are far smaller than 1, and the norm would enlarge the decoder's input many times.
             conditioned = rms(conditioned, config.norm_eps) if config.scale_embeddings else conditioned
             x = jnp.where(block.is_decoder[:, None, None], conditioned, x)
         x = self.backend.constrain(x, "batch")
 
         kvs, choices = [], []
+        bare = dataclasses.replace(block, conditioning=None)
         for index in range(config.num_layers):
-            x, kv, chosen = self._layer(index, x, block, None if cache is None else cache[index])
+            # Layers of one type hold the same positions. Reading one layer's lets XLA make each mask once.
+            own = cache and dataclasses.replace(cache[index], positions=cache[self._first_of_its_type(index)].positions)
+            x, kv, chosen = self._layer(index, x, bare, own)
             kvs.append(kv)
             if chosen is not None:
                 choices.append(chosen)
@@ -142,13 +148,16 @@ class Transformer(Weighted):
     @nn.nowrap
     def _layer(self, index: int, x: Array, block: Block, cache: KeyValues | None) -> Any:
         name = f"layer_{index}"
-        if not self.remat or self.is_initializing():
+        if self.is_initializing():
             return Layer(self.config, self.backend, index, name=name)(x, block, cache)
-        params = self.variables["params"][name]
-        # The experts order their own gradients, while those are still in the narrower type.
-        x, others = gradients_together(x, {key: value for key, value in params.items() if key != "experts"})
-        layer = Layer(self.config, self.backend, index, name=name, parent=None)
-        return jax.checkpoint(layer.apply)({"params": {**params, **others}}, x, block, cache)
+        # Layers of one type are one function, which is traced and lowered once however deep the model is.
+        layer = Layer(self.config, self.backend, self._first_of_its_type(index), name="layer", parent=None)
+        with jax.named_scope(name):
+            return _apply_layer(layer, self.remat, self.variables["params"][name], x, block, cache)
+
+    @nn.nowrap
+    def _first_of_its_type(self, index: int) -> int:
+        return self.config.layer_types.index(self.config.layer_types[index])
 
     @nn.nowrap
     def _table(self, name: str) -> Array:
@@ -158,3 +167,12 @@ class Transformer(Weighted):
     @nn.nowrap
     def _head(self, params: Params) -> Array:
         return params["embedding" if self.config.tie_embeddings else "head"]
+
+
+@functools.partial(jax.jit, static_argnames=("layer", "remat"))
+def _apply_layer(layer: Layer, remat: bool, params: Params, x: Array, block: Block, cache: KeyValues | None) -> Any:
+    if not remat:
+        return layer.apply({"params": params}, x, block, cache)
+    # The experts order their own gradients, while those are still in the narrower type.
+    x, others = gradients_together(x, {key: value for key, value in params.items() if key != "experts"})
+    return jax.checkpoint(layer.apply)({"params": {**params, **others}}, x, block, cache)

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt8
 
+from diffusiongemma_jax.kernels.norms import rms
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.config import AttentionConfig, ModelConfig
 from diffusiongemma_jax.model.images import VisionConfig
-from diffusiongemma_jax.model.layers import Layer, Weighted, rms
+from diffusiongemma_jax.model.layers import Layer, Weighted
 from diffusiongemma_jax.model.rope import AxialRope, Rope, RopeScaling
 from diffusiongemma_jax.parallel.mesh import Backend
 

@@ -71,7 +71,8 @@ class Diffusion:
         output = model.forward(params, block, state.cache)
 
         count = jnp.where(encoding, jnp.minimum(state.length - state.cached, length), 0)
-        cache = commit(state.cache, output.kv, count)
+        # Most passes only denoise, and writing nothing would still be several launches a layer.
+        cache = jax.lax.cond(encoding.any(), commit, lambda cache, *_: cache, state.cache, output.kv, count)
 
         def denoise(state: State) -> tuple[State, Visit]:
             state, finished, visit = self.denoise(model, params, state, canvas, output.hidden, denoising)

@@ -1,0 +1,74 @@
+"""Kernels in which each block handles one token's vector."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as gpu
+from jaxtyping import Array, Float, Int
+
+
+def scatter(x: Float[Array, "tokens width"], places: Int[Array, "tokens k"], rows: int) -> Float[Array, "rows width"]:
+    """Copies each token to its `places` that are below `rows`. The other rows are left unwritten."""
+
+    def experts_scatter(x: Any, places: Any, out: Any) -> None:
+        token = jax.lax.axis_index("token")
+        vector = x[token]
+        for place in [places[token, choice] for choice in range(places.shape[1])]:
+
+            @pl.when(place < rows)
+            def _(place: Array = place) -> None:
+                out[place] = vector
+
+    out = jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype)
+    return gpu.kernel(experts_scatter, out_type=out, grid=(len(x),), grid_names=("token",))(x, places)
+
+
+def by_token(function: Callable[..., Any], vectors: Sequence[Array], weights: Sequence[Any]) -> tuple[Array, ...]:
+    """`function(*vectors, *weights)`, for each token's vectors. One of width 1 is read as a scalar."""
+    shape = vectors[0].shape
+    flat = [vector.reshape(-1, vector.shape[-1]) for vector in vectors]
+
+    def norms(vectors: Any, weights: Any, *outs: Any) -> None:
+        token = jax.lax.axis_index("token")
+        own = [vector[token] if vector.shape[1] > 1 else vector[token, 0] for vector in vectors]
+        results = function(*own, *jax.tree.map(lambda ref: ref[...], weights))
+        for out, result in zip(outs, results, strict=True):
+            out[token] = result
+
+    results = jax.eval_shape(function, *flat, *weights)
+    call = gpu.kernel(norms, out_type=results, grid=(len(flat[0]),), grid_names=("token",))
+    return tuple(result.reshape(shape) for result in call(flat, list(weights)))
+
+
+def norm_and_rotate(
+    projected: Sequence[Array], scales: Sequence[Array], waves: Sequence[Array], eps: float
+) -> tuple[Array, ...]:
+    """What `kernels.norms.norm_and_rotate` gives. A block takes one token's heads that share a key."""
+    batch, length, kv_heads, head_dim = projected[1].shape
+    halves = pl.ds(0, head_dim // 2), pl.ds(head_dim // 2, head_dim // 2)
+    flat = [array.reshape(batch * length, kv_heads, -1, head_dim) for array in projected]
+
+    def rope(projected: Any, scales: Any, waves: Any, *outs: Any) -> None:
+        token, kv_head = jax.lax.axis_index("token"), jax.lax.axis_index("kv_head")
+        heads = [(kind, head) for kind, ref in enumerate(projected) for head in range(ref.shape[2])]
+        # Every read comes first, as none can be moved past the barrier in a sum.
+        cos, sin = (wave[token] for wave in waves)
+        weights = [[scale[half] for half in halves] for scale in scales]
+        vectors = [[projected[kind][token, kv_head, head, half] for half in halves] for kind, head in heads]
+        for (kind, head), vector in zip(heads, vectors, strict=True):
+            first, second = (half.astype(jnp.float32) for half in vector)
+            norm = jax.lax.rsqrt((first * first + second * second).sum() / head_dim + eps)
+            first, second = first * norm, second * norm
+            if kind < len(weights):
+                first, second = first * weights[kind][0], second * weights[kind][1]
+                first, second = first * cos - second * sin, second * cos + first * sin
+            for half, result in zip(halves, (first, second), strict=True):
+                outs[kind][token, kv_head, head, half] = result.astype(outs[kind].dtype)
+
+    results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in flat]
+    call = gpu.kernel(rope, out_type=results, grid=(batch * length, kv_heads), grid_names=("token", "kv_head"))
+    placed = call(flat, list(scales), [wave.reshape(batch * length, -1) for wave in waves])
+    return tuple(result.reshape(array.shape) for result, array in zip(placed, projected, strict=True))

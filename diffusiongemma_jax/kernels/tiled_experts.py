@@ -1,0 +1,170 @@
+"""The experts on a Hopper GPU. Tokens are laid out once, in tiles that each belong to one expert.
+
+The number of tiles is an upper bound, so no loop depends on the routing. The kernels skip the unused tiles, and leave
+them unwritten: nothing may mix one tile's values with another's.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from diffusiongemma_jax.kernels.choice import SIDE, takes
+from diffusiongemma_jax.kernels.dot import Matrix, dot
+from diffusiongemma_jax.kernels.quantized import Quantized
+
+_MOST_COMPARED = 4096  # choices. Up to here one launch that compares all pairs is quicker than a sort.
+
+
+class Tiles(NamedTuple):
+    experts: Int[Array, "tiles"]  # whose each tile is; an unused one has the number of experts
+    bounds: Int[Array, "experts+1"]  # where each expert's tiles start
+    places: Int[Array, "tokens k"]  # each choice's row; past the last for an expert on another device
+
+
+def tile_rows(choices: int, experts: int) -> int:
+    """A tile holds a typical expert's tokens: less reads its weights twice, and more multiplies padding."""
+    return min(max(2 << (-(-choices // experts) - 1).bit_length(), 16), 128)
+
+
+def lay_out(chosen: Int[Array, "tokens k"], experts: int, rows: int) -> Tiles:
+    """Choices outside 0 … `experts` − 1 get no row."""
+    flat = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).ravel()
+    count = len(flat) // rows + min(experts, len(flat))
+    sizes = (jnp.arange(experts)[:, None] == flat).sum(1)
+    # Sums over comparisons, as each is a single launch.
+    bounds = jnp.where(jnp.arange(experts + 1)[:, None] > jnp.arange(experts), -(-sizes // rows), 0).sum(1)
+    owners = (jnp.arange(count)[:, None] >= bounds[1:]).sum(1)
+    places = jnp.where(flat < experts, bounds[flat] * rows + _earlier_equals(flat), count * rows)
+    return Tiles(owners, bounds, places.reshape(chosen.shape))
+
+
+def _earlier_equals(values: Int[Array, "n"]) -> Int[Array, "n"]:
+    """For each value, how many before it are the same."""
+    indices = jnp.arange(len(values))
+    if len(values) <= _MOST_COMPARED:
+        return ((values[:, None] == values) & (indices[:, None] > indices)).sum(1)
+    ordered, order = jax.lax.sort_key_val(values, indices)
+    starts = jax.lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), indices, 0))
+    return jnp.zeros_like(order).at[order].set(indices - starts, unique_indices=True)
+
+
+def mix(
+    x: Float[Array, "tokens width"],
+    chosen: Int[Array, "tokens k"],
+    shares: Float[Array, "tokens k"],
+    weights: Sequence[Matrix],
+    gated: Callable[[Array, Array], Array],
+) -> Float[Array, "tokens width"]:
+    """Σₖ shares[:, k] · expert[chosen[:, k]](x), in float32. `weights` holds the gate, up and down matrices."""
+    gate, up, down = weights
+    experts = gate.weight.shape[0]
+    rows = tile_rows(chosen.size, experts)
+    tiles = lay_out(chosen, experts, rows)
+    inputs = _dispatch(x, tiles.places, len(tiles.experts) * rows).reshape(-1, rows, x.shape[1])
+    if gate.adapter or up.adapter:
+        hidden = gated(*_adapted(inputs, [gate, up], tiles))
+    else:
+        hidden = _gated_product(inputs, [gate.weight, up.weight], tiles, gated)
+    (answers,) = _adapted(hidden, [down], tiles)
+    return (_collect(answers.reshape(-1, x.shape[1]), tiles.places) * shares[..., None].astype(jnp.float32)).sum(1)
+
+
+def _collect(rows: Array, places: Array) -> Float[Array, "tokens k width"]:
+    return rows.at[places].get(mode="fill", fill_value=0, unique_indices=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _dispatch(x: Array, places: Array, rows: int) -> Array:
+    from diffusiongemma_jax.kernels.hopper.rows import scatter
+
+    return scatter(x, places, rows)
+
+
+def _dispatch_forward(x: Array, places: Array, rows: int) -> tuple[Array, Array]:
+    """A weight's gradient sums over a tile's rows, so here the padding is zero."""
+    tokens = jnp.full(rows, len(x)).at[places].set(jnp.arange(len(x))[:, None], mode="drop")
+    return x.at[tokens].get(mode="fill", fill_value=0), places
+
+
+def _dispatch_backward(rows: int, places: Array, cotangent: Array) -> tuple[Array, None]:
+    return _collect(cotangent, places).sum(1), None
+
+
+_dispatch.defvjp(_dispatch_forward, _dispatch_backward)
+
+
+def _adapted(x: Array, matrices: Sequence[Matrix], tiles: Tiles) -> list[Array]:
+    """An adapter's factors are too thin for the kernel. They are small enough to be copied for each tile."""
+
+    def by_tile(x: Array, factor: Array) -> Array:
+        return dot("tri,tio->tro", x, factor.at[tiles.experts].get(mode="fill", fill_value=0))
+
+    products = _products(x, [matrix.weight for matrix in matrices], tiles)
+    return [
+        product + functools.reduce(by_tile, matrix.adapter, x) if matrix.adapter else product
+        for product, matrix in zip(products, matrices, strict=True)
+    ]
+
+
+def _multiply(x: Array, weights: Sequence[Any], tiles: Tiles, epilogue: Any = lambda *products: products) -> list[Array]:
+    from diffusiongemma_jax.kernels.hopper import matmul
+
+    _, inputs, outputs = weights[0].shape
+    columns = 2 * SIDE if len(weights) == 1 and outputs % (2 * SIDE) == 0 else SIDE
+    deep = isinstance(weights[0], Quantized) and inputs % (2 * SIDE) == 0
+    blocking = matmul.Blocking(columns, 2 * SIDE if deep else SIDE, 3 if len(weights) > 1 else 4)
+    return list(matmul.multiply(x, weights, tiles.experts, blocking, epilogue))
+
+
+@jax.custom_vjp
+def _products(x: Array, weights: Sequence[Any], tiles: Tiles) -> list[Array]:
+    return _multiply(x, weights, tiles)
+
+
+def _products_forward(x: Array, weights: Sequence[Any], tiles: Tiles) -> tuple[list[Array], Any]:
+    return _multiply(x, weights, tiles), (x, weights, tiles)
+
+
+def _products_backward(saved: Any, cotangents: Sequence[Array]) -> tuple[Array, list[Any], None]:
+    """The compiler drops the gradient of a frozen weight."""
+    from diffusiongemma_jax.kernels.hopper import matmul
+
+    x, weights, tiles = saved
+    pairs = list(zip(weights, cotangents, strict=True))
+    x_gradients = [matmul.input_gradient(cotangent, weight, tiles.experts) for weight, cotangent in pairs]
+    weight_gradients = [
+        None if isinstance(weight, Quantized) else matmul.weight_gradient(x, cotangent, tiles.bounds)
+        for weight, cotangent in pairs
+    ]
+    return functools.reduce(jnp.add, x_gradients), weight_gradients, None
+
+
+_products.defvjp(_products_forward, _products_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _gated_product(x: Array, weights: Sequence[Any], tiles: Tiles, gated: Callable[..., Array]) -> Array:
+    """Both products and the activation, in one launch."""
+    return _multiply(x, weights, tiles, lambda gate, up: [gated(gate, up)])[0]
+
+
+def _gated_forward(x: Array, weights: Sequence[Any], tiles: Tiles, gated: Callable[..., Array]) -> tuple[Array, Any]:
+    hidden, *products = _multiply(x, weights, tiles, lambda gate, up: [gated(gate, up), gate, up])
+    return hidden, ((x, weights, tiles), products)
+
+
+def _gated_backward(gated: Callable[..., Array], saved: Any, cotangent: Array) -> tuple[Array, list[Any], None]:
+    inputs, products = saved
+    return _products_backward(inputs, jax.vjp(gated, *products)[1](cotangent))
+
+
+_gated_product.defvjp(_gated_forward, _gated_backward)
+
+
+def fits(weights: Sequence[Matrix]) -> bool:
+    """Whether the kernels take their shapes and types."""
+    return weights[0].weight.shape[1] % (2 * SIDE) == 0 and all(takes(matrix.weight) for matrix in weights)
