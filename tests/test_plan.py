@@ -1,6 +1,7 @@
 """`plan`, with the simulated CPU devices standing in for absent hardware."""
 
 import json
+import re
 
 import jax
 import pytest
@@ -36,10 +37,37 @@ def test_a_plan_counts_what_a_real_run_holds_and_cuts_weights_only_as_it_must(cl
     assert 2 * weights <= plan["parts"]["optimiser"] < 2 * weights + 64  # AdamW's two moments, and its counters
     assert plan["bytes_per_device"] > 4 * weights + plan["temp_bytes"] > 5 * weights
     assert "all-reduce" in plan["programs"]["update"]["collectives"]
+    assert plan["bytes_moved"] > 2 * 4 * weights  # The weights, two moments and the average are read and written.
+    assert plan["floor_ms"] == pytest.approx(plan["bytes_moved"] / 3.352e9)
 
     with_memory(weights)
     (plan,) = cli.json("plan", "--config=sudoku4", "--hardware=h100:4", *NO_MESH)
     assert not plan["fits"] and plan["mesh"]["fsdp"] == 4 and plan["advice"][-1] == "Try --hardware=h100:8."
+
+
+def test_a_sampling_step_is_a_turn_of_the_samplers_loop(cli, with_memory):
+    flags = ["--config=sudoku4", "--config.model.num_layers=1", "--hardware=h100:1", "--job=sample"]
+    code, out, _ = cli("plan", *flags, "--prompt_tokens=32", "--max_new_tokens=32")
+    assert code == 0 and "loops of unknown length: 1" in out and "ms, at 3.35 TB/s" in out
+    assert re.search(r"waits on the host +2\n", out)  # the loop's test, and whether to denoise
+
+
+@pytest.mark.parametrize(
+    ("flags", "experts"),
+    [
+        (["--job=sample"], 84),
+        (["--job=sample", "--batch_size=2"], 128),
+        (["--job=sample", "--config.sampler.mode=ar"], 8),
+        (["--job=sample", "--experts_touched=100"], 100),
+        (["--job=train"], 128),
+    ],
+    ids=str,
+)
+def test_the_experts_touched_are_the_reports_only_for_one_canvas(cli, with_memory, monkeypatch, flags, experts):
+    monkeypatch.setitem(CONFIG_26B["text_config"], "num_hidden_layers", 2)
+    with_memory(1)
+    (plan,) = cli.json("plan", "--config=diffusiongemma_26b_sudoku_lora", "--hardware=h100:1", *flags)
+    assert plan["experts_touched"] == experts and plan["launches"] is None
 
 
 @pytest.mark.extended
@@ -88,6 +116,8 @@ def test_collectives_are_read_from_a_programs_text():
         (["--hardware=h100:1", "--batch_size=2"], "only to --job=sample"),
         (["--hardware=h100:1", "--job=sample"], "pass the model's context of 512"),
         (["--hardware=h100:2", "--config.mesh.tensor=4"], "--hardware has 2"),
+        (["--hardware=h100:1", "--experts_touched=4"], "a model without experts"),
+        (["--hardware=h100:1", "--config.model.num_experts=4", "--experts_touched=5"], "at most 4"),
     ],
     ids=str,
 )

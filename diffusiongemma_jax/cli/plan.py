@@ -34,6 +34,8 @@ def _define(values: flags.FlagValues) -> None:
         flags.DEFINE_integer(name, None, f"For --job=sample (default {usual}).", flag_values=values)
     flags.DEFINE_string("dtype", None, "For --job=sample: bfloat16 (the default) or float32.", flag_values=values)
     generation_flags.define_quantize(values, "the config's lora.quantize. It is for --job=sample")
+    text = "The experts that a step reads in each layer (default 84 for the released model's canvas, or all in reach)."
+    flags.DEFINE_integer("experts_touched", None, text, flag_values=values)
     flags.DEFINE_string("hlo", None, "A folder in which to save each program's optimised HLO.", flag_values=values)
 
 
@@ -51,7 +53,10 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
 
     flagged = any(key.partition(".")[0] == "mesh" for key, _ in overrides)
     has_mesh = flagged or (values.job == "train" and settings.mesh != MeshSettings())
-    plan = make_plan(_job(values, settings, hardware, has_mesh), hardware.kind.device_bytes)
+    job = _job(values, settings, hardware, has_mesh)
+    if values.experts_touched is not None:
+        job = _touching(job, values.experts_touched)
+    plan = make_plan(job, hardware.kind.device_bytes, hardware.kind.bandwidth)
     for name, program in plan.programs.items():
         if values.hlo and program.text:
             (user_path(values.hlo) / f"{name.replace(' ', '_')}.hlo").write_text(program.text)
@@ -97,6 +102,14 @@ def _job(values: flags.FlagValues, settings: Settings, hardware: Hardware, has_m
     return build(choose_mesh(build, devices, hardware.kind.device_bytes, dimensions, last_resorts))
 
 
+def _touching(job: "Job", experts: int) -> "Job":
+    config = job.model.config
+    if not config.num_experts:
+        raise UsageError("--experts_touched does not apply to a model without experts. Leave it out.")
+    check("--experts_touched", experts, int, at_least=config.experts_per_token, at_most=config.num_experts)
+    return job._replace(experts_touched=experts)
+
+
 def _advice(summary: dict[str, Any], settings: Settings, hardware: Hardware, job: str, quantize: str) -> list[str]:
     """What would shrink the part that is too large."""
     parts, mesh, train, lora = summary["parts"], summary["mesh"], settings.train, settings.lora
@@ -131,16 +144,38 @@ def _report(summary: dict[str, Any], hardware: Hardware) -> str:
         lines.append("Nothing was compiled, as these alone are too large.")
     for name, program in summary["programs"].items():
         lines.append(f"{name}: {program['temp_bytes'] / 1e9:.2f} GB of temporaries")
+        if program["unknown_loops"] is not None:
+            lines.append(f"  loops of unknown length: {program['unknown_loops']}")
         lines += [
             f"  {one['count']} × {kind}, of up to {one['largest_bytes'] / 1e6:,.1f} MB"
             for kind, one in program["collectives"].items()
         ]
     lines += [f"About {summary['flops_per_step']:.2e} FLOPs a step, over all devices.", ""]
+    if summary["launches"] is not None:
+        lines += [*_step_report(summary), ""]
     return "\n".join([*lines, "It fits." if summary["fits"] else "It does not fit.", *summary["advice"]])
 
 
+def _step_report(summary: dict[str, Any]) -> list[str]:
+    lines = [
+        "A step on each device, counted in the compiled program and not timed",
+        f"  {'waits on the host':20}{summary['host_syncs']:8,}",
+        f"  {'launches':20}{summary['launches']:8,}",
+        f"  {'bytes moved':20}{summary['bytes_moved'] / 1e9:8.2f} GB",
+        f"  {'floor':20}{summary['floor_ms']:8.2f} ms, at {summary['bandwidth'] / 1e12:.2f} TB/s",
+    ]
+    if summary["experts_touched"]:
+        lines.append(
+            f"The experts' kernels read {summary['experts_touched']} experts a layer. "
+            "Their padded rows count whole, which is an upper bound."
+        )
+    if loops := summary["unknown_loops_in_step"]:
+        lines.append(f"Loops of unknown length in the step: {loops}. Each counts as one turn, so a step costs more.")
+    return lines
+
+
 COMMAND = Command(
-    summary="Compile for hardware that is not attached, and say whether the job fits.",
+    summary="Compile for hardware that is not attached, and say whether the job fits and what a step costs.",
     examples=[
         "--config=gemma4_26b_sft --hardware=h100:8",
         "--config=diffusiongemma_26b_sdrl --hardware=v6e:4 --job=sample --batch_size=8",

@@ -38,7 +38,7 @@ class _Gpu(NamedTuple):
     shared: int
 
     def kind(self, counts: Sequence[int]) -> "Kind":
-        return Kind(self.memory, counts, self.topology)
+        return Kind(self.memory, counts, self.topology, self.bandwidth)
 
     def topology(self, count: int) -> dict[str, Any]:
         shape = f"1x{-(-count // 8)}x{min(count, 8)}"  # slices × hosts × GPUs in a host
@@ -77,6 +77,7 @@ class Kind(NamedTuple):
     device_bytes: int
     counts: Sequence[int]
     topology: Callable[[int], dict[str, Any]]
+    bandwidth: int | None = None  # of a GPU's memory at its peak, in bytes a second
 
 
 KINDS = {

@@ -3,6 +3,8 @@
 import math
 import re
 
+from diffusiongemma_jax.studies.hlo_graph import shapes_in
+
 _COLLECTIVE = re.compile(
     r"= (?P<result>[^=\n]*?(?:/\*index=\d+\*/[^=\n]*?)*) "
     r"(?P<kind>all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
@@ -13,10 +15,7 @@ _NAME = re.compile(r"%[\w.-]+")
 
 def array_bytes(text: str) -> list[int]:
     """Of each array whose type, such as `bf16[8,256]`, is in `text`."""
-    return [
-        math.prod(int(size) for size in shape.split(",") if size) * int(bits or 8) // 8
-        for bits, shape in _ARRAY.findall(text)
-    ]
+    return [shape.bytes for shape in shapes_in(text)]
 
 
 def collectives(text: str) -> dict[str, dict[str, int]]:

@@ -35,7 +35,9 @@ from diffusiongemma_jax.training.step import Trainer
 from diffusiongemma_jax.training.supervised import sft_objective
 from diffusiongemma_jax.training.tuning import Tuning
 
+SAMPLER_LOOP, UPDATE = "sampler loop", "update"  # the programs that hold a step
 _STOP_TOKENS = (1,)  # Which they are changes no shape.
+_REPORTED_EXPERTS = 84  # of the released model's 128, touched by one canvas (arXiv 2608.00146)
 
 
 class Subject(NamedTuple):
@@ -71,6 +73,7 @@ class Job(NamedTuple):
     resident: dict[str, Any]  # the arrays that stay on the devices throughout, by part
     programs: dict[str, Program]
     passes: list["Passes"]  # those of one step
+    experts_touched: int  # of a layer, in one step
 
 
 class Passes(NamedTuple):
@@ -92,16 +95,33 @@ def sample_job(
     state = _state(model, rows, capacity_for(model.config, bucket(prompt_tokens), options.max_new_tokens))
     chunk = min(bucket(prompt_tokens), PREFILL_CHUNK)
     is_ar, length = options.mode == "ar", prompt_tokens + options.max_new_tokens
+    tokens = rows if is_ar else rows * model.config.canvas_length
     return Job(
         model,
         f"sampling {rows} × ({prompt_tokens:,} tokens in, {options.max_new_tokens:,} out)",
         {"weights": params, "cache and canvases": state, "waiting prompts": _copy(state) if rows > 1 else None},
         {
             "prefill": Program(prefill, (model, params, sampler, state, chunk), {}),
-            "sampler loop": Program(run, (model, params, sampler, state, 0), {}),
+            SAMPLER_LOOP: Program(run, (model, params, sampler, state, 0), {}),
         },
-        [Passes(rows, length, 1, 1) if is_ar else Passes(rows * model.config.canvas_length, length, 1, 2)],
+        [Passes(tokens, length, 1, 1 if is_ar else 2)],
+        _experts_in_sampling(model.config, tokens // backend.shards("batch")),
     )
+
+
+def _experts_in_reach(config: ModelConfig, tokens: int) -> int:
+    return min(config.num_experts, tokens * config.experts_per_token)
+
+
+def _experts_in_sampling(config: ModelConfig, tokens: int) -> int:
+    """The report's figure holds for the released experts and one canvas. A larger batch touches more."""
+    reported = model_config(released.CONFIG_26B)
+    keys = ("width", "num_experts", "experts_per_token", "expert_width")
+    is_as_reported = tokens <= reported.canvas_length and all(
+        getattr(config, key) == getattr(reported, key) for key in keys
+    )
+    reach = _experts_in_reach(config, tokens)
+    return min(reach, _REPORTED_EXPERTS) if is_as_reported else reach
 
 
 def train_job(subject: Subject, backend: Backend, settings: Settings) -> Job:
@@ -146,11 +166,12 @@ def _sft_job(settings: Settings, builder: DatasetBuilder, trainer: Trainer, upda
         trainer.model,
         f"SFT on {rows} × ({layout.prompt_tokens:,} + {layout.tokens - layout.prompt_tokens:,} tokens)",
         {},
-        {"update": update(batch, trainer.objective.totals(batch))},
+        {UPDATE: update(batch, trainer.objective.totals(batch))},
         [
             Passes(rows * layout.tokens, layout.tokens, trained, 0),
             Passes(replies, layout.tokens + replies // rows, trained + bool(sft.self_conditioning_rate), head),
         ],
+        _experts_in_reach(trainer.model.config, rows * layout.tokens),
     )
 
 
@@ -198,13 +219,14 @@ def _stage_two_job(
             "prefill": Program(prefill, (model, params, sampler, state, min(width, PREFILL_CHUNK)), {}),
             "rollouts": rollouts,
             "old probabilities": Program(old_log_probs, (model, params, batch._replace(tokens=None)), {}),
-            "update": update(learnt, trainer.objective.totals(batch)),
+            UPDATE: update(learnt, trainer.objective.totals(batch)),
         },
         [
             Passes(rows * (context + length - width) * teacher.max_steps, context + length, 1, 2),
             Passes(rows * context, context, trained, 0),
             Passes(rows * options.states * length, context + length, trained, 5 * options.updates),
         ],
+        _experts_in_reach(model.config, rows * context),
     )
 
 

@@ -1,6 +1,7 @@
-"""Compiles a job for hardware that is not attached, and says whether it fits."""
+"""Compiles a job for hardware that is not attached, and says whether it fits and what a step costs."""
 
 import dataclasses
+import functools
 import logging
 import math
 import re
@@ -18,7 +19,9 @@ from diffusiongemma_jax.model import ModelConfig, Transformer, abstract_params
 from diffusiongemma_jax.model.weights import bytes_per_device, count_values, select
 from diffusiongemma_jax.parallel.mesh import Backend, Dimension, dividing_meshes
 from diffusiongemma_jax.studies import hlo
-from diffusiongemma_jax.studies.jobs import Job, Passes, Program
+from diffusiongemma_jax.studies.cost import Cost, count_unknown_loops, program_cost, turn_cost
+from diffusiongemma_jax.studies.jobs import SAMPLER_LOOP, UPDATE, Job, Passes, Program
+from diffusiongemma_jax.studies.traffic import Routing
 
 _ROOMY = 2 / 3  # of the usable memory. Resident arrays below this usually leave enough for a step.
 # The kernels never run, and their machine code has no bearing on memory or on collectives.
@@ -43,6 +46,7 @@ class Plan:
     job: Job
     device_bytes: int
     programs: dict[str, Compiled]
+    bandwidth: int | None = None  # of a device's memory, in bytes a second
 
     @property
     def parts(self) -> dict[str, int]:
@@ -57,7 +61,16 @@ class Plan:
     def fits(self) -> bool:
         return sum(self.parts.values()) <= USABLE * self.device_bytes
 
+    @functools.cached_property
+    def step(self) -> Cost | None:
+        """One device's cost for a step. None if nothing was compiled, or for a TPU, which runs a program otherwise."""
+        program = self.programs.get(SAMPLER_LOOP) or self.programs.get(UPDATE)
+        if program is None or self.job.model.backend.platform == "tpu":
+            return None
+        return step_cost(self.job, program.text)
+
     def summary(self) -> dict[str, Any]:
+        """What `plan --json` prints."""
         mesh: Any = self.job.model.backend.mesh
         return {
             "fits": self.fits,
@@ -68,27 +81,56 @@ class Plan:
             "mesh": dict(mesh.shape),
             "parts": self.parts,
             "flops_per_step": flops(self.job.model.config, self.job.passes),
-            "programs": {
-                name: {"temp_bytes": program.temp_bytes, "collectives": hlo.collectives(program.text)}
-                for name, program in self.programs.items()
-            },
+            **self._step_summary(),
+            "programs": {name: _program_summary(program) for name, program in self.programs.items()},
         }
+
+    def _step_summary(self) -> dict[str, Any]:
+        step = self.step
+        return {
+            "host_syncs": step.host_syncs if step else None,
+            "launches": step.launches if step else None,
+            "bytes_moved": step.bytes_moved if step else None,
+            "floor_ms": 1e3 * step.bytes_moved / self.bandwidth if step and self.bandwidth else None,
+            "unknown_loops_in_step": step.unknown_loops if step else None,
+            "bandwidth": self.bandwidth,
+            "experts_touched": self.job.experts_touched,
+        }
+
+
+def _program_summary(program: Compiled) -> dict[str, Any]:
+    return {
+        "temp_bytes": program.temp_bytes,
+        "collectives": hlo.collectives(program.text),
+        "unknown_loops": count_unknown_loops(program.text) if program.text else None,
+    }
+
+
+def step_cost(job: Job, text: str) -> Cost:
+    """The cost of a turn of the sampler's loop, or of an update, with each of its operations.
+
+    `text` is the optimised HLO of the job's `SAMPLER_LOOP` or `UPDATE`.
+    """
+    experts = job.model.config.num_experts
+    on_a_device = experts // job.model.backend.shards("experts")
+    routing = Routing(on_a_device, job.experts_touched / experts) if experts else None
+    return turn_cost(text, routing) if SAMPLER_LOOP in job.programs else program_cost(text, routing)
 
 
 def resident_bytes(job: Job) -> dict[str, int]:
     return {part: size for part, arrays in job.resident.items() if (size := bytes_per_device(arrays))}
 
 
-def make_plan(job: Job, device_bytes: int) -> Plan:
+def make_plan(job: Job, device_bytes: int, bandwidth: int | None = None) -> Plan:
     """If the resident arrays alone are too large, nothing is compiled: that takes minutes, and cannot help."""
     if sum(resident_bytes(job).values()) > USABLE * device_bytes:
-        return Plan(job, device_bytes, {})
+        return Plan(job, device_bytes, {}, bandwidth)
     programs = {}
     for name, program in job.programs.items():
         log.info(f"Compiling the {name}…")
         began, programs[name] = time.monotonic(), _compile(program, job)
         log.info(f"It took {time.monotonic() - began:.0f} s.")
-    return Plan(job, device_bytes, programs)
+    return Plan(job, device_bytes, programs, bandwidth)
 
 
 def _compile(program: Program, job: Job) -> Compiled:
