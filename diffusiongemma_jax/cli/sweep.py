@@ -11,7 +11,6 @@ from diffusiongemma_jax.core.config import apply_overrides, load_config
 from diffusiongemma_jax.core.errors import PointsFailed, UsageError
 from diffusiongemma_jax.core.files import json_lines, user_path
 from diffusiongemma_jax.core.settings import StudySettings
-from diffusiongemma_jax.studies.points import expand
 
 
 def _define(values: flags.FlagValues) -> None:
@@ -23,6 +22,8 @@ def _define(values: flags.FlagValues) -> None:
 
 
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
+    from diffusiongemma_jax.studies.points import expand
+
     config = load_config(values.config)
     apply_overrides(config, overrides, StudySettings)
     if values.workdir == "":

@@ -1,4 +1,9 @@
-"""Loads ml-collections configs and applies overrides. The ConfigDict goes no further than `to_settings`."""
+"""Loads ml-collections configs and applies overrides. The ConfigDict goes no further than `to_settings`.
+
+Every command imports this file, and `sample` and `bench` run without ml-collections. So each use imports it.
+"""
+
+from __future__ import annotations
 
 import ast
 import dataclasses
@@ -9,12 +14,13 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from diffusiongemma_jax.core.errors import UsageError, unknown
 from diffusiongemma_jax.core.registry import call_user_code, note_config_call, run_user_file
 from diffusiongemma_jax.core.schema import check, flatten, parse
 from diffusiongemma_jax.core.settings import Settings
+
+if typing.TYPE_CHECKING:
+    from ml_collections import ConfigDict
 
 _PACKAGE = "diffusiongemma_jax.configs"
 _ARGUMENTS_OF = {
@@ -31,6 +37,8 @@ def config_names() -> list[str]:
 
 def load_config(name: str) -> ConfigDict:
     """A built-in config by name, or what `get_config()` returns in `FILE.py`. `FILE.py:TEXT` passes it `TEXT`."""
+    from ml_collections import ConfigDict
+
     file, has_argument, argument = name.partition(".py:")
     if not has_argument and not name.endswith(".py"):
         if name not in config_names():
@@ -53,6 +61,8 @@ def apply_overrides(config: ConfigDict, overrides: Sequence[tuple[str, str]], sc
 
 def apply_changes(config: ConfigDict, changes: Sequence[tuple[str, Any]], schema: type = Settings) -> None:
     """Choosing another part drops the arguments that the config gave the old one."""
+    from ml_collections import ConfigDict
+
     current = flatten(config.to_dict())
     if "train.steps" in dict(changes):
         if "train.tokens" in dict(changes):
@@ -78,6 +88,8 @@ def _change(config: ConfigDict, key: str, value: Any, schema: type) -> None:
 
 
 def _set(config: ConfigDict, key: str, value: Any) -> None:
+    from ml_collections import ConfigDict
+
     *parents, leaf = key.split(".")
     with config.unlocked(), config.ignore_type():
         node = config
@@ -133,6 +145,8 @@ def to_settings(config: ConfigDict | Mapping[str, Any]) -> Settings:
 
 
 def plain_values(config: ConfigDict | Mapping[str, Any]) -> Mapping[str, Any]:
+    from ml_collections import ConfigDict
+
     values = config.to_dict() if isinstance(config, ConfigDict) else config
     try:
         json.dumps(values)

@@ -11,7 +11,6 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import RolloutSettings, SamplerSettings, Settings
 from diffusiongemma_jax.data.batches import Example, Layout
 from diffusiongemma_jax.data.datasets import DatasetBuilder
-from diffusiongemma_jax.data.pipeline import prompt_batches
 from diffusiongemma_jax.data.prompts import Prompt, build_prompts
 from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.model import Backend, Transformer
@@ -57,6 +56,8 @@ class StageTwo:
         self._watch = Watch(settings)
 
     def stream(self, skip: int) -> Iterator[list[Prompt]]:
+        from diffusiongemma_jax.data.pipeline import prompt_batches  # Only reading data needs Grain.
+
         return prompt_batches(self._prompts, self._settings.train.batch_size, self._settings.seed, skip)
 
     def prepare(self, read: list[Prompt], step: int, teacher: Callable[[], Params], is_logged: bool) -> Lesson:

@@ -13,7 +13,6 @@ from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.settings import SamplerSettings, Settings
 from diffusiongemma_jax.data.batches import Batch, Row, collate
 from diffusiongemma_jax.data.datasets import DatasetBuilder
-from diffusiongemma_jax.data.pipeline import batches
 from diffusiongemma_jax.diffusion import Corruption, UniformTimes
 from diffusiongemma_jax.diffusion.pytrees import build_traced
 from diffusiongemma_jax.evaluation.scores import evaluate
@@ -55,6 +54,8 @@ class Supervised:
         self.rows_at_once = settings.train.batch_size // settings.train.microbatches
 
     def stream(self, skip: int) -> Iterator[Batch]:
+        from diffusiongemma_jax.data.pipeline import batches  # Only reading data needs Grain, and `bench` reads none.
+
         return batches(self.dataset, self._settings.train.batch_size, self._settings.seed, skip)
 
     def prepare(self, read: Batch, step: int, teacher: Callable[[], Params], is_logged: bool) -> Lesson:
