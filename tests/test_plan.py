@@ -5,6 +5,7 @@ import re
 
 import jax
 import pytest
+from PIL import Image
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.core.config import apply_overrides, to_settings
@@ -15,7 +16,7 @@ from diffusiongemma_jax.studies.hardware import KINDS, Hardware
 from diffusiongemma_jax.studies.jobs import Passes, Subject, train_job
 from diffusiongemma_jax.studies.plan import flops
 from diffusiongemma_jax.training.experiment import build_experiment
-from tests.support import TINY_RUN, config_flags
+from tests.support import TINY_MODEL, TINY_RUN, config_flags
 
 NO_MESH = config_flags({key: value for key, value in TINY_RUN.items() if key != "mesh.data"})
 
@@ -70,6 +71,43 @@ def test_the_experts_touched_are_the_reports_only_for_one_canvas(cli, with_memor
     assert plan["experts_touched"] == experts and plan["launches"] is None
 
 
+SEEING = TINY_MODEL | {"mesh.data": 1, "model.canvas_length": 4, "vision.num_layers": 1, "vision.max_tokens": 6}
+
+
+@pytest.mark.extended
+def test_sampling_with_images_holds_and_compiles_the_vision_encoder(cli, with_memory, tmp_path):
+    flags = ["--config=sft", *config_flags(SEEING), "--hardware=h100:1", "--job=sample", "--prompt_tokens=32"]
+    (plan,) = cli.json("plan", *flags, "--images=3", f"--hlo={tmp_path}")
+    assert list(plan["programs"]) == ["vision encoder", "prefill", "sampler loop"]
+    assert plan["parts"]["vision encoder"] > 0
+    assert "[1,4,6,16]" in (tmp_path / "prefill.hlo").read_text()  # The soft tokens, padded as `generate` pads them.
+
+
+def test_the_planned_update_with_images_takes_what_the_real_one_does(tmp_path):
+    Image.new("RGB", (48, 32)).save(tmp_path / "a.png")
+    (tmp_path / "a.jsonl").write_text(json.dumps({"image": ["a.png"] * 2, "prompt": "What?", "response": "Ink"}))
+    keys = SEEING | {"data.path": tmp_path / "a.jsonl", "data.image_column": "image", "train.batch_size": 2}
+    config = dg.load_config("sft")
+    apply_overrides(config, [(key, str(value)) for key, value in keys.items()])
+    settings = to_settings(config)
+    experiment = build_experiment(settings)
+    job = train_job(Subject.of(settings, images=2), experiment.trainer.model.backend, settings)
+    state, _, _, batch, *_ = job.programs["update"].arguments
+    assert "vision" in state.weights and state == experiment.trainer.abstract_state
+    real = next(experiment.stage.stream(0))
+    assert jax.tree.map(jax.typeof, batch.patches) == jax.tree.map(jax.typeof, real.patches)
+
+
+@pytest.mark.extended
+def test_an_image_column_adds_the_released_vision_encoder(cli, with_memory, monkeypatch):
+    monkeypatch.setitem(CONFIG_26B["text_config"], "num_hidden_layers", 2)
+    with_memory(1)
+    flags = ["plan", "--config=gemma4_26b_sft", "--hardware=h100:1"]
+    (text,) = cli.json(*flags)
+    (images,) = cli.json(*flags, "--config.data.image_column=image")
+    assert images["parts"]["trained weights"] - text["parts"]["trained weights"] == 4 * 572_794_416
+
+
 @pytest.mark.extended
 def test_the_planned_update_of_stage_two_takes_what_the_real_one_does(tiny_run):
     config = dg.load_config("sudoku6_sdrl")
@@ -116,6 +154,7 @@ def test_collectives_are_read_from_a_programs_text():
         (["--hardware=h100:1", "--batch_size=2"], "only to --job=sample"),
         (["--hardware=h100:1", "--job=sample"], "pass the model's context of 512"),
         (["--hardware=h100:2", "--config.mesh.tensor=4"], "--hardware has 2"),
+        (["--hardware=h100:1", "--images=-1"], "--images"),
         (["--hardware=h100:1", "--experts_touched=4"], "a model without experts"),
         (["--hardware=h100:1", "--config.model.num_experts=4", "--experts_touched=5"], "at most 4"),
     ],

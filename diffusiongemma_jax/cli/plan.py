@@ -34,6 +34,8 @@ def _define(values: flags.FlagValues) -> None:
         flags.DEFINE_integer(name, None, f"For --job=sample (default {usual}).", flag_values=values)
     flags.DEFINE_string("dtype", None, "For --job=sample: bfloat16 (the default) or float32.", flag_values=values)
     generation_flags.define_quantize(values, "the config's lora.quantize. It is for --job=sample")
+    text = "Images in each prompt (default 0, or 1 for SFT whose config names an image column or the vision encoder)."
+    flags.DEFINE_integer("images", None, text, flag_values=values)
     text = "The experts that a step reads in each layer (default 84 for the released model's canvas, or all in reach)."
     flags.DEFINE_integer("experts_touched", None, text, flag_values=values)
     flags.DEFINE_string("hlo", None, "A folder in which to save each program's optimised HLO.", flag_values=values)
@@ -71,11 +73,15 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
 def _job(values: flags.FlagValues, settings: Settings, hardware: Hardware, has_mesh: bool) -> "Job":
     from diffusiongemma_jax.model.quantization import quantized_dimensions
     from diffusiongemma_jax.parallel.mesh import Backend, Dimension
-    from diffusiongemma_jax.studies.jobs import Subject, sample_job, train_job
+    from diffusiongemma_jax.studies.jobs import Subject, sample_job, train_job, trains_on_images
     from diffusiongemma_jax.studies.plan import choose_mesh
     from diffusiongemma_jax.training.experiment import microbatch
 
-    subject, quantize = Subject.of(settings), values.quantize or settings.lora.quantize
+    images = values.images
+    if images is None:
+        images = int(values.job == "train" and trains_on_images(settings))
+    subject = Subject.of(settings, check("--images", images, int, at_least=0))
+    quantize = values.quantize or settings.lora.quantize
     if values.job == "train":
         build, rows = functools.partial(train_job, subject, settings=settings), microbatch(settings)
         last_resorts = ("tensor", "expert", "fsdp")  # The first two repeat a batch's work, or talk in every layer.

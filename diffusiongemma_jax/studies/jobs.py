@@ -8,21 +8,25 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.core.settings import RolloutSettings, SamplerSettings, Settings
 from diffusiongemma_jax.data.batches import Example, Layout, collate
 from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.hub import released
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.config import model_config
-from diffusiongemma_jax.model import Backend, ModelConfig, Transformer
+from diffusiongemma_jax.model import Backend, ModelConfig, SoftTokens, Transformer, VisionConfig, abstract_params
+from diffusiongemma_jax.model.pictures import to_patches
 from diffusiongemma_jax.model.quantization import abstract_quantized
+from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.model.weights import join
 from diffusiongemma_jax.objectives.credit import action_count
 from diffusiongemma_jax.objectives.sdrl import SdRl, Visited, old_log_probs
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
 from diffusiongemma_jax.sampling import Requests, State, init, prefill, run
 from diffusiongemma_jax.sampling.diffusion import Visit
-from diffusiongemma_jax.sampling.generation import bucket, capacity_for
+from diffusiongemma_jax.sampling.generation import _see_one_by_one, bucket, capacity_for
 from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK
 from diffusiongemma_jax.sampling.options import apply_options, build_sampler
 from diffusiongemma_jax.sampling.rollouts import roll_out
@@ -30,7 +34,7 @@ from diffusiongemma_jax.sampling.state import layout_of
 from diffusiongemma_jax.training.experiment import needs_reference, training_model
 from diffusiongemma_jax.training.optimizers import build_optimizer, learning_rate, with_default_rate
 from diffusiongemma_jax.training.stage_two import prompt_limit, slots_for
-from diffusiongemma_jax.training.start import model_for, open_init, sampler_for
+from diffusiongemma_jax.training.start import model_for, open_init, sampler_for, vision_for
 from diffusiongemma_jax.training.step import Trainer
 from diffusiongemma_jax.training.supervised import sft_objective
 from diffusiongemma_jax.training.tuning import Tuning
@@ -38,6 +42,23 @@ from diffusiongemma_jax.training.tuning import Tuning
 SAMPLER_LOOP, UPDATE = "sampler loop", "update"  # the programs that hold a step
 _STOP_TOKENS = (1,)  # Which they are changes no shape.
 _REPORTED_EXPERTS = 84  # of the released model's 128, touched by one canvas (arXiv 2608.00146)
+# The released models' vision encoder, so that a plan with images needs no download.
+_RELEASED_VISION = VisionConfig(
+    width=1152,
+    num_layers=27,
+    num_heads=16,
+    kv_heads=16,
+    head_dim=72,
+    mlp_width=4304,
+    patch_size=16,
+    pool=3,
+    max_tokens=280,
+    max_side=10_240,
+    standardize=True,
+    image_token=258_880,
+    begin_token=255_999,
+    end_token=258_882,
+)
 
 
 class Subject(NamedTuple):
@@ -46,19 +67,39 @@ class Subject(NamedTuple):
     config: ModelConfig
     sampler: SamplerSettings
     converting: bool
+    images: int = 0  # in each prompt
+    vision: VisionConfig | None = None  # with images, or if a run on text carries the one that `init` trained
 
     @classmethod
-    def of(cls, settings: Settings) -> "Subject":
+    def of(cls, settings: Settings, images: int = 0) -> "Subject":
+        """Reads the config of `init`, and none of its weights. The released models need no download."""
         if (denoises := released.DENOISES.get(settings.init.partition("@")[0])) is not None:
             inherited, sampler = model_config(released.CONFIG_26B), SamplerSettings()
             inherited = (
                 inherited if denoises else dataclasses.replace(inherited, canvas_length=ModelConfig.canvas_length)
             )
+            vision = _released_vision(settings.vision, denoises) if images else None
         elif source := open_init(settings, weights=False):
             inherited, sampler, denoises = source.config, source.sampler, source.denoises
+            vision = vision_for(settings.vision, source) if images else source.own_tower()
         else:
             inherited, sampler, denoises = None, SamplerSettings(), True
-        return cls(model_for(settings.model, inherited), sampler_for(settings, sampler, not denoises), not denoises)
+            vision = vision_for(settings.vision, None) if images else None
+        config = model_for(settings.model, inherited)
+        return cls(config, sampler_for(settings, sampler, not denoises), not denoises, images, vision)
+
+
+def _released_vision(given: dict[str, Any], denoises: bool) -> VisionConfig:
+    vision = dataclasses.replace(_RELEASED_VISION, both_ways="all" if denoises else "sliding")
+    if parse(VisionConfig, dataclasses.asdict(vision) | given, "vision.") != vision:
+        raise UsageError("The keys under vision differ from those of init. Leave the vision encoder to init.")
+    return vision
+
+
+def trains_on_images(settings: Settings) -> bool:
+    """Whether the config says so. A plan reads no data, and so misses images that stand only in messages."""
+    has_column = bool(settings.data.image_column) or any(source.image_column for source in settings.data.sources)
+    return has_column or bool(settings.vision) or TOWER in settings.train.freeze
 
 
 class Program(NamedTuple):
@@ -88,6 +129,7 @@ class Passes(NamedTuple):
 def sample_job(
     subject: Subject, backend: Backend, rows: int, prompt_tokens: int, dtype: str, quantize: str = "none"
 ) -> Job:
+    """Prefill and the sampler's loop. With images, the vision encoder runs before them."""
     model, options = Transformer(subject.config, backend, resolve_dtype(dtype, backend.platform)), subject.sampler
     params = abstract_quantized(model, quantize)
     sampler = build_sampler(options, _STOP_TOKENS)
@@ -96,17 +138,38 @@ def sample_job(
     chunk = min(bucket(prompt_tokens), PREFILL_CHUNK)
     is_ar, length = options.mode == "ar", prompt_tokens + options.max_new_tokens
     tokens = rows if is_ar else rows * model.config.canvas_length
+    resident = {"weights": params, "cache and canvases": state, "waiting prompts": _copy(state) if rows > 1 else None}
+    programs = {}
+    soft_tokens = None
+    if subject.images:
+        encoder, soft_tokens = _vision_encoder(model.clone(vision=subject.vision), rows, bucket(subject.images, 1))
+        resident["vision encoder"] = encoder.arguments[1]
+        programs["vision encoder"] = encoder
+    programs["prefill"] = Program(prefill, (model, params, sampler, state, chunk, soft_tokens), {})
+    programs[SAMPLER_LOOP] = Program(run, (model, params, sampler, state, 0), {})
     return Job(
         model,
-        f"sampling {rows} × ({prompt_tokens:,} tokens in, {options.max_new_tokens:,} out)",
-        {"weights": params, "cache and canvases": state, "waiting prompts": _copy(state) if rows > 1 else None},
-        {
-            "prefill": Program(prefill, (model, params, sampler, state, chunk), {}),
-            SAMPLER_LOOP: Program(run, (model, params, sampler, state, 0), {}),
-        },
+        f"sampling {rows} × ({prompt_tokens:,} tokens in, {options.max_new_tokens:,} out)"
+        + _with_images(subject.images),
+        resident,
+        programs,
         [Passes(tokens, length, 1, 1 if is_ar else 2)],
         _experts_in_sampling(model.config, tokens // backend.shards("batch")),
     )
+
+
+def _vision_encoder(model: Transformer, rows: int, images: int) -> tuple[Program, SoftTokens]:
+    """The program that encodes a batch's images, and what it gives to prefill."""
+    vision = model.tower().vision
+    params = {TOWER: abstract_params(model, model.dtype)[TOWER]}
+    patches = to_patches([()] * rows, images, vision)
+    embeddings: Any = _zeros(model.dtype, rows, images, vision.max_tokens, model.config.width)
+    soft_tokens = SoftTokens(embeddings, patches.counts, patches.starts, vision.both_ways)
+    return Program(_see_one_by_one, (model, params, patches), {}), soft_tokens
+
+
+def _with_images(images: int) -> str:
+    return f", with {images} image{'s' * (images > 1)} in each prompt" if images else ""
 
 
 def _experts_in_reach(config: ModelConfig, tokens: int) -> int:
@@ -129,6 +192,13 @@ def train_job(subject: Subject, backend: Backend, settings: Settings) -> Job:
     model = training_model(settings, subject.config, backend)
     tuning = Tuning(settings.lora, settings.train.freeze, subject.converting)
     tuning.check(subject.config)
+    if subject.images:
+        if settings.objective != "sft":
+            raise UsageError("Stage two does not take images. Plan it without them.")
+        model = model.clone(vision=subject.vision)
+    elif subject.vision and not settings.lora.rank:  # As in `train`, it is carried along and not trained.
+        model = model.clone(vision=subject.vision)
+        tuning = dataclasses.replace(tuning, freeze=(*tuning.freeze, TOWER))
     options = with_default_rate(settings.optimizer, bool(settings.init), settings.lora.rank > 0)
     optimizer, train = build_optimizer(options, learning_rate(options, settings.train.steps)), settings.train
     is_sft = settings.objective == "sft"
@@ -153,18 +223,22 @@ def train_job(subject: Subject, backend: Backend, settings: Settings) -> Job:
 
     builder = DatasetBuilder(settings.data, ByteTokenizer(), subject.config, 0, settings.seed)
     if is_sft:
-        return _sft_job(settings, builder, trainer, update)._replace(resident=resident)
+        return _sft_job(settings, builder, trainer, update, subject.images)._replace(resident=resident)
     return _stage_two_job(settings, builder, trainer, update, subject.sampler)._replace(resident=resident)
 
 
-def _sft_job(settings: Settings, builder: DatasetBuilder, trainer: Trainer, update: Callable[..., Program]) -> Job:
+def _sft_job(
+    settings: Settings, builder: DatasetBuilder, trainer: Trainer, update: Callable[..., Program], images: int
+) -> Job:
     rows, sft, layout = settings.train.batch_size, settings.sft, _layout(settings, builder)
-    batch = collate([[Example([0], [0])]] * rows, layout)
+    vision = trainer.model.vision if images else None
+    batch = collate([[Example([0], [0])]] * rows, layout._replace(images=images), vision)
     trained, replies = 3 + settings.train.remat, rows * layout.canvases * layout.canvas_length
     head = 4 * (1 + bool(sft.encoder_weight)) + 2 * bool(sft.self_conditioning_rate)
     return Job(
         trainer.model,
-        f"SFT on {rows} × ({layout.prompt_tokens:,} + {layout.tokens - layout.prompt_tokens:,} tokens)",
+        f"SFT on {rows} × ({layout.prompt_tokens:,} + {layout.tokens - layout.prompt_tokens:,} tokens)"
+        + _with_images(images),
         {},
         {UPDATE: update(batch, trainer.objective.totals(batch))},
         [
