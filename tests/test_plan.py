@@ -1,9 +1,11 @@
 """`plan`, with the simulated CPU devices standing in for absent hardware."""
 
 import json
+import re
 
 import jax
 import pytest
+from PIL import Image
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.core.config import apply_overrides, to_settings
@@ -14,7 +16,7 @@ from diffusiongemma_jax.studies.hardware import KINDS, Hardware
 from diffusiongemma_jax.studies.jobs import Passes, Subject, train_job
 from diffusiongemma_jax.studies.plan import flops
 from diffusiongemma_jax.training.experiment import build_experiment
-from tests.support import TINY_RUN, config_flags
+from tests.support import TINY_MODEL, TINY_RUN, config_flags
 
 NO_MESH = config_flags({key: value for key, value in TINY_RUN.items() if key != "mesh.data"})
 
@@ -36,10 +38,74 @@ def test_a_plan_counts_what_a_real_run_holds_and_cuts_weights_only_as_it_must(cl
     assert 2 * weights <= plan["parts"]["optimiser"] < 2 * weights + 64  # AdamW's two moments, and its counters
     assert plan["bytes_per_device"] > 4 * weights + plan["temp_bytes"] > 5 * weights
     assert "all-reduce" in plan["programs"]["update"]["collectives"]
+    assert plan["bytes_moved"] > 2 * 4 * weights  # The weights, two moments and the average are read and written.
+    assert plan["floor_ms"] == pytest.approx(plan["bytes_moved"] / 3.352e9)
 
     with_memory(weights)
     (plan,) = cli.json("plan", "--config=sudoku4", "--hardware=h100:4", *NO_MESH)
     assert not plan["fits"] and plan["mesh"]["fsdp"] == 4 and plan["advice"][-1] == "Try --hardware=h100:8."
+
+
+def test_a_sampling_step_is_a_turn_of_the_samplers_loop(cli, with_memory):
+    flags = ["--config=sudoku4", "--config.model.num_layers=1", "--hardware=h100:1", "--job=sample"]
+    code, out, _ = cli("plan", *flags, "--prompt_tokens=32", "--max_new_tokens=32")
+    assert code == 0 and "loops of unknown length: 1" in out and "ms, at 3.35 TB/s" in out
+    assert re.search(r"waits on the host +2\n", out)  # the loop's test, and whether to denoise
+
+
+@pytest.mark.parametrize(
+    ("flags", "experts"),
+    [
+        (["--job=sample"], 84),
+        (["--job=sample", "--batch_size=2"], 128),
+        (["--job=sample", "--config.sampler.mode=ar"], 8),
+        (["--job=sample", "--experts_touched=100"], 100),
+        (["--job=train"], 128),
+    ],
+    ids=str,
+)
+def test_the_experts_touched_are_the_reports_only_for_one_canvas(cli, with_memory, monkeypatch, flags, experts):
+    monkeypatch.setitem(CONFIG_26B["text_config"], "num_hidden_layers", 2)
+    with_memory(1)
+    (plan,) = cli.json("plan", "--config=diffusiongemma_26b_sudoku_lora", "--hardware=h100:1", *flags)
+    assert plan["experts_touched"] == experts and plan["launches"] is None
+
+
+SEEING = TINY_MODEL | {"mesh.data": 1, "model.canvas_length": 4, "vision.num_layers": 1, "vision.max_tokens": 6}
+
+
+@pytest.mark.extended
+def test_sampling_with_images_holds_and_compiles_the_vision_encoder(cli, with_memory, tmp_path):
+    flags = ["--config=sft", *config_flags(SEEING), "--hardware=h100:1", "--job=sample", "--prompt_tokens=32"]
+    (plan,) = cli.json("plan", *flags, "--images=3", f"--hlo={tmp_path}")
+    assert list(plan["programs"]) == ["vision encoder", "prefill", "sampler loop"]
+    assert plan["parts"]["vision encoder"] > 0
+    assert "[1,4,6,16]" in (tmp_path / "prefill.hlo").read_text()  # The soft tokens, padded as `generate` pads them.
+
+
+def test_the_planned_update_with_images_takes_what_the_real_one_does(tmp_path):
+    Image.new("RGB", (48, 32)).save(tmp_path / "a.png")
+    (tmp_path / "a.jsonl").write_text(json.dumps({"image": ["a.png"] * 2, "prompt": "What?", "response": "Ink"}))
+    keys = SEEING | {"data.path": tmp_path / "a.jsonl", "data.image_column": "image", "train.batch_size": 2}
+    config = dg.load_config("sft")
+    apply_overrides(config, [(key, str(value)) for key, value in keys.items()])
+    settings = to_settings(config)
+    experiment = build_experiment(settings)
+    job = train_job(Subject.of(settings, images=2), experiment.trainer.model.backend, settings)
+    state, _, _, batch, *_ = job.programs["update"].arguments
+    assert "vision" in state.weights and state == experiment.trainer.abstract_state
+    real = next(experiment.stage.stream(0))
+    assert jax.tree.map(jax.typeof, batch.patches) == jax.tree.map(jax.typeof, real.patches)
+
+
+@pytest.mark.extended
+def test_an_image_column_adds_the_released_vision_encoder(cli, with_memory, monkeypatch):
+    monkeypatch.setitem(CONFIG_26B["text_config"], "num_hidden_layers", 2)
+    with_memory(1)
+    flags = ["plan", "--config=gemma4_26b_sft", "--hardware=h100:1"]
+    (text,) = cli.json(*flags)
+    (images,) = cli.json(*flags, "--config.data.image_column=image")
+    assert images["parts"]["trained weights"] - text["parts"]["trained weights"] == 4 * 572_794_416
 
 
 @pytest.mark.extended
@@ -88,6 +154,9 @@ def test_collectives_are_read_from_a_programs_text():
         (["--hardware=h100:1", "--batch_size=2"], "only to --job=sample"),
         (["--hardware=h100:1", "--job=sample"], "pass the model's context of 512"),
         (["--hardware=h100:2", "--config.mesh.tensor=4"], "--hardware has 2"),
+        (["--hardware=h100:1", "--images=-1"], "--images"),
+        (["--hardware=h100:1", "--experts_touched=4"], "a model without experts"),
+        (["--hardware=h100:1", "--config.model.num_experts=4", "--experts_touched=5"], "at most 4"),
     ],
     ids=str,
 )
