@@ -9,10 +9,11 @@ from absl import flags
 
 from diffusiongemma_jax.cli import generation_flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides
-from diffusiongemma_jax.core.errors import UsageError, unknown
+from diffusiongemma_jax.core.errors import PointsFailed, UsageError, unknown
 from diffusiongemma_jax.core.files import read_json_object, user_path
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import LoraSettings
+from diffusiongemma_jax.studies.bench import suite
 
 if TYPE_CHECKING:
     from diffusiongemma_jax.model import ModelConfig
@@ -41,6 +42,26 @@ def _define(values: flags.FlagValues) -> None:
     text = "Also time transformers, on the same weights. It needs a CPU, and the `oracle` extra."
     flags.DEFINE_boolean("transformers", False, text, flag_values=values)
     flags.DEFINE_string("profile", None, "A folder in which to save a trace of one canvas.", flag_values=values)
+    text = "A folder. Checks every kernel, then times sampling, training and transformers, and writes the figures there."
+    flags.DEFINE_string("suite", None, text, flag_values=values)
+    text = f"For --suite: any of {','.join(suite.STAGES)} (the default is all)."
+    flags.DEFINE_list("stages", list(suite.STAGES), text, flag_values=values)
+
+
+def _run_suite(values: flags.FlagValues) -> None:
+    for name in values:
+        if values[name].present and name not in ("suite", "stages", "size", "json"):
+            raise UsageError(f"--{name} does not apply to --suite, which has its own settings.")
+    if values.size == "quickstart":
+        raise UsageError("--suite needs a model with experts. Give --size=eighth, or leave it out.")
+    for stage in set(values.stages) - set(suite.STAGES):
+        raise unknown("stage", stage, suite.STAGES)
+    folder = user_path(values.suite)
+    if (folder / suite.FIGURES).exists():
+        raise UsageError(f"{folder} already holds a suite's figures. Name another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if failed := suite.run_suite(folder, values.stages, values.size, values.json):
+        raise PointsFailed(f"These failed: {'; '.join(failed)}. The other figures are in {folder / suite.FIGURES}.")
 
 
 def _check(values: flags.FlagValues) -> None:
@@ -49,6 +70,8 @@ def _check(values: flags.FlagValues) -> None:
             check(f"--{name}", values[name].value, int, at_least=int(name != "lora_rank"))
     for job in set(values.jobs) - set(_JOBS):
         raise unknown("job", job, _JOBS)
+    if values["stages"].present:
+        raise UsageError("--stages applies only with --suite.")
     if values.size and values.checkpoint:
         raise UsageError("Give --size for random weights, or --checkpoint, and not both.")
     if not values.checkpoint and (values.base or not values.averaged):
@@ -67,6 +90,9 @@ def _check(values: flags.FlagValues) -> None:
 
 
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
+    if values.suite:
+        _run_suite(values)
+        return
     _check(values)
     with tempfile.TemporaryDirectory() as scratch:
         found = _measure(values, scratch)
@@ -178,7 +204,7 @@ COMMAND = Command(
     summary="Measure speed.",
     examples=[
         "--size=eighth --transformers",
-        "--size=26b",
+        "--suite=figures",
         "--checkpoint=runs/mine --batch_size=8 --profile=trace --json",
     ],
     define=_define,

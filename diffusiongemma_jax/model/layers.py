@@ -153,21 +153,17 @@ class Layer(Weighted):
             x, for_mlp, for_experts, for_router = self._add_and_branch(x, attended, router.norm_scale)
             chosen, shares = router(for_router)
             routed = Experts(self.config, self.backend, name="experts")(for_experts, chosen, shares)
-            x = self._merge_and_add(x, mlp(for_mlp), routed, self._scalar(block))
+            x = self._merge_and_add(x, mlp(for_mlp), routed, block)
         else:
             chosen = None
             x = x + self.norm("post_attention_norm", attended, self.config.post_norms)
             x = x + self.norm("post_feedforward_norm", mlp(self.norm("pre_mlp_norm", x)), self.config.post_norms)
-            x = (x * self._scalar(block)).astype(x.dtype)
+            x = _scaled(x, block.is_decoder[:, None, None], *self._scalars())
         return self.backend.constrain(x, "batch"), kv, chosen
 
     @nn.nowrap
-    def _scalar(self, block: Block) -> Float[Array, "batch length 1"]:
-        """What multiplies the layer's output. The encoder and the decoder each have their own."""
-        scalar = jnp.ones(len(block.tokens))
-        if self.config.layer_scalars:
-            scalar = jnp.where(block.is_decoder, self.scale("decoder_scalar", 1), self.scale("encoder_scalar", 1))
-        return jnp.broadcast_to(scalar[:, None, None], (*block.tokens.shape, 1))
+    def _scalars(self) -> list[Array | None]:
+        return [self.scale(f"{mode}_scalar", 1) if self.config.layer_scalars else None for mode in ("decoder", "encoder")]
 
     @nn.nowrap
     def _add_and_branch(self, x: Array, attended: Array, router_scale: Array) -> tuple[Array, ...]:
@@ -184,15 +180,24 @@ class Layer(Weighted):
         return by_token(branch, (x, attended), scales, self.backend)
 
     @nn.nowrap
-    def _merge_and_add(self, x: Array, dense: Array, routed: Array, scalar: Array) -> Array:
+    def _merge_and_add(self, x: Array, dense: Array, routed: Array, block: Block) -> Array:
         """The layer's output, from the dense MLP's and the experts'."""
         eps, width = self.config.norm_eps, self.config.width
         post_scale = self.scale("post_feedforward_norm", width) if self.config.post_norms else None
         scales = self.scale("post_mlp_norm", width), self.scale("post_experts_norm", width), post_scale
 
-        def merge(x: Array, dense: Array, routed: Array, scalar: Array, mlp: Array, experts: Array, post: Any) -> Any:
+        def merge(x: Array, dense: Array, routed: Array, mode: Array, mlp: Array, experts: Array, *last: Any) -> Any:
+            post, *scalars = last
             update = rms(dense, eps, mlp) + rms(routed, eps, experts)
             x = x + (update if post is None else rms(update, eps, post))
-            return ((x * scalar).astype(x.dtype),)
+            return (_scaled(x, mode > 0, *scalars),)
 
-        return by_token(merge, (x, dense, routed, scalar), scales, self.backend)[0]
+        mode = jnp.broadcast_to(block.is_decoder[:, None, None], (*block.tokens.shape, 1)).astype(jnp.int32)
+        return by_token(merge, (x, dense, routed, mode), (*scales, *self._scalars()), self.backend)[0]
+
+
+def _scaled(x: Array, is_decoder: Array, decoder_scalar: Any, encoder_scalar: Any) -> Array:
+    """A layer's output. In Gemma 4 the encoder and the decoder each multiply it by a scalar of their own."""
+    if decoder_scalar is None:
+        return x
+    return (x * jnp.where(is_decoder, decoder_scalar, encoder_scalar)).astype(x.dtype)

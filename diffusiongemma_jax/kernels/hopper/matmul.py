@@ -82,6 +82,7 @@ def multiply(
             pl.when(is_due)(functools.partial(compute, part))
 
     grid = (tiles * starts[-1],)
+    matmul.__name__ = "dense_matmul" if groups is None else "experts_matmul"  # as a profile shows it
     call = gpu.kernel(matmul, out_type=results, grid=grid, grid_names=("block",), compiler_params=FAST_MATH)
     return call(x, list(matrices), groups)
 

@@ -27,14 +27,14 @@ def scatter(x: Float[Array, "tokens width"], places: Int[Array, "tokens k"], row
 
 
 def by_token(function: Callable[..., Any], vectors: Sequence[Array], weights: Sequence[Any]) -> tuple[Array, ...]:
-    """`function(*vectors, *weights)`, for each token's vectors. One of width 1 is read as a scalar."""
+    """`function(*vectors, *weights)`, for each token's vectors. An array of width 1 is read as a scalar."""
     shape = vectors[0].shape
     flat = [vector.reshape(-1, vector.shape[-1]) for vector in vectors]
 
     def norms(vectors: Any, weights: Any, *outs: Any) -> None:
         token = jax.lax.axis_index("token")
         own = [vector[token] if vector.shape[1] > 1 else vector[token, 0] for vector in vectors]
-        results = function(*own, *jax.tree.map(lambda ref: ref[...], weights))
+        results = function(*own, *jax.tree.map(lambda ref: ref[...] if ref.shape[0] > 1 else ref[0], weights))
         for out, result in zip(outs, results, strict=True):
             out[token] = result
 

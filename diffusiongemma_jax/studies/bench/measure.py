@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from diffusiongemma_jax.core.settings import LoraSettings
 from diffusiongemma_jax.model.weights import bytes_per_device
 from diffusiongemma_jax.studies.bench.subject import USUAL_EXPERTS, with_experts
-from diffusiongemma_jax.studies.bench.timings import Clock, Workload, roofline
+from diffusiongemma_jax.studies.bench.timings import Clock, Training, Workload, roofline
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ def measure(
         work = dataclasses.replace(work, params=with_experts(work.params, USUAL_EXPERTS))
     log.info("Timing prefill and a step…")
     found |= {"prefill_ms": clock.milliseconds("prefill", work.prefill, work.start), "step_ms": work.step_ms(clock)}
+    log.info(f"A step takes {found['step_ms']:,.2f} ms.")
     if rival:
         log.info("Timing a step in transformers…")
         theirs = {"step_ms": rival.step_ms(clock), "largest_logit_difference": rival.logit_difference()}
@@ -56,36 +57,31 @@ def measure(
         found["roofline"] |= {"flops_per_second": flop_rate, "bytes_per_second": byte_rate}
         found["roofline"]["share"] = floor / found["step_ms"]
     if profile:
-        _save_profile(work, profile)
-    if "train" in jobs and (train := _train(work, clock, lora)):
+        work.save_profile(profile)
+    training = Training(model, lora, rows)
+    if "train" in jobs and (train := _train(training, work, clock)):
         found["train"] = train | {"peak_bytes": None if rival else _peak_bytes(device)}
         if rival:
             log.info("Timing it in PyTorch…")
-            found["transformers"] |= {"loss_difference": rival.loss_difference()}
-            found["transformers"] |= {"train_step_ms": rival.train_step_ms(clock)}
+            found["transformers"] |= {"loss_difference": rival.loss_difference(training.batch)}
+            found["transformers"] |= {"train_step_ms": rival.train_step_ms(clock, training.batch)}
     setup = {"device": device.device_kind, "devices": mesh.size, "jax": jax.__version__}
     setup |= {"dtype": jnp.dtype(model.dtype).name, "weight_bytes": bytes_per_device(work.params)}
     setup |= {"batch_size": rows, "prompt_tokens": prompt_tokens, "canvas_length": model.config.canvas_length}
     return setup | found | {"compile_seconds": clock.compile_seconds}
 
 
-def _train(work: Workload, clock: Clock, lora: LoraSettings) -> dict[str, Any] | None:
+def _train(training: Training, work: Workload, clock: Clock) -> dict[str, Any] | None:
     log.info("Timing a step of SFT…")
     try:
-        taken = work.train_step_ms(clock, lora)
+        taken = training.step_ms(clock, work.params)
     except RuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         log.warning("Training does not fit, and is left out. Try --lora_rank=8, or a smaller --batch_size.")
         return None
-    return {"step_ms": taken, "tokens_per_second": 1e3 * work.batch().tokens.size / taken, "lora_rank": lora.rank}
-
-
-def _save_profile(work: Workload, folder: str) -> None:
-    """Of one canvas, for XProf or Perfetto."""
-    state = jax.block_until_ready(work.prefill(work.start()))
-    with jax.profiler.trace(folder, create_perfetto_trace=True):
-        jax.block_until_ready(work.run(state))
+    rate = 1e3 * training.batch.tokens.size / taken
+    return {"step_ms": taken, "tokens_per_second": rate, "lora_rank": training.lora.rank}
 
 
 def _peak_bytes(device: Any) -> int:

@@ -1,4 +1,4 @@
-"""The same work in `transformers` and PyTorch, on the CPU. It needs the `oracle` extra."""
+"""The same work in `transformers` and PyTorch. It needs the `oracle` extra."""
 
 import itertools
 import statistics
@@ -17,12 +17,34 @@ from diffusiongemma_jax.studies.bench.timings import Clock, Workload
 
 # Their model insists on a vision tower, which no step runs.
 _UNUSED_VISION = {"model_type": "gemma4_vision", "num_hidden_layers": 1, "position_embedding_size": 4}
+_GPU_STEPS = 12
+
+
+def _config(config: dict[str, Any]) -> Any:
+    return transformers.DiffusionGemmaConfig(text_config=config["text_config"], vision_config=dict(_UNUSED_VISION))
 
 
 def save_random(config: dict[str, Any], folder: str) -> None:
     torch.manual_seed(0)
-    theirs = transformers.DiffusionGemmaConfig(text_config=config["text_config"], vision_config=dict(_UNUSED_VISION))
-    transformers.DiffusionGemmaForBlockDiffusion(theirs).save_pretrained(folder)
+    transformers.DiffusionGemmaForBlockDiffusion(_config(config)).save_pretrained(folder)
+
+
+def time_random(config: dict[str, Any], prompts: list[list[int]], on_cpu: bool) -> dict[str, Any]:
+    """A step of its default `generate`, on random weights of its own, which are made on the device."""
+    dtype = torch.float32 if on_cpu else torch.bfloat16
+    torch.manual_seed(0)
+    with torch.device("cpu" if on_cpu else "cuda"):
+        model = transformers.DiffusionGemmaForBlockDiffusion._from_config(_config(config), dtype=dtype).eval()
+    taken = _step_ms(model, torch.tensor(prompts, device=model.device), 3 if on_cpu else _GPU_STEPS)
+    return {"step_ms": taken, "dtype": str(dtype), "transformers": transformers.__version__, "torch": torch.__version__}
+
+
+def _step_ms(model: Any, prompts: Any, steps: int) -> float:
+    """The median. The first step is left out, as prefill is part of it."""
+    streamer = _StepTimes()
+    rules = {"max_denoising_steps": steps + 1, "confidence_threshold": 1e-30}
+    model.generate(prompts, streamer=streamer, max_new_tokens=model.config.canvas_length, **rules)
+    return 1e3 * statistics.median(after - before for before, after in itertools.pairwise(streamer.times))
 
 
 class _StepTimes:
@@ -32,6 +54,7 @@ class _StepTimes:
         self.times: list[float] = []
 
     def put_draft(self, value: Any) -> None:
+        value.cpu()  # Waits for a GPU.
         self.times.append(time.perf_counter())
 
     def put(self, value: Any) -> None:
@@ -47,11 +70,7 @@ class Rival:
         self._work, self._prompts = work, torch.tensor(work.prompts)
 
     def step_ms(self, clock: Clock) -> float:
-        """The median. The first step is left out, as prefill is part of it."""
-        streamer, tokens = _StepTimes(), self._work.model.config.canvas_length
-        steps = {"max_denoising_steps": clock.repeats + 1, "confidence_threshold": 1e-30}
-        self._model.generate(self._prompts, streamer=streamer, max_new_tokens=tokens, **steps)
-        return 1e3 * statistics.median(after - before for before, after in itertools.pairwise(streamer.times))
+        return _step_ms(self._model, self._prompts, clock.repeats)
 
     @torch.no_grad()
     def logit_difference(self) -> float:
@@ -60,16 +79,15 @@ class Rival:
         theirs = self._model(self._prompts[:1], decoder_input_ids=_tensor(block.tokens[:1])).logits[0].numpy()
         return float(np.abs(work.model.logits(work.params, output.hidden[0]) - theirs).max())
 
-    def loss_difference(self) -> float:
+    def loss_difference(self, batch: Batch) -> float:
         work, objective, key = self._work, Sft(self_conditioning_rate=1.0), jax.random.key(0)
-        batch = work.batch()
         ours = jax.jit(objective.loss, static_argnums=1)(work.params, work.model, batch, objective.totals(batch), key)
         with torch.no_grad():
             return abs(self._loss(batch).item() - float(ours[0]))
 
-    def train_step_ms(self, clock: Clock) -> float:
+    def train_step_ms(self, clock: Clock, batch: Batch) -> float:
         """It changes the weights, so it comes last."""
-        batch, optimizer = self._work.batch(), torch.optim.AdamW(self._model.parameters(), 1e-5, fused=True)
+        optimizer = torch.optim.AdamW(self._model.parameters(), 1e-5, fused=True)
 
         def update(_: Any) -> None:
             optimizer.zero_grad()

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from diffusiongemma_jax.configs import sudoku6
 from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.hub.config import model_config
 from diffusiongemma_jax.hub.released import CONFIG_26B
@@ -31,6 +30,8 @@ def hub_config(size: str) -> dict[str, Any]:
 
 def config_of(size: str) -> ModelConfig:
     if size == "quickstart":
+        from diffusiongemma_jax.configs import sudoku6  # It needs ml-collections, which many GPU images lack.
+
         return parse(ModelConfig, sudoku6.get_config().model.to_dict(), "model.")
     return model_config(hub_config(size))
 

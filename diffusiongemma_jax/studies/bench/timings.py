@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from diffusiongemma_jax import sampling
+from diffusiongemma_jax.core.errors import NonFiniteError
 from diffusiongemma_jax.core.settings import LoraSettings
 from diffusiongemma_jax.data.batches import Batch, Example, Layout, collate
 from diffusiongemma_jax.kernels.dot import dot
@@ -89,15 +90,36 @@ class Workload:
         run = functools.partial(self.run, sampler=sampler)
         return clock.milliseconds("ar", run, lambda: jax.tree.map(jnp.copy, state)) / tokens
 
+    def programs(self) -> list[Callable[[], Any]]:
+        """Each lowers one of the programs that a step's timing runs. `params` may be shapes."""
+        arguments = self.model, self.params, self.diffusion, self.start()
+        block = self._block(arguments[-1])
+        return [
+            functools.partial(sampling.run.lower, *arguments, 0),
+            functools.partial(sampling.prefill.lower, *arguments, min(len(self.prompts[0]), PREFILL_CHUNK)),
+            functools.partial(_forward.lower, self.model, self.params, block, arguments[-1].cache),
+        ]
+
+    def save_profile(self, folder: str) -> None:
+        """Of one canvas, for XProf or Perfetto."""
+        state = jax.block_until_ready(self.prefill(self.start()))
+        with jax.profiler.trace(folder, create_perfetto_trace=True):
+            jax.block_until_ready(self.run(state))
+
+    def _block(self, state: sampling.State) -> Block:
+        return Block.decoder(sampling.Diffusion().canvas(self.model, state), state.cached, state.draft.conditioning)
+
     @functools.cached_property
     def first_pass(self) -> tuple[Block, Forward]:
-        state = self.prefilled
-        block = Block.decoder(sampling.Diffusion().canvas(self.model, state), state.cached, state.draft.conditioning)
-        return block, _forward(self.model, self.params, block, state.cache)
+        block = self._block(self.prefilled)
+        return block, _forward(self.model, self.params, block, self.prefilled.cache)
 
     def experts_touched(self) -> float:
-        """In a layer, on average, by the first step."""
-        chosen = self.first_pass[1].experts
+        """In a layer, on average, by the step in the middle of a canvas."""
+        state = jax.tree.map(jnp.copy, self.prefilled)
+        for _ in range(self.steps // 2 if self.model.config.num_experts else 0):
+            state = sampling.run(self.model, self.params, self.diffusion, state, int(sampling.Until.PASS))
+        chosen = _forward(self.model, self.params, self._block(state), state.cache).experts
         return 0.0 if chosen is None else statistics.fmean(len(np.unique(layer)) for layer in np.asarray(chosen))
 
     def parts_ms(self, clock: Clock) -> dict[str, float]:
@@ -117,28 +139,50 @@ class Workload:
         experts = bytes_per_device(select(self.params, lambda path: "experts" in path))
         return flops(config, [work]), round(bytes_per_device((self.params, self.prefilled.cache)) - unread * experts)
 
-    def batch(self) -> Batch:
-        """A canvas of each prompt, with a reply of one canvas."""
-        config = self.model.config
-        prompts = [prompt[: config.canvas_length] for prompt in self.prompts]
-        replies = np.random.default_rng(1).integers(0, config.vocab_size, (len(self.prompts), config.canvas_length))
-        rows = [[Example(prompt, reply)] for prompt, reply in zip(prompts, replies, strict=True)]
-        return collate(rows, Layout(len(prompts[0]), 1, config.canvas_length, 1))
 
-    def train_step_ms(self, clock: Clock, lora: LoraSettings) -> float:
-        """SFT with AdamW. LoRA recomputes its layers, as it does at full size."""
-        trainer = Trainer(self.model.clone(remat=lora.rank > 0), Sft(), optax.adamw(1e-5), tuning=Tuning(lora))
-        if lora.rank:
-            weights, frozen = init_adapters(trainer.abstract_state.weights, jax.random.key(0)), self.params
+@dataclass(frozen=True)
+class Training:
+    """SFT with AdamW, on a prompt and a reply of one canvas each. LoRA recomputes its layers, as at full size."""
+
+    model: Transformer
+    lora: LoraSettings
+    rows: int
+
+    @functools.cached_property
+    def batch(self) -> Batch:
+        length = self.model.config.canvas_length
+        tokens = np.random.default_rng(1).integers(0, self.model.config.vocab_size, (self.rows, 2, length))
+        return collate([[Example(prompt, reply)] for prompt, reply in tokens], Layout(length, 1, length, 1))
+
+    @functools.cached_property
+    def _trainer(self) -> Trainer:
+        return Trainer(self.model.clone(remat=self.lora.rank > 0), Sft(), optax.adamw(1e-5), tuning=Tuning(self.lora))
+
+    def _arguments(self, state: Any, frozen: Params) -> tuple[Any, ...]:
+        return state, frozen, None, self.batch, self._trainer.objective.totals(self.batch), 0, 1
+
+    def program(self) -> Any:
+        """The step, lowered."""
+        trainer: Any = self._trainer
+        return trainer.update.lower(*self._arguments(trainer.abstract_state, trainer.abstract_frozen))
+
+    def step_ms(self, clock: Clock, params: Params) -> float:
+        if self.lora.rank:
+            weights, frozen = init_adapters(self._trainer.abstract_state.weights, jax.random.key(0)), params
         else:
-            weights, frozen = jax.tree.map(lambda weight: jnp.array(weight, jnp.float32), self.params), {}
-        batch, states = self.batch(), [trainer.init(weights)]
+            weights, frozen = jax.tree.map(lambda weight: jnp.array(weight, jnp.float32), params), {}
+        states, losses = [self._trainer.init(weights)], []
 
         def update(state: Any) -> Any:
-            states.append(trainer.update(state, frozen, None, batch, trainer.objective.totals(batch), 0, 1)[0])
-            return states
+            state, metrics = self._trainer.update(*self._arguments(state, frozen))
+            states.append(state)
+            losses.append(metrics["loss"])
+            return state
 
-        return clock.milliseconds("train", update, states.pop)
+        taken = clock.milliseconds("train", update, states.pop)
+        if not np.isfinite(losses).all():
+            raise NonFiniteError("The loss is not finite, so the step's time means nothing.")
+        return taken
 
 
 def roofline(model: Transformer) -> tuple[float, float]:
@@ -159,12 +203,18 @@ _of_a_model = functools.partial(jax.jit, static_argnames="model")
 _forward = _of_a_model(lambda model, params, block, cache: model.forward(params, block, cache))
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(module: Any, params: Params, *arguments: Any) -> Any:
+    """Jitted, so that alike layers are traced once."""
+    return module.apply({"params": params}, *arguments)
+
+
 @_of_a_model
 def _attention(model: Transformer, params: Params, block: Block, output: Forward, cache: Any) -> jax.Array:
-    x = output.hidden
-    for index in range(model.config.num_layers):
-        layer, weights = Attention(model.config, index, model.backend), params[f"layer_{index}"]["attention"]
-        x = x + layer.apply({"params": weights}, x, block, cache[index])[0]
+    x, types = output.hidden, model.config.layer_types
+    for index, layer_type in enumerate(types):
+        layer = Attention(model.config, types.index(layer_type), model.backend)
+        x = x + _apply(layer, params[f"layer_{index}"]["attention"], x, block, cache[index])[0]
     return x
 
 
@@ -173,7 +223,7 @@ def _experts(model: Transformer, params: Params, block: Block, output: Any, cach
     x, layer = output.hidden, Experts(model.config, model.backend)
     for index, chosen in enumerate(output.experts):
         # Small shares, as nothing here norms the sum.
-        x = x + layer.apply({"params": params[f"layer_{index}"]["experts"]}, x, chosen, jnp.full(chosen.shape, 0.01))
+        x = x + _apply(layer, params[f"layer_{index}"]["experts"], x, chosen, jnp.full(chosen.shape, 0.01))
     return x
 
 
