@@ -15,6 +15,7 @@ from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.parallel.mesh import Backend
 
 SIDE = 64  # The kernels cut every dimension into these.
+THREADS = 128  # of a block, which share a vector evenly
 HIDDEN = -1e30  # the score of a key that is not seen, in both
 _TOLERANCE = 0.03  # of the largest result: a few roundings of bfloat16
 

@@ -9,10 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from diffusiongemma_jax.kernels.choice import TUNE, use_kernel, with_derivative_of
+from diffusiongemma_jax.kernels.choice import THREADS, TUNE, use_kernel, with_derivative_of
 from diffusiongemma_jax.parallel.mesh import Backend
-
-_THREADS = 128  # of a block, which share a vector evenly
 
 
 def rms(x: Array, eps: float, weight: Array | None = None) -> Array:
@@ -36,7 +34,7 @@ def by_token(
     backend: Backend,
 ) -> tuple[Array, ...]:
     """`function(*vectors, *weights)`, which treats each token alone and gives vectors of the same width."""
-    fits = vectors[0].shape[-1] % _THREADS == 0
+    fits = vectors[0].shape[-1] % THREADS == 0
     if backend.is_sharded or "xlanorm" in TUNE or not use_kernel("norms", backend, vectors[0].dtype, fits, trial):
         return function(*vectors, *weights)
     return _by_token_in_kernel(function, vectors, weights)
@@ -58,7 +56,7 @@ def norm_and_rotate(
 ) -> tuple[Array, Array, Array]:
     """Norms the heads of queries, keys and values. The first two then get their `scales`, and RoPE."""
     head_dim, dtype = projected[0].shape[-1], projected[0].dtype
-    fits = head_dim % (2 * _THREADS) == 0
+    fits = head_dim % (2 * THREADS) == 0
     kernel = fits and not backend.is_sharded and "xlanorm" not in TUNE and use_kernel("RoPE", backend, dtype, fits, rotation_trial)
     return _norm_and_rotate(projected, scales, waves, eps, kernel)
 
@@ -83,8 +81,8 @@ def trial() -> tuple[Callable[..., Array], tuple[Any, ...]]:
         return (_by_token_in_kernel(add_norm, vectors, weights) if kernel else add_norm(*vectors, *weights))[0]
 
     rng = np.random.default_rng(0)
-    vectors = list(rng.normal(size=(2, 1, 5, 6 * _THREADS)).astype(jnp.bfloat16))
-    return both, (vectors, [rng.random(6 * _THREADS, np.float32)])
+    vectors = list(rng.normal(size=(2, 1, 5, 6 * THREADS)).astype(jnp.bfloat16))
+    return both, (vectors, [rng.random(6 * THREADS, np.float32)])
 
 
 def rotation_trial() -> tuple[Callable[..., Array], tuple[Any, ...]]:
@@ -92,7 +90,7 @@ def rotation_trial() -> tuple[Callable[..., Array], tuple[Any, ...]]:
         return jnp.concatenate(_norm_and_rotate(projected, scales, waves, 1e-6, kernel), 2)
 
     rng = np.random.default_rng(0)
-    projected = [3 * rng.normal(size=(2, 3, heads, 2 * _THREADS)).astype(jnp.bfloat16) for heads in (4, 2, 2)]
-    angles = 6 * rng.random((2, 3, 1, _THREADS), np.float32)
+    projected = [3 * rng.normal(size=(2, 3, heads, 2 * THREADS)).astype(jnp.bfloat16) for heads in (4, 2, 2)]
+    angles = 6 * rng.random((2, 3, 1, THREADS), np.float32)
     projected = [array.astype(jnp.bfloat16) for array in projected]
-    return both, (projected, list(rng.random((2, 2 * _THREADS), np.float32)), [np.cos(angles), np.sin(angles)])
+    return both, (projected, list(rng.random((2, 2 * THREADS), np.float32)), [np.cos(angles), np.sin(angles)])

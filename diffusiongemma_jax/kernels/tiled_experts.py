@@ -16,7 +16,7 @@ from diffusiongemma_jax.kernels.choice import SIDE, takes
 from diffusiongemma_jax.kernels.dot import Matrix, dot
 from diffusiongemma_jax.kernels.quantized import Quantized
 
-_MOST_COMPARED = 4096  # choices. Up to here one launch that compares all pairs is quicker than a sort.
+_MOST_COMPARED = 4096  # choices. Up to here one kernel, which compares all pairs, is quicker than a sort.
 
 
 class Tiles(NamedTuple):
@@ -31,25 +31,27 @@ def tile_rows(choices: int, experts: int) -> int:
 
 
 def lay_out(chosen: Int[Array, "tokens k"], experts: int, rows: int) -> Tiles:
-    """Choices outside 0 … `experts` − 1 get no row."""
+    """Each expert's choices in order, from the start of a tile. Choices outside 0 … `experts` − 1 get no row."""
     flat = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).ravel()
-    count = len(flat) // rows + min(experts, len(flat))
-    sizes = (jnp.arange(experts)[:, None] == flat).sum(1)
-    # Sums over comparisons, as each is a single launch.
-    bounds = jnp.where(jnp.arange(experts + 1)[:, None] > jnp.arange(experts), -(-sizes // rows), 0).sum(1)
-    owners = (jnp.arange(count)[:, None] >= bounds[1:]).sum(1)
-    places = jnp.where(flat < experts, bounds[flat] * rows + _earlier_equals(flat), count * rows)
-    return Tiles(owners, bounds, places.reshape(chosen.shape))
+    sizes, count = _sizes(chosen, experts), _most_tiles(chosen.size, experts, rows)
+    bounds = _starts(-(-sizes // rows))
+    order = jnp.argsort(flat, stable=True)
+    sorted_places = jnp.zeros_like(order).at[order].set(jnp.arange(len(flat)), unique_indices=True)
+    places = jnp.where(flat < experts, sorted_places + (bounds * rows - _starts(sizes))[flat], count * rows)
+    return Tiles((jnp.arange(count)[:, None] >= bounds[1:]).sum(1), bounds, places.reshape(chosen.shape))
 
 
-def _earlier_equals(values: Int[Array, "n"]) -> Int[Array, "n"]:
-    """For each value, how many before it are the same."""
-    indices = jnp.arange(len(values))
-    if len(values) <= _MOST_COMPARED:
-        return ((values[:, None] == values) & (indices[:, None] > indices)).sum(1)
-    ordered, order = jax.lax.sort_key_val(values, indices)
-    starts = jax.lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), indices, 0))
-    return jnp.zeros_like(order).at[order].set(indices - starts, unique_indices=True)
+def _sizes(chosen: Array, experts: int) -> Int[Array, "experts"]:
+    return (jnp.arange(experts)[:, None] == chosen.ravel()).sum(1)
+
+
+def _starts(sizes: Int[Array, "n"]) -> Int[Array, "n+1"]:
+    """A cumulative sum from 0, as a sum over comparisons, which is a single launch."""
+    return jnp.where(jnp.arange(len(sizes) + 1)[:, None] > jnp.arange(len(sizes)), sizes, 0).sum(1)
+
+
+def _most_tiles(choices: int, experts: int, rows: int) -> int:
+    return choices // rows + min(experts, choices)
 
 
 def mix(
@@ -62,36 +64,42 @@ def mix(
     """Σₖ shares[:, k] · expert[chosen[:, k]](x), in float32. `weights` holds the gate, up and down matrices."""
     gate, up, down = weights
     experts = gate.weight.shape[0]
-    rows = tile_rows(chosen.size, experts)
-    tiles = lay_out(chosen, experts, rows)
-    inputs = _dispatch(x, tiles.places, len(tiles.experts) * rows).reshape(-1, rows, x.shape[1])
+    inputs, tiles = _dispatch(x, chosen, experts, tile_rows(chosen.size, experts))
     if gate.adapter or up.adapter:
         hidden = gated(*_adapted(inputs, [gate, up], tiles))
     else:
         hidden = _gated_product(inputs, [gate.weight, up.weight], tiles, gated)
     (answers,) = _adapted(hidden, [down], tiles)
-    return (_collect(answers.reshape(-1, x.shape[1]), tiles.places) * shares[..., None].astype(jnp.float32)).sum(1)
+    return (_collect(answers, tiles.places) * shares[..., None].astype(jnp.float32)).sum(1)
 
 
-def _collect(rows: Array, places: Array) -> Float[Array, "tokens k width"]:
-    return rows.at[places].get(mode="fill", fill_value=0, unique_indices=True)
+def _collect(tiles: Float[Array, "tiles rows width"], places: Array) -> Float[Array, "tokens k width"]:
+    rows = tiles.reshape(-1, tiles.shape[2])
+    # The last row is always padding, so its gradient does not matter.
+    chosen = rows.at[places].get(mode="clip", unique_indices=True)
+    return jnp.where(places[..., None] < len(rows), chosen, 0)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _dispatch(x: Array, places: Array, rows: int) -> Array:
-    from diffusiongemma_jax.kernels.hopper.rows import scatter
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _dispatch(x: Array, chosen: Array, experts: int, rows: int) -> tuple[Float[Array, "tiles rows width"], Tiles]:
+    if chosen.size > _MOST_COMPARED:
+        return _dispatch_forward(x, chosen, experts, rows)[0]
+    from diffusiongemma_jax.kernels.hopper.routing import dispatch
 
-    return scatter(x, places, rows)
+    sizes = _sizes(chosen, experts)
+    inputs, owners, places = dispatch(x, chosen, sizes, _most_tiles(chosen.size, experts, rows), rows)
+    return inputs.reshape(-1, rows, x.shape[1]), Tiles(owners, _starts(-(-sizes // rows)), places)
 
 
-def _dispatch_forward(x: Array, places: Array, rows: int) -> tuple[Array, Array]:
+def _dispatch_forward(x: Array, chosen: Array, experts: int, rows: int) -> tuple[tuple[Array, Tiles], Array]:
     """A weight's gradient sums over a tile's rows, so here the padding is zero."""
-    tokens = jnp.full(rows, len(x)).at[places].set(jnp.arange(len(x))[:, None], mode="drop")
-    return x.at[tokens].get(mode="fill", fill_value=0), places
+    tiles = lay_out(chosen, experts, rows)
+    tokens = jnp.full(len(tiles.experts) * rows, len(x)).at[tiles.places].set(jnp.arange(len(x))[:, None], mode="drop")
+    return (x.at[tokens.reshape(-1, rows)].get(mode="fill", fill_value=0), tiles), tiles.places
 
 
-def _dispatch_backward(rows: int, places: Array, cotangent: Array) -> tuple[Array, None]:
-    return _collect(cotangent, places).sum(1), None
+def _dispatch_backward(experts: int, rows: int, places: Array, cotangents: Any) -> tuple[Array, None]:
+    return _collect(cotangents[0], places).sum(1), None
 
 
 _dispatch.defvjp(_dispatch_forward, _dispatch_backward)

@@ -14,6 +14,7 @@ from diffusiongemma_jax.kernels.dot import Matrix, linear
 from diffusiongemma_jax.kernels.experts import ExpertWeights, routed_experts
 from diffusiongemma_jax.kernels.norms import by_token, norm_and_rotate, rms
 from diffusiongemma_jax.kernels.quantized import Quantized
+from diffusiongemma_jax.kernels.routing import top_experts
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import KeyValues
 from diffusiongemma_jax.model.config import ModelConfig
@@ -110,6 +111,8 @@ class Attention(Weighted):
 class Router(Weighted):
     """Works in float32, because rounding would change the choice."""
 
+    backend: Backend
+
     def setup(self) -> None:
         config = self.config
         self.norm_scale = self.scale("norm", config.width)
@@ -118,9 +121,8 @@ class Router(Weighted):
 
     def __call__(self, normed: Float[Array, "... width"]) -> tuple[Int[Array, "... k"], Float[Array, "... k"]]:
         """The chosen experts and their shares, from the residual stream normed with `norm_scale`."""
-        scores, chosen = jax.lax.top_k(self.score_matrix.apply(linear, normed), self.config.experts_per_token)
-        # A softmax over the top scores is the full softmax, cut to the top and renormalised.
-        return chosen, jax.nn.softmax(scores) * self.expert_scales[chosen]
+        scores = self.score_matrix.apply(linear, normed)
+        return top_experts(scores, self.expert_scales, self.config.experts_per_token, self.backend)
 
 
 class Experts(Weighted):
@@ -149,7 +151,7 @@ class Layer(Weighted):
         attended, kv = attention(self.norm("pre_attention_norm", x), block, cache)
         mlp = Mlp(self.config, self.backend, name="mlp")
         if self.config.num_experts:
-            router = Router(self.config, name="router")
+            router = Router(self.config, self.backend, name="router")
             x, for_mlp, for_experts, for_router = self._add_and_branch(x, attended, router.norm_scale)
             chosen, shares = router(for_router)
             routed = Experts(self.config, self.backend, name="experts")(for_experts, chosen, shares)

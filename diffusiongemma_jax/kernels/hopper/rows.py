@@ -1,4 +1,4 @@
-"""Kernels in which each block handles one token's vector."""
+"""Kernels for norms and RoPE. A block handles one token's vectors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,23 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as gpu
-from jaxtyping import Array, Float, Int
-
-
-def scatter(x: Float[Array, "tokens width"], places: Int[Array, "tokens k"], rows: int) -> Float[Array, "rows width"]:
-    """Copies each token to its `places` that are below `rows`. The other rows are left unwritten."""
-
-    def experts_scatter(x: Any, places: Any, out: Any) -> None:
-        token = jax.lax.axis_index("token")
-        vector = x[token]
-        for place in [places[token, choice] for choice in range(places.shape[1])]:
-
-            @pl.when(place < rows)
-            def _(place: Array = place) -> None:
-                out[place] = vector
-
-    out = jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype)
-    return gpu.kernel(experts_scatter, out_type=out, grid=(len(x),), grid_names=("token",))(x, places)
+from jaxtyping import Array
 
 
 def by_token(function: Callable[..., Any], vectors: Sequence[Array], weights: Sequence[Any]) -> tuple[Array, ...]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from diffusiongemma_jax.kernels import attention, dense, experts, norms
+from diffusiongemma_jax.kernels import attention, dense, experts, norms, routing
 from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.model import Block, Transformer
 from diffusiongemma_jax.model.transformer import Params
@@ -32,6 +32,7 @@ def kernel_trials(width: int, hidden: int) -> Iterator[tuple[str, Trial]]:
         trial = attention.trial(head_dim)
         yield f"attention, heads of {head_dim}", trial
         yield f"attention's gradient, heads of {head_dim}", _gradient(trial, (0, 1, 2))
+    yield "routing", routing.trial()
     yield "norms", norms.trial()
     yield "RoPE", norms.rotation_trial()
 
