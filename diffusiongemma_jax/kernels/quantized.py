@@ -1,4 +1,4 @@
-"""Matrices stored as small integers with scales. Products are still in the model's own type."""
+"""Matrices stored as codes of 8 or 4 bits, with scales. Products are still in the model's own type."""
 
 import math
 from typing import Any
@@ -7,16 +7,20 @@ import flax.struct
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Shaped
 
 GROUP = 64  # inputs that share a scale, at 4 bits
 
 
 @flax.struct.dataclass
 class Quantized:
-    """Stands for a matrix [..., in, out]. The codes are transposed, as a GPU's tensor cores read them."""
+    """Stands for a matrix [..., in, out]. The codes are transposed, as a GPU's tensor cores read them.
 
-    codes: Int[Any, "... out in"]
+    A value is code × scale, where a scale serves one output and one of `groups` equal runs of inputs. `quantize` makes
+    int8 or int4 codes with bfloat16 scales. A published checkpoint has FP8 or FP4 codes, with float32 scales.
+    """
+
+    codes: Shaped[Any, "... out in"]
     scales: Float[Any, "... groups out"]
 
     @property
@@ -24,8 +28,11 @@ class Quantized:
         return (*self.codes.shape[:-2], self.codes.shape[-1], self.codes.shape[-2])
 
     def astype(self, dtype: DTypeLike) -> Float[Array, "... in out"]:
+        # Rounding a float32 scale first would shift its whole group one way.
+        wide = jnp.float32 if self.scales.dtype == jnp.float32 else dtype
         groups = self.codes.reshape(*self.codes.shape[:-1], self.scales.shape[-2], -1)
-        return (groups.astype(dtype) * self.scales.mT[..., None].astype(dtype)).reshape(self.codes.shape).mT
+        values = groups.astype(wide) * self.scales.mT[..., None].astype(wide)
+        return values.astype(dtype).reshape(self.codes.shape).mT
 
     def specs(self, spec: PartitionSpec) -> "Quantized":
         """How its arrays lie, if the matrix lies as `spec` says."""
