@@ -56,7 +56,7 @@ def load(
     `dtype` is `float32`, `bfloat16`, or `auto` for the faster here. `mesh` gives the sizes of the `data`, `fsdp`,
     `tensor` and `expert` axes, each 1 by default. A run that kept averaged weights gives those, unless told not to.
     `base` says where a LoRA run's base is now, if it has moved. `quantize` is `int8`, `int4` or `none`; by default
-    it is `none`, or what a LoRA run trained with.
+    it is `none`, or what a LoRA run trained with. An FP8 or NVFP4 checkpoint is held as it is stored.
     """
     start_jax()
     return from_source(open_source(src, averaged, base), dtype, mesh, quantize)
@@ -74,7 +74,7 @@ def from_source(
 ) -> "LanguageModel":
     model = placed_model(source.config, dtype, mesh)
     scheme = source.quantize if quantize is None else quantize
-    params = read_quantized(source.read_params, model, abstract_quantized(model, scheme))
+    params = read_quantized(source.read_params, model, abstract_quantized(model, scheme, source.prequantized()))
 
     @functools.cache
     def sight() -> tuple[Transformer, Params]:

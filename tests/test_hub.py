@@ -29,7 +29,6 @@ def test_the_released_size():
         {"hidden_size_per_layer_input": 8},
         {"num_kv_shared_layers": 1},
         {"use_bidirectional_attention": "all"},
-        {"quantization_config": {"bits": 4}},
         {"per_layer_config": {"0": {"intermediate_size": 8}}},
         {"rope_parameters": {"sliding_attention": {"rope_type": "default", "rope_theta": 1e4, "mscale": 2}}},
     ],

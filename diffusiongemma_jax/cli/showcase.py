@@ -22,8 +22,12 @@ def show_result(experiment: Experiment, workdir: Path, metrics: Mapping[str, flo
     checkpoint = f"--checkpoint={workdir}"
     if isinstance(stage.task, Sudoku) and stage.problems:
         model = experiment.trainer.model  # Training's own model and batch size, whose sampler is compiled.
-        template = abstract_quantized(model, record.settings.lora.quantize) if record.base else abstract_params(model)
-        weights = read_quantized(open_source(workdir).read_params, model, template)
+        source = open_source(workdir)
+        if source.is_lora:
+            template = abstract_quantized(model, source.quantize, source.prequantized())
+        else:
+            template = abstract_params(model)
+        weights = read_quantized(source.read_params, model, template)
         lm, rows = experiment.language_model(weights), stage.rows_at_once
         _show_sudoku(lm, stage.task, max(stage.problems, key=lambda problem: problem.prompt.count("0")), rows)
     if "heldout/accuracy" in metrics:

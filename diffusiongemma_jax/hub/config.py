@@ -28,7 +28,7 @@ _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu", "silu": "silu"}
 # Each of these must be absent, false or 0.
 _UNSUPPORTED = (
     *("attention_bias", "mlp_bias", "attention_dropout", "attn_logit_softcapping", "rope_interleaved"),
-    *("hidden_size_per_layer_input", "num_kv_shared_layers", "quantization_config"),
+    *("hidden_size_per_layer_input", "num_kv_shared_layers"),
 )
 _ROPE_KEYS = {
     "default": (),

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flax.traverse_util import flatten_dict
+
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.files import read_json_object, read_optional
 from diffusiongemma_jax.core.schema import bounded, parse
@@ -14,10 +16,14 @@ from diffusiongemma_jax.core.settings import SamplerSettings
 from diffusiongemma_jax.hub import generation, tensors
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.config import model_config
+from diffusiongemma_jax.hub.experts import stack_experts
 from diffusiongemma_jax.hub.families import family_of
 from diffusiongemma_jax.hub.names import Naming
+from diffusiongemma_jax.hub.quantization_config import MODELOPT_FILE, declared_schemes
+from diffusiongemma_jax.hub.quantized import join_quantized
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer, Tokenizer
 from diffusiongemma_jax.model import ModelConfig, Transformer, abstract_params
+from diffusiongemma_jax.model.quantization import Formats
 from diffusiongemma_jax.model.transformer import Params
 
 # In a folder of their own, because some servers load every safetensors file beside config.json.
@@ -45,8 +51,10 @@ class Folder:
         self._json = read_json_object(path / "config.json")
         generation_json = read_optional(path / "generation_config.json")
         extra_json = read_optional(path / EXTRA_CONFIG)
+        modelopt_json = read_optional(path / MODELOPT_FILE)
         try:
             self.config: ModelConfig = model_config(self._json)
+            self._schemes = declared_schemes(self._json, modelopt_json)
             self.sampler = generation.sampler_settings(generation_json)
             self.stop_tokens = generation.stop_tokens(self._json, generation_json)
             self._has_extra_weights = bool(extra_json) and not family_of(self._json).denoises
@@ -74,11 +82,27 @@ class Folder:
         return [*tensors.weight_files(folder), *([folder / EXTRA_WEIGHTS] if self._has_extra_weights else [])]
 
     @functools.cached_property
-    def stored(self) -> dict[str, tensors.Stored]:
-        """Every tensor's header, checked against the config."""
-        stored, shapes = tensors.read_headers(self.weight_files()), abstract_params(Transformer(self.config))
+    def stored(self) -> dict[str, tensors.Tensor]:
+        """Every tensor, with the name and shape that it has in a 16-bit checkpoint, checked against the config."""
+        headers = tensors.read_headers(self.weight_files())
+        try:
+            stored = stack_experts(join_quantized(headers, self._schemes))
+        except UsageError as error:
+            raise UsageError(f"Cannot load {self.path}: {error}") from error
+        shapes = abstract_params(Transformer(self.config))
         tensors.check_match(self.path, stored, Naming.of(self._json, stored), shapes, self.denoises)
         return stored
+
+    def prequantized(self) -> Formats:
+        """The language model's matrices that are stored quantised."""
+        if not self._schemes:
+            return {}
+        naming, formats = Naming.of(self._json, self.stored), {}
+        for path, weight in flatten_dict(abstract_params(Transformer(self.config))).items():
+            tensor = self.stored.get(naming.locate("/".join(path), weight.shape).name)
+            if isinstance(tensor, tensors.QuantizedTensor):
+                formats[path] = tensor.format
+        return formats
 
     def read_params(self, template: Params) -> Params:
         return tensors.read_params(self.stored, Naming.of(self._json, self.stored), template)

@@ -1,10 +1,12 @@
 """Reads safetensors files one tensor at a time, giving each device only its own shard."""
 
 import functools
+import json
+import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,22 +17,91 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.files import read_json_object
 from diffusiongemma_jax.hub.names import EXTRA, Location, Naming, is_other_modality
+from diffusiongemma_jax.kernels.quantized import Quantized
+from diffusiongemma_jax.model.quantization import Format
 from diffusiongemma_jax.model.transformer import Params
 
 FLOATS = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPES = {
+    **{
+        f"{letter}{bits}": f"{kind}{bits}" for letter, kind in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)
+    },
+    **FLOATS,
+    "F64": "float64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "BOOL": "bool",
+}
+_CODE_TYPES = {"F8_E4M3": "float8_e4m3fn", "E2M1": "float4_e2m1fn"}
 _ROWS_COMPARED = 64
+
+Index = tuple[slice, ...]  # of the leading dimensions
+
+
+class Tensor(Protocol):
+    """An array that has yet to be read. It may be made of several in the files."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> str:
+        """As safetensors spells it."""
+
+    def read(self, index: Index = ()) -> np.ndarray: ...
 
 
 class Stored(NamedTuple):
+    """One tensor in a file."""
+
     file: Path
     name: str
     shape: tuple[int, ...]
     dtype: str
+    offset: int  # in bytes, from the start of the file
 
-    def read(self, index: Any = None) -> np.ndarray:
-        # Opened for each tensor, so that the pages of those already read are unmapped.
-        with safetensors.safe_open(self.file, "numpy") as tensors:
-            return tensors.get_tensor(self.name) if index is None else np.asarray(tensors.get_slice(self.name)[index])
+    def read(self, index: Index = ()) -> np.ndarray:
+        """Not through `safetensors`, which gives NumPy no FP8, and parses a header of megabytes at each opening."""
+        if self.dtype not in _DTYPES:
+            raise UsageError(f"{self.name} in {self.file} is {self.dtype}, which is not supported.")
+        dtype, size = jnp.dtype(_DTYPES[self.dtype]), math.prod(self.shape)
+        # Mapped for each tensor, so that the pages of those already read are unmapped.
+        values = np.memmap(self.file, dtype, "r", self.offset, size) if size else np.empty(0, dtype)
+        return np.array(values.reshape(self.shape)[index])
+
+
+class QuantizedTensor(NamedTuple):
+    """A matrix whose values are code × scale."""
+
+    codes: Tensor  # [..., out, in]
+    scales: Tensor  # [..., out, groups], in float32
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.scales.dtype
+
+    @property
+    def format(self) -> Format:
+        return Format(_CODE_TYPES[self.codes.dtype], groups=self.scales.shape[-1])
+
+    def read(self, index: Index = ()) -> np.ndarray:
+        """Dequantised."""
+        *rows, inputs = spans_of(index, self.shape)
+        scales = self.scales.read(tuple(rows))
+        values = self.codes.read(tuple(rows)).astype(np.float32).reshape(*scales.shape, -1)
+        values *= scales[..., None]
+        return values.reshape(*scales.shape[:-1], -1)[..., inputs]
+
+
+def spans_of(index: Index, shape: tuple[int, ...]) -> list[slice]:
+    """`index`, with a start and a stop in every dimension."""
+    index += (slice(None),) * (len(shape) - len(index))
+    return [slice(*span.indices(size)[:2]) for span, size in zip(index, shape, strict=True)]
 
 
 def write_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
@@ -61,18 +132,21 @@ def read_headers(files: Iterable[Path]) -> dict[str, Stored]:
     stored = {}
     for file in files:
         try:
-            with safetensors.safe_open(file, "numpy") as tensors:
-                for name in tensors.keys():  # noqa: SIM118 (not a dict)
-                    tensor = tensors.get_slice(name)
-                    stored[name] = Stored(file, name, tuple(tensor.get_shape()), tensor.get_dtype())
+            # `safe_open` checks the header against the file, but does not say where a tensor starts.
+            with safetensors.safe_open(file, "numpy"), file.open("rb") as data:
+                header = json.loads(data.read(int.from_bytes(data.read(8), "little")))
+                start = data.tell()
         except (safetensors.SafetensorError, OSError) as error:
             raise UsageError(
                 f"{file} is missing, truncated or damaged ({brief(error)}). Fetch or copy it again."
             ) from error
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            stored[name] = Stored(file, name, tuple(entry["shape"]), entry["dtype"], start + entry["data_offsets"][0])
     return stored
 
 
-def check_match(folder: Path, stored: dict[str, Stored], naming: Naming, shapes: Params, denoises: bool) -> None:
+def check_match(folder: Path, stored: Mapping[str, Tensor], naming: Naming, shapes: Params, denoises: bool) -> None:
     """Refuses a tensor that is missing, misshapen or has no place among the model's `shapes`."""
     locations = [naming.locate(path, weight.shape) for path, weight in flatten_dict(shapes, sep="/").items()]
     wanted = {name: shape for name, shape, *_ in locations if denoises or not name.startswith(EXTRA)}
@@ -86,33 +160,40 @@ def check_match(folder: Path, stored: dict[str, Stored], naming: Naming, shapes:
             raise UsageError(f"{name} in {folder} differs from {original}, and config.json ties them. Mend the config.")
 
 
-def check_present(folder: Path, stored: dict[str, Stored], wanted: dict[str, tuple[int, ...]]) -> None:
+def check_present(folder: Path, stored: Mapping[str, Tensor], wanted: dict[str, tuple[int, ...]]) -> None:
     for name, shape in wanted.items():
         if name not in stored:
             raise UsageError(f"{folder} lacks the tensor {name}, which its config.json calls for. Fetch it again.")
         if stored[name].shape != shape:
             raise UsageError(f"{name} in {folder} has the shape {stored[name].shape}, and config.json implies {shape}.")
         if stored[name].dtype not in FLOATS:
-            raise UsageError(f"{name} in {folder} is {stored[name].dtype}. Quantised weights are not supported.")
+            raise UsageError(f"{name} in {folder} is {stored[name].dtype}. Quantised weights must be FP8 or NVFP4.")
 
 
-def _start_alike(first: Stored, second: Stored) -> bool:
-    rows = slice(min(_ROWS_COMPARED, second.shape[0]))
+def _start_alike(first: Tensor, second: Tensor) -> bool:
+    rows = (slice(_ROWS_COMPARED),) * min(2, len(second.shape))
     return first.shape == second.shape and np.array_equal(first.read(rows), second.read(rows))
 
 
-def read_params(stored: dict[str, Stored], naming: Naming, template: Params) -> Params:
+def read_params(stored: Mapping[str, Tensor], naming: Naming, template: Params) -> Params:
     """Weights with the shapes, types and shardings of `template`, which may be any part of the model.
 
     An autoregressive checkpoint is converted here: it gets the weights that only the decoder has.
+    A quantised matrix stays as it is stored where `template` has a `Quantized`, and elsewhere is dequantised.
     """
-    params = {}
+    params: dict[str, Any] = {}
     for path, weight in flatten_dict(template, sep="/").items():
         location = naming.locate(path, weight.shape)
         if location.name not in stored:
             location = naming.locate(path.replace("decoder_scalar", "encoder_scalar"), weight.shape)
         found = stored.get(location.name)
-        params[path] = _read(found, location, weight) if found else _new_self_conditioning(path, weight)
+        if found is None:
+            params[path] = _new_self_conditioning(path, weight)
+        elif isinstance(weight, Quantized):
+            assert isinstance(found, QuantizedTensor)
+            params[path] = _read_quantized(found, location, weight)
+        else:
+            params[path] = _read(found, location, weight)
     return unflatten_dict(params, sep="/")
 
 
@@ -131,14 +212,38 @@ def _arrange(shard: jax.Array, transposed: bool, offset: float, dtype: Any) -> j
     return arranged + offset if offset else arranged
 
 
-def _read(tensor: Stored, location: Location, weight: jax.ShapeDtypeStruct) -> jax.Array:
-    sharding = weight.sharding or jax.device_put(0, jax.local_devices()[0]).sharding
-    shards = []
-    for device, index in sharding.addressable_devices_indices_map(weight.shape).items():
-        spans = [slice(*span.indices(size)[:2]) for span, size in zip(index or (), weight.shape, strict=True)]
+def _read(tensor: Tensor, location: Location, weight: jax.ShapeDtypeStruct) -> jax.Array:
+    def read_shard(spans: list[slice], device: Any) -> jax.Array:
         if location.transposed:
-            first, outputs = location.first_output, spans.pop()
-            spans.insert(-1, slice(first + outputs.start, first + outputs.stop))
+            outputs = spans.pop()
+            spans.insert(-1, _shifted(outputs, location.first_output))
         shard = jax.device_put(tensor.read(tuple(spans)), device)
-        shards.append(_arrange(shard, location.transposed, location.offset, weight.dtype).block_until_ready())
-    return jax.make_array_from_single_device_arrays(weight.shape, sharding, shards)
+        return _arrange(shard, location.transposed, location.offset, weight.dtype)
+
+    return _from_shards(weight, read_shard)
+
+
+def _read_quantized(tensor: QuantizedTensor, location: Location, weight: Quantized) -> Quantized:
+    def read_codes(spans: list[slice], device: Any) -> jax.Array:
+        *experts, outputs, inputs = spans
+        return jax.device_put(tensor.codes.read((*experts, _shifted(outputs, location.first_output), inputs)), device)
+
+    def read_scales(spans: list[slice], device: Any) -> jax.Array:
+        *experts, groups, outputs = spans
+        scales = tensor.scales.read((*experts, _shifted(outputs, location.first_output), groups))
+        return jax.device_put(scales.swapaxes(-1, -2), device)
+
+    return Quantized(_from_shards(weight.codes, read_codes), _from_shards(weight.scales, read_scales))
+
+
+def _shifted(span: slice, by: int) -> slice:
+    return slice(span.start + by, span.stop + by)
+
+
+def _from_shards(array: jax.ShapeDtypeStruct, read_shard: Callable[[list[slice], Any], jax.Array]) -> jax.Array:
+    sharding = array.sharding or jax.device_put(0, jax.local_devices()[0]).sharding
+    shards = [
+        read_shard(spans_of(index or (), array.shape), device).block_until_ready()
+        for device, index in sharding.addressable_devices_indices_map(array.shape).items()
+    ]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)

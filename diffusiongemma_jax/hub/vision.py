@@ -1,5 +1,6 @@
 """The vision tower in a Hugging Face checkpoint: its config, and where each of its weights lies."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,7 @@ def processor_config(vision: VisionConfig) -> dict[str, Any]:
     return {"image_processor_type": "Gemma4ImageProcessor", **sizes}
 
 
-def read_tower(folder: Path, stored: dict[str, tensors.Stored], template: Params) -> Params:
+def read_tower(folder: Path, stored: Mapping[str, tensors.Tensor], template: Params) -> Params:
     """Refuses a tensor of the tower that is missing, misshapen or has no place."""
     naming = Naming.of(read_json_object(folder / "config.json"), stored)
     places = [naming.locate(path, weight.shape) for path, weight in flatten_dict(template, sep="/").items()]

@@ -1,13 +1,15 @@
 """Which of a model's weights are quantised, and reading them so that the unquantised model is never held."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
+from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import Quantization
 from diffusiongemma_jax.kernels.quantized import Quantized, quantize
@@ -17,27 +19,89 @@ from diffusiongemma_jax.model.weights import abstract_params, join, select, shar
 from diffusiongemma_jax.parallel.mesh import Dimension
 
 
-def abstract_quantized(model: Transformer, scheme: str) -> Params:
-    """The model's weights in the type that it computes in, with `Quantized` shapes where `scheme` says."""
-    model.backend.check_divides(quantized_dimensions(model.config, check("quantize", scheme, Quantization)))
+class Format(NamedTuple):
+    """How a published checkpoint stores a matrix. Its scales are held in float32."""
+
+    codes: str  # float8_e4m3fn or float4_e2m1fn
+    groups: int  # of inputs, each with a scale of its own
+
+
+Formats = Mapping[tuple[str, ...], Format]  # by the weight's path
+
+_INPUT_AXES = {"down": "hidden", "output": "heads"}  # Any other matrix's inputs are the model's width.
+
+
+def abstract_quantized(model: Transformer, scheme: str, prequantized: Formats | None = None) -> Params:
+    """The model's weights in the type that it computes in, with `Quantized` shapes where `scheme` says.
+
+    A checkpoint that is `prequantized` keeps its own formats, and takes no scheme.
+    """
+    check("quantize", scheme, Quantization)
+    if prequantized:
+        if scheme != "none":
+            raise UsageError(
+                f"This checkpoint is already quantised, and {scheme} would round it twice. Leave that out."
+            )
+        return _abstract_prequantized(model, prequantized)
+    model.backend.check_divides(quantized_dimensions(model.config, scheme))
 
     def describe(path: tuple[str, ...], weight: jax.ShapeDtypeStruct) -> Any:
-        if not (bits := _bits(model.config, scheme, path, weight)):
-            return weight
-        shapes, place = _shapes(weight.shape, bits), weight.sharding
-        if not isinstance(place, NamedSharding):
-            return shapes
-        return jax.tree.map(
-            lambda array, spec: array.update(sharding=place.update(spec=spec)), shapes, shapes.specs(place.spec)
-        )
+        bits = _bits(model.config, scheme, path, weight)
+        return _sharded_as(weight, _shapes(weight.shape, bits)) if bits else weight
 
     return _map(describe, abstract_params(model, model.dtype))
+
+
+def _abstract_prequantized(model: Transformer, formats: Formats) -> Params:
+    """The embedding table, the head and the routers are never `Quantized`, so those are dequantised."""
+    kept = {path: stored for path, stored in formats.items() if len(path) > 1 and "router" not in path}
+    groups = [
+        Dimension(_INPUT_AXES.get(path[-1], "width"), stored.groups, f"the groups of scales of {'/'.join(path)}")
+        for path, stored in kept.items()
+        if stored.groups > 1
+    ]
+    model.backend.check_divides([*weight_dimensions(model.config), *groups])
+
+    def describe(path: tuple[str, ...], weight: jax.ShapeDtypeStruct) -> Any:
+        if path in kept:
+            *experts, inputs, outputs = weight.shape
+            codes = jax.ShapeDtypeStruct((*experts, outputs, inputs), jnp.dtype(kept[path].codes))
+            scales = jax.ShapeDtypeStruct((*experts, kept[path].groups, outputs), jnp.float32)
+            return _sharded_as(weight, Quantized(codes, scales))
+        if path in formats and "router" in path:
+            return weight.update(dtype=jnp.float32)  # Rounding it again could change which expert wins.
+        return weight
+
+    return _map(describe, abstract_params(model, model.dtype))
+
+
+def _sharded_as(weight: jax.ShapeDtypeStruct, shapes: Quantized) -> Quantized:
+    sharding = weight.sharding
+    if not isinstance(sharding, NamedSharding):
+        return shapes
+    specs = shapes.specs(sharding.spec)
+    return jax.tree.map(lambda array, spec: array.update(sharding=sharding.update(spec=spec)), shapes, specs)
+
+
+def abstract_plain(template: Params) -> Params:
+    """`template`, with the shape and sharding of the matrix that each `Quantized` stands for."""
+
+    def describe(_: tuple[str, ...], weight: Any) -> jax.ShapeDtypeStruct:
+        if not isinstance(weight, Quantized):
+            return weight
+        sharding = weight.codes.sharding
+        if isinstance(sharding, NamedSharding):
+            *experts, outputs, inputs = sharding.spec
+            sharding = sharding.update(spec=PartitionSpec(*experts, inputs, outputs))
+        return jax.ShapeDtypeStruct(weight.shape, jnp.float32, sharding=sharding)
+
+    return _map(describe, template)
 
 
 def quantized_dimensions(config: ModelConfig, scheme: str) -> list[Dimension]:
     """All that a mesh must cut evenly. It may not cut a group."""
     groups = (
-        Dimension("hidden" if path[2] == "down" else "width", count, f"the 4-bit groups of {'/'.join(path)}")
+        Dimension(_INPUT_AXES.get(path[-1], "width"), count, f"the 4-bit groups of {'/'.join(path)}")
         for path, weight in flatten_dict(abstract_params(Transformer(config))).items()
         if _bits(config, scheme, path, weight) == 4 and (count := _shapes(weight.shape, 4).scales.shape[-2]) > 1
     )
@@ -75,8 +139,12 @@ def _shapes(shape: tuple[int, ...], bits: int) -> Quantized:
 
 
 def read_quantized(read: Callable[[Params], Params], model: Transformer, template: Params) -> Params:
-    """`read(template)`, where `read` knows only plain weights. Each layer is quantised before the next is read."""
-    coded = {path: weight for path, weight in flatten_dict(template).items() if isinstance(weight, Quantized)}
+    """`read(template)`, where `read` knows no integer codes. Each layer is quantised before the next is read."""
+    coded = {
+        path: weight
+        for path, weight in flatten_dict(template).items()
+        if isinstance(weight, Quantized) and jnp.issubdtype(weight.codes.dtype, jnp.integer)
+    }
     if not coded:
         return read(template)
     plain = join(template, select(abstract_params(model, model.dtype), lambda path: path in coded))

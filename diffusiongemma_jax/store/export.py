@@ -27,6 +27,7 @@ from diffusiongemma_jax.hub.families import MULTIMODAL
 from diffusiongemma_jax.hub.folder import EXTRA_CONFIG, EXTRA_WEIGHTS, Extras
 from diffusiongemma_jax.hub.names import EXTRA, Naming, is_vision
 from diffusiongemma_jax.hub.origin import Origin
+from diffusiongemma_jax.hub.quantization_config import without_quantization
 from diffusiongemma_jax.hub.tensors import FLOATS, write_tensors
 from diffusiongemma_jax.hub.vision import processor_config, with_tower
 from diffusiongemma_jax.model import Backend, Transformer, abstract_params
@@ -50,6 +51,7 @@ def export(
     """Writes a folder that `transformers` loads, with LoRA merged. `to` must be new or empty.
 
     `dtype` is `float32`, `bfloat16`, or `auto`, which rounds nothing: float32 for a run, and a folder's own type.
+    An FP8 or NVFP4 checkpoint is dequantised, and for that too `auto` is float32.
     """
     check("dtype", dtype, DType)
     target = user_path(to).resolve()
@@ -169,7 +171,7 @@ def _updated(config: dict[str, Any], source: Source, naming: Naming, dtype: str)
         }
         return level | nested | {key: dtype for key in ("dtype", "torch_dtype") if key in level}
 
-    config = retyped(config | {"dtype": dtype})
+    config = retyped(without_quantization(config) | {"dtype": dtype})
     if naming.family.denoises:
         config["canvas_length"] = source.config.canvas_length
     if source.config.max_context != model_config(config).max_context:

@@ -21,7 +21,7 @@ from diffusiongemma_jax.hub.vision import read_tower, vision_config
 from diffusiongemma_jax.model import ModelConfig, VisionConfig
 from diffusiongemma_jax.model.config import FREE_KEYS
 from diffusiongemma_jax.model.lora import abstract_adapters, merge_adapters, scale_adapters
-from diffusiongemma_jax.model.quantization import rounded
+from diffusiongemma_jax.model.quantization import Formats, abstract_plain, rounded
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.model.weights import is_self_conditioning, join, select
@@ -50,6 +50,7 @@ class Source:
     is_lora: bool = False
     own_tower: Callable[[], VisionConfig | None] = lambda: None  # in a run's checkpoints; any other is the `origin`'s
     quantize: str = "none"  # as a LoRA run's base was in training
+    prequantized: Callable[[], Formats] = dict  # the matrices that `read_params` can give as FP8 or NVFP4 codes
 
     def vision(self) -> VisionConfig:
         if own := self.own_tower():
@@ -57,6 +58,10 @@ class Source:
         if (origin := self.origin(False)) and (inherited := vision_config(origin.folder)):
             return inherited
         raise UsageError(f"{self.id} has no Gemma 4 vision tower, so it cannot read images.")
+
+    def prequantized_when_merged(self) -> Formats:
+        """`prequantized`, for `read_merged`. A matrix with its adapter added is no longer code × scale."""
+        return {} if self.is_lora else self.prequantized()
 
     def read_merged(self, template: Params) -> Params:
         """Exactly the tree of `template`. Each layer is merged before the next is read, so none is held twice."""
@@ -117,6 +122,7 @@ def _from_folder(folder: Folder, name: str, revision: str) -> Source:
         read_params=_with_tower(folder.read_params, lambda: Origin(folder.path, folder.stored)),
         fingerprint=lambda: fingerprint_weights(folder.weight_files()),
         origin=lambda tensors: Origin(folder.path, folder.stored if tensors else {}),
+        prequantized=folder.prequantized,
     )
 
 
@@ -166,7 +172,7 @@ def _on_its_base(stored: Source, record: run.RunRecord, moved_to: str) -> Source
     def read_params(template: Params) -> Params:
         # Converting trains the self-conditioning weights too, so those are the run's and not the base's.
         own = select(template, lambda path: is_self_conditioning(path) and not base().denoises)
-        trained = join(own, abstract_adapters(template, lora))
+        trained = join(own, abstract_adapters(abstract_plain(template), lora))
         inherited = base().read_merged(select(template, lambda path: path[0] not in own))
         return join(inherited, scale_adapters(stored.read_params(trained), lora) if trained else {})
 
@@ -182,6 +188,7 @@ def _on_its_base(stored: Source, record: run.RunRecord, moved_to: str) -> Source
         is_lora=True,
         quantize=lora.quantize,
         own_tower=lambda: base().own_tower(),
+        prequantized=lambda: base().prequantized_when_merged(),
     )
 
 

@@ -83,10 +83,16 @@ def build_experiment(settings: Settings) -> Experiment:
     builder = dataset_builder(settings, source)
     config, stop_tokens = builder.model, builder.tokenizer.stop_tokens
     model = training_model(settings, config, Backend.create(settings.mesh))
-    tuning = Tuning(settings.lora, settings.train.freeze, converting=source is not None and not source.denoises)
+    converting = source is not None and not source.denoises
+    prequantized = pretrained.prequantized_when_merged() if pretrained else {}
+    tuning = Tuning(settings.lora, settings.train.freeze, converting, prequantized)
     tuning.check(config)
     if source and source.is_lora and settings.lora.quantize != "none":
         log.warning("init's adapters are merged and then quantised, which may round away much of what they learnt.")
+    elif pretrained and pretrained.prequantized() and (pretrained.is_lora or not settings.lora.rank):
+        log.warning(
+            "init's weights are dequantised, and take more memory. Only LoRA on the checkpoint itself keeps them."
+        )
     optimizer = with_default_rate(
         settings.optimizer, pretrained is not None, settings.lora.rank > 0, settings.objective != "sft"
     )

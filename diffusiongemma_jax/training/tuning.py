@@ -6,7 +6,7 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import LoraSettings
 from diffusiongemma_jax.model import ModelConfig, Transformer, abstract_params
 from diffusiongemma_jax.model.lora import abstract_adapters, scale_adapters
-from diffusiongemma_jax.model.quantization import abstract_quantized
+from diffusiongemma_jax.model.quantization import Formats, abstract_quantized
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.model.weights import is_self_conditioning, join, select
@@ -17,6 +17,7 @@ class Tuning:
     lora: LoraSettings = field(default_factory=LoraSettings)
     freeze: tuple[str, ...] = ()
     converting: bool = False  # The self-conditioning weights are then new, and LoRA trains them whole.
+    prequantized: Formats = field(default_factory=dict, hash=False)  # LoRA's base keeps these.
 
     def check(self, config: ModelConfig) -> None:
         if not self.lora.rank and self.lora != LoraSettings():
@@ -36,7 +37,7 @@ class Tuning:
         trainable, frozen = self.split(weights)
         if not self.lora.rank:
             return trainable, frozen
-        _, frozen = self.split(abstract_quantized(model, self.lora.quantize))
+        _, frozen = self.split(abstract_quantized(model, self.lora.quantize, self.prequantized))
         return join(trainable, abstract_adapters(weights, self.lora)), frozen
 
     def split(self, tree: Params) -> tuple[Params, Params]:
