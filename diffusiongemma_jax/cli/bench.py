@@ -117,7 +117,11 @@ def _measure(values: flags.FlagValues, scratch: str) -> dict[str, Any]:
     config, mesh = source.config if source else subject.config_of(size), generation_flags.mesh(values)
     shape = values.batch_size or 1, _prompt_tokens(values, config, on_cpu)
     quantize = values.quantize or (source.quantize if source else "none")
-    if quantize != "none" and values.lora_rank == 0:
+    prequantized = source.prequantized() if source else {}
+    is_quantized = quantize != "none" or bool(prequantized)
+    if prequantized and values.transformers:
+        raise UsageError("--transformers compares plain weights, and this checkpoint is quantised.")
+    if is_quantized and values.lora_rank == 0:
         raise UsageError("Quantised weights are frozen, so --lora_rank must be above 0.")
     model = placed_model(config, values.dtype, mesh)
     params = (
@@ -129,11 +133,12 @@ def _measure(values: flags.FlagValues, scratch: str) -> dict[str, Any]:
         from diffusiongemma_jax.studies.bench.rival import Rival
 
         rival = Rival(str(origin.folder), work)
-    is_heavy = not rival and (quantize != "none" or bytes_per_device(params) > 2e9)
+    is_heavy = not rival and (is_quantized or bytes_per_device(params) > 2e9)
     lora = LoraSettings(8 * is_heavy if values.lora_rank is None else values.lora_rank, quantize=quantize)  # type: ignore[arg-type]
     clock, profile = timings.Clock(values.repeats or 3), values.profile and str(user_path(values.profile))
     found = measure.measure(work, clock, values.jobs, lora, source is None, rival, profile)
-    return {"model": values.checkpoint or f"{size}, random weights", "quantize": quantize, **found}
+    held = "+".join(sorted({stored.codes for stored in prequantized.values()})) or quantize
+    return {"model": values.checkpoint or f"{size}, random weights", "quantize": held, **found}
 
 
 def _source(values: flags.FlagValues, size: str, scratch: str) -> "Source | None":

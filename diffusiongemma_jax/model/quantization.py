@@ -83,6 +83,15 @@ def _sharded_as(weight: jax.ShapeDtypeStruct, shapes: Quantized) -> Quantized:
     return jax.tree.map(lambda array, spec: array.update(sharding=sharding.update(spec=spec)), shapes, specs)
 
 
+def formats_of(params: Params) -> Formats:
+    """Of the matrices that are held as a published checkpoint stores them."""
+    return {
+        path: Format(weight.codes.dtype.name, weight.scales.shape[-2])
+        for path, weight in flatten_dict(params).items()
+        if isinstance(weight, Quantized) and jnp.issubdtype(weight.codes.dtype, jnp.floating)
+    }
+
+
 def abstract_plain(template: Params) -> Params:
     """`template`, with the shape and sharding of the matrix that each `Quantized` stands for."""
 

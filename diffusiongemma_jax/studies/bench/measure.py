@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from diffusiongemma_jax.core.settings import LoraSettings
+from diffusiongemma_jax.model.quantization import formats_of
 from diffusiongemma_jax.model.weights import bytes_per_device
 from diffusiongemma_jax.studies.bench.subject import USUAL_EXPERTS, with_experts
 from diffusiongemma_jax.studies.bench.timings import Clock, Training, Workload, roofline
@@ -58,7 +59,7 @@ def measure(
         found["roofline"]["share"] = floor / found["step_ms"]
     if profile:
         work.save_profile(profile)
-    training = Training(model, lora, rows)
+    training = Training(model, lora, rows, formats_of(work.params))
     if "train" in jobs and (train := _train(training, work, clock)):
         found["train"] = train | {"peak_bytes": None if rival else _peak_bytes(device)}
         if rival:

@@ -20,6 +20,7 @@ from diffusiongemma_jax.kernels.dot import dot
 from diffusiongemma_jax.model import Block, Forward, Transformer
 from diffusiongemma_jax.model.layers import Attention, Experts
 from diffusiongemma_jax.model.lora import init_adapters
+from diffusiongemma_jax.model.quantization import Formats
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import bytes_per_device, select
 from diffusiongemma_jax.objectives import Sft
@@ -147,6 +148,7 @@ class Training:
     model: Transformer
     lora: LoraSettings
     rows: int
+    prequantized: Formats = field(default_factory=dict)
 
     @functools.cached_property
     def batch(self) -> Batch:
@@ -156,7 +158,8 @@ class Training:
 
     @functools.cached_property
     def _trainer(self) -> Trainer:
-        return Trainer(self.model.clone(remat=self.lora.rank > 0), Sft(), optax.adamw(1e-5), tuning=Tuning(self.lora))
+        tuning = Tuning(self.lora, prequantized=self.prequantized)
+        return Trainer(self.model.clone(remat=self.lora.rank > 0), Sft(), optax.adamw(1e-5), tuning=tuning)
 
     def _arguments(self, state: Any, frozen: Params) -> tuple[Any, ...]:
         return state, frozen, None, self.batch, self._trainer.objective.totals(self.batch), 0, 1
