@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from diffusiongemma_jax.kernels import flash
 from diffusiongemma_jax.kernels.choice import HIDDEN, SIDE, TUNE, use_kernel
 from diffusiongemma_jax.kernels.dot import dot
 from diffusiongemma_jax.parallel.mesh import Backend
@@ -45,7 +45,7 @@ def attend(
     batch, length, _, head_dim = queries.shape
     fit = head_dim in (64, 128, 256, 512) and not (head_dim == 512 and "xla512" in TUNE)
     # A few queries only read the cache once, which no kernel would better.
-    kernel = length >= SIDE and use_kernel("attention", backend, queries.dtype, fit, trial, head_dim)
+    kernel = length >= SIDE and use_kernel("attention", backend, queries.dtype, fit, flash.trial, head_dim)
     mix = functools.partial(_mix_in_kernel, backend) if kernel else _mix
     if length * sum(source.keys.shape[1] for source in sources) <= MOST_PAIRS:
         parts = [(source.keys, source.values, source.visible(_whole, _whole)) for source in sources]
@@ -95,52 +95,24 @@ def _mix_in_kernel(
     scale: float,
     before: _Mix | None = None,
 ) -> _Mix:
-    """What `_mix` gives, but for a common factor in its sums. Its derivative is that of `_mix`."""
-    from diffusiongemma_jax.kernels.hopper import attention as hopper
-
+    """What `_mix` gives, but for a common factor in its sums."""
     rows, _, heads = backend.spec(("batch", None, "heads"), parts[0][0].shape)
     by_head = jax.P(rows, None, heads)
 
     def on_shard(queries: Array, parts: Any) -> _Mix:
         batch, length, _, _ = queries.shape
         shape = (batch, parts[0][0].shape[2], queries.shape[2] // parts[0][0].shape[2], length, -1)
-        padded = [(_padded(keys), _padded(values), _padded(_padded(seen), 2)) for keys, values, seen in parts]
-        out, log_mass = hopper.attend(_padded(queries), padded, scale)
-        peak = log_mass[:, :, :length].reshape(shape)
-        return _Mix(peak, jnp.ones_like(peak), out[:, :length].swapaxes(1, 2).reshape(shape).astype(jnp.float32))
+        out, log_mass = flash.attend(queries, parts, scale, backend)
+        peak = log_mass.reshape(shape)
+        return _Mix(peak, jnp.ones_like(peak), out.swapaxes(1, 2).reshape(shape).astype(jnp.float32))
 
-    @jax.custom_jvp
-    def mix(queries: Array, parts: Any) -> _Mix:
-        specs = by_head, [(by_head, by_head, jax.P(rows))] * len(parts)
-        return backend.on_each_shard(on_shard, specs, jax.P(rows, heads))(queries, parts)
-
-    @mix.defjvp
-    def derivative(inputs: Any, tangents: Any) -> tuple[_Mix, _Mix]:
-        # The value stays the kernel's. Otherwise rounding would set a policy apart from its own reference.
-        plain, change = jax.jvp(functools.partial(_mix, scale=scale), inputs, tangents)
-        return mix(*inputs), _Mix(change.peak, change.mass / plain.mass, change.values / plain.mass)
-
-    new = mix(queries, list(parts))
+    specs = by_head, [(by_head, by_head, jax.P(rows))] * len(parts)
+    new = backend.on_each_shard(on_shard, specs, jax.P(rows, heads))(queries, list(parts))
     if before is None:
         return new
-    peak = jnp.maximum(new.peak, before.peak)
+    peak = jax.lax.stop_gradient(jnp.maximum(new.peak, before.peak))
     first, second = jnp.exp(new.peak - peak), jnp.exp(before.peak - peak)
     return _Mix(peak, first * new.mass + second * before.mass, first * new.values + second * before.values)
-
-
-def _padded(array: Array, axis: int = 1) -> Array:
-    """To whole blocks. The usual sizes are so already, and are not copied."""
-    return jnp.pad(array, [(0, -size % SIDE * (own == axis)) for own, size in enumerate(array.shape)])
-
-
-def trial(head_dim: int) -> tuple[Callable[..., Array], tuple[Any, ...]]:
-    def both(queries: Array, keys: Array, values: Array, visible: Array, kernel: bool) -> Array:
-        mix = functools.partial(_mix_in_kernel, _ANYWHERE) if kernel else _mix
-        return _conclude(mix(queries, [(keys, values, visible), (values, keys, ~visible)], 0.1), queries)
-
-    rng, shapes = np.random.default_rng(0), ((2, 100, 4, head_dim), *[(2, 300, 2, head_dim)] * 2)
-    arrays: Any = (rng.normal(size=shape).astype(jnp.bfloat16) for shape in shapes)
-    return both, (*arrays, rng.random((2, 100, 300)) < np.linspace(0, 1, 100)[:, None])
 
 
 def _conclude(mix: _Mix, queries: Array) -> Array:

@@ -3,7 +3,7 @@
 import concurrent.futures
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -54,6 +54,15 @@ def takes(weight: Any) -> bool:
     return not any(size % SIDE for size in weight.shape[-2:])
 
 
+def are_alike(weights: Sequence[Any]) -> bool:
+    """Whether one launch can read them all. A published checkpoint may store each matrix in its own way."""
+    return len({(stored_type(one), isinstance(one, Quantized) and one.scales.shape[-2]) for one in weights}) == 1
+
+
+def stored_type(weight: Any) -> Any:
+    return weight.codes.dtype if isinstance(weight, Quantized) else weight.dtype
+
+
 def random_matrix(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> Any:
     """For a trial: a matrix [..., in, out] that is stored as `dtype`, and keeps its input's size."""
     *leading, inputs, outputs = shape
@@ -98,8 +107,12 @@ def failure(device: Any, function: Callable[..., Any], arguments: tuple[Any, ...
         if device not in jax.local_devices():
             ours.lower(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), arguments))
             return ""
-        found, expected = (np.asarray(one(*jax.device_put(arguments, place)), np.float32) for one in (ours, portable))
+        found, expected = (jax.device_get(one(*jax.device_put(arguments, place))) for one in (ours, portable))
     except Exception as error:  # Pallas is experimental, and another version of JAX may refuse in any way.
         return f"a trial failed with jax {jax.__version__} ({brief(error)})"
-    agrees = np.abs(found - expected).max() <= _TOLERANCE * np.abs(expected).max()
-    return "" if agrees else "a trial gave a wrong result"
+    return "" if jax.tree.all(jax.tree.map(_agree, found, expected)) else "a trial gave a wrong result"
+
+
+def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    found, expected = found.astype(np.float32), expected.astype(np.float32)
+    return bool(np.abs(found - expected).max() <= _TOLERANCE * np.abs(expected).max())

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from diffusiongemma_jax.kernels.choice import TUNE, random_matrix, takes, use_kernel, with_derivative_of
+from diffusiongemma_jax.kernels.choice import TUNE, are_alike, random_matrix, stored_type, takes, use_kernel, with_derivative_of
 from diffusiongemma_jax.kernels.dot import Matrix, gated, linear
 from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.parallel.mesh import Backend
@@ -22,10 +22,9 @@ def project(
 ) -> list[Array]:
     """x times each matrix. With an `activation`, they are a gate and an up matrix, and the one result is gated."""
     weights, tokens = [matrix.weight for matrix in matrices], x[..., 0].size
-    stored = weights[0].codes.dtype if isinstance(weights[0], Quantized) else weights[0].dtype
+    stored = stored_type(weights[0])
     is_narrow = isinstance(weights[0], Quantized) or (stored == x.dtype and "xladense16" not in TUNE)
-    is_alike = len({(jax.tree.structure(weight), jax.tree.leaves(weight)[0].dtype) for weight in weights}) == 1
-    suits = tokens <= _MOST_TOKENS and is_narrow and is_alike and not backend.is_sharded and "xladense" not in TUNE
+    suits = tokens <= _MOST_TOKENS and is_narrow and are_alike(weights) and not backend.is_sharded and "xladense" not in TUNE
     if not (suits and use_kernel("dense products", backend, x.dtype, all(map(takes, weights)), trial, stored)):
         return _activate([matrix.apply(linear, x) for matrix in matrices], activation)
     if not any(matrix.adapter for matrix in matrices):

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels import tiled_experts
-from diffusiongemma_jax.kernels.choice import random_matrix, use_kernel
+from diffusiongemma_jax.kernels.choice import random_matrix, stored_type, use_kernel
 from diffusiongemma_jax.kernels.dot import Matrix, gated
 from diffusiongemma_jax.kernels.grouped import grouped_linear
 from diffusiongemma_jax.kernels.order import gradients_together, not_before
@@ -42,13 +42,13 @@ def routed_experts(
     outward = backend.spec(("experts", "hidden", None), weights.down.weight.shape)
     expert_axis, _, hidden_axis = inward
     is_quantized = isinstance(weights.gate.weight, Quantized)
-    stored = jax.tree.leaves(weights.gate.weight)[0].dtype if is_quantized else x.dtype
+    stored = stored_type(weights.gate.weight) if is_quantized else x.dtype
 
     def on_shard(x: Array, chosen: Array, shares: Array, weights: ExpertWeights) -> Array:
         first = jax.lax.axis_index(expert_axis) * weights.gate.weight.shape[0] if expert_axis else 0
         tile = tiled_experts.tile_rows(chosen.size, weights.gate.weight.shape[0])
         kernel = use_kernel("the experts", backend, x.dtype, tiled_experts.fits(weights), trial, stored, tile)
-        mixed = _mix(x, chosen - first, shares, weights, activation, backend.platform, kernel)
+        mixed = _mix(x, chosen - first, shares, weights, activation, backend, kernel)
         for axis in filter(None, (expert_axis, hidden_axis)):
             mixed = jax.lax.psum(mixed, axis)
         return mixed.astype(x.dtype)
@@ -73,21 +73,21 @@ def _specs(matrix: Matrix, spec: PartitionSpec) -> Matrix:
 
 
 def _mix(
-    x: Array, chosen: Array, shares: Array, weights: ExpertWeights, activation: str, platform: str, kernel: bool
+    x: Array, chosen: Array, shares: Array, weights: ExpertWeights, activation: str, backend: Backend, kernel: bool
 ) -> Array:
     if kernel:
         narrow = [
             matrix if isinstance(matrix.weight, Quantized) else matrix._replace(weight=matrix.weight.astype(x.dtype))
             for matrix in weights
         ]
-        return tiled_experts.mix(x, chosen, shares, narrow, functools.partial(gated, activation=activation))
+        return tiled_experts.mix(x, chosen, shares, narrow, functools.partial(gated, activation=activation), backend)
     experts, per_token = weights.gate.weight.shape[0], chosen.shape[1]
     # Choices that belong to another device sort last, outside every group, and so give zero.
     expert = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).ravel()
     order = jnp.argsort(expert)
     sizes = jnp.bincount(expert, length=experts + 1)[:experts]
     rows = x[order // per_token]
-    multiply = functools.partial(grouped_linear, sizes=sizes, platform=platform)
+    multiply = functools.partial(grouped_linear, sizes=sizes, platform=backend.platform)
     hidden = gated(weights.gate.apply(multiply, rows), weights.up.apply(multiply, rows), activation)
     answers = weights.down.apply(multiply, hidden)
     place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype), unique_indices=True)
@@ -103,5 +103,5 @@ def trial(dtype: Any, tile: int, width: int = 384, hidden: int = 192) -> tuple[C
     chosen = np.resize(np.array([2, 0, 2, 3, 2, 4, 2, -1], np.int32), (tile, 2))
     chosen[-1, 1] = 2
     x = rng.normal(size=(tile, width)).astype(jnp.bfloat16)
-    both = functools.partial(_mix, activation="gelu", platform="gpu")
+    both = functools.partial(_mix, activation="gelu", backend=Backend("gpu"))
     return both, (x, chosen, rng.random((tile, 2), np.float32), weights)

@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from diffusiongemma_jax.kernels.choice import SIDE, takes
+from diffusiongemma_jax.kernels.choice import SIDE, THREADS, are_alike, random_matrix, stored_type, takes, use_kernel
 from diffusiongemma_jax.kernels.dot import Matrix, dot
 from diffusiongemma_jax.kernels.quantized import Quantized
+from diffusiongemma_jax.parallel.mesh import Backend
+
+Gated = Callable[[Array, Array], Array]  # the activation, of the gate and up products
 
 _MOST_COMPARED = 4096  # choices. Up to here one kernel, which compares all pairs, is quicker than a sort.
 
@@ -59,17 +63,18 @@ def mix(
     chosen: Int[Array, "tokens k"],
     shares: Float[Array, "tokens k"],
     weights: Sequence[Matrix],
-    gated: Callable[[Array, Array], Array],
+    gated: Gated,
+    backend: Backend,
 ) -> Float[Array, "tokens width"]:
     """Σₖ shares[:, k] · expert[chosen[:, k]](x), in float32. `weights` holds the gate, up and down matrices."""
     gate, up, down = weights
     experts = gate.weight.shape[0]
     inputs, tiles = _dispatch(x, chosen, experts, tile_rows(chosen.size, experts))
     if gate.adapter or up.adapter:
-        hidden = gated(*_adapted(inputs, [gate, up], tiles))
+        hidden = gated(*_adapted(inputs, [gate, up], tiles, backend))
     else:
-        hidden = _gated_product(inputs, [gate.weight, up.weight], tiles, gated)
-    (answers,) = _adapted(hidden, [down], tiles)
+        hidden = _gated_product(inputs, [gate.weight, up.weight], tiles, gated, backend)
+    (answers,) = _adapted(hidden, [down], tiles, backend)
     return (_collect(answers, tiles.places) * shares[..., None].astype(jnp.float32)).sum(1)
 
 
@@ -105,17 +110,17 @@ def _dispatch_backward(experts: int, rows: int, places: Array, cotangents: Any) 
 _dispatch.defvjp(_dispatch_forward, _dispatch_backward)
 
 
-def _adapted(x: Array, matrices: Sequence[Matrix], tiles: Tiles) -> list[Array]:
+def _adapted(x: Array, matrices: Sequence[Matrix], tiles: Tiles, backend: Backend) -> list[Array]:
     """An adapter's factors are too thin for the kernel. They are small enough to be copied for each tile."""
-
-    def by_tile(x: Array, factor: Array) -> Array:
-        return dot("tri,tio->tro", x, factor.at[tiles.experts].get(mode="fill", fill_value=0))
-
-    products = _products(x, [matrix.weight for matrix in matrices], tiles)
+    products = _products(x, [matrix.weight for matrix in matrices], tiles, backend)
     return [
-        product + functools.reduce(by_tile, matrix.adapter, x) if matrix.adapter else product
+        product + functools.reduce(functools.partial(_by_tile, tiles), matrix.adapter, x) if matrix.adapter else product
         for product, matrix in zip(products, matrices, strict=True)
     ]
+
+
+def _by_tile(tiles: Tiles, x: Array, matrices: Array) -> Array:
+    return dot("tri,tio->tro", x, matrices.at[tiles.experts].get(mode="fill", fill_value=0))
 
 
 def _multiply(x: Array, weights: Sequence[Any], tiles: Tiles, epilogue: Any = lambda *products: products) -> list[Array]:
@@ -128,51 +133,75 @@ def _multiply(x: Array, weights: Sequence[Any], tiles: Tiles, epilogue: Any = la
     return list(matmul.multiply(x, weights, tiles.experts, blocking, epilogue))
 
 
-@jax.custom_vjp
-def _products(x: Array, weights: Sequence[Any], tiles: Tiles) -> list[Array]:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _products(x: Array, weights: Sequence[Any], tiles: Tiles, backend: Backend) -> list[Array]:
     return _multiply(x, weights, tiles)
 
 
-def _products_forward(x: Array, weights: Sequence[Any], tiles: Tiles) -> tuple[list[Array], Any]:
+def _products_forward(x: Array, weights: Sequence[Any], tiles: Tiles, backend: Backend) -> tuple[list[Array], Any]:
     return _multiply(x, weights, tiles), (x, weights, tiles)
 
 
-def _products_backward(saved: Any, cotangents: Sequence[Array]) -> tuple[Array, list[Any], None]:
+def _products_backward(backend: Backend, saved: Any, cotangents: Sequence[Array]) -> tuple[Array, list[Any], None]:
     """The compiler drops the gradient of a frozen weight."""
-    from diffusiongemma_jax.kernels.hopper import matmul
-
     x, weights, tiles = saved
-    pairs = list(zip(weights, cotangents, strict=True))
-    x_gradients = [matmul.input_gradient(cotangent, weight, tiles.experts) for weight, cotangent in pairs]
-    weight_gradients = [
-        None if isinstance(weight, Quantized) else matmul.weight_gradient(x, cotangent, tiles.bounds)
-        for weight, cotangent in pairs
-    ]
-    return functools.reduce(jnp.add, x_gradients), weight_gradients, None
+    variant = stored_type(weights[0]), x.shape[1]
+    kernel = use_kernel("the experts' gradient", backend, x.dtype, True, gradient_trial, *variant)
+    pairs = [_gradients(x, weight, cotangent, tiles, kernel) for weight, cotangent in zip(weights, cotangents, strict=True)]
+    return functools.reduce(jnp.add, [pair[0] for pair in pairs]), [pair[1] for pair in pairs], None
 
 
 _products.defvjp(_products_forward, _products_backward)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _gated_product(x: Array, weights: Sequence[Any], tiles: Tiles, gated: Callable[..., Array]) -> Array:
+def _gradients(x: Array, weight: Any, cotangent: Array, tiles: Tiles, kernel: bool) -> tuple[Array, Array | None]:
+    """Of a product's input, and of its weight unless that is quantised."""
+    is_frozen = isinstance(weight, Quantized)
+    if not kernel:
+        x_gradient, weight_gradient = jax.vjp(functools.partial(_by_tile, tiles), x, weight.astype(x.dtype))[1](cotangent)
+        return x_gradient, None if is_frozen else weight_gradient
+    from diffusiongemma_jax.kernels.hopper import matmul
+
+    x_gradient = matmul.input_gradient(cotangent, weight, tiles.experts)
+    return x_gradient, None if is_frozen else matmul.weight_gradient(x, cotangent, tiles.bounds)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def _gated_product(x: Array, weights: Sequence[Any], tiles: Tiles, gated: Gated, backend: Backend) -> Array:
     """Both products and the activation, in one launch."""
     return _multiply(x, weights, tiles, lambda gate, up: [gated(gate, up)])[0]
 
 
-def _gated_forward(x: Array, weights: Sequence[Any], tiles: Tiles, gated: Callable[..., Array]) -> tuple[Array, Any]:
+def _gated_forward(x: Array, weights: Sequence[Any], tiles: Tiles, gated: Gated, backend: Backend) -> tuple[Array, Any]:
     hidden, *products = _multiply(x, weights, tiles, lambda gate, up: [gated(gate, up), gate, up])
     return hidden, ((x, weights, tiles), products)
 
 
-def _gated_backward(gated: Callable[..., Array], saved: Any, cotangent: Array) -> tuple[Array, list[Any], None]:
+def _gated_backward(gated: Gated, backend: Backend, saved: Any, cotangent: Array) -> tuple[Array, list[Any], None]:
     inputs, products = saved
-    return _products_backward(inputs, jax.vjp(gated, *products)[1](cotangent))
+    return _products_backward(backend, inputs, jax.vjp(gated, *products)[1](cotangent))
 
 
 _gated_product.defvjp(_gated_forward, _gated_backward)
 
 
+def gradient_trial(dtype: Any, rows: int, width: int = 384, hidden: int = 192) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """With an expert that has no tile, one that has three, and an unused tile, for both shapes of matrix."""
+    rng, owners = np.random.default_rng(0), np.array([0, 2, 2, 2, 3], np.int32)
+    tiles = Tiles(jnp.asarray(owners), jnp.array([0, 1, 1, 4]), jnp.zeros((0, 0), int))
+
+    def both(products: Any, kernel: bool) -> Any:
+        pairs = [_gradients(*product, tiles, kernel) for product in products]
+        return [(x_gradient[:-1], weight_gradient) for x_gradient, weight_gradient in pairs]
+
+    def product(inputs: int, outputs: int) -> tuple[Any, ...]:
+        x, cotangent = (rng.normal(size=(len(owners), rows, size)).astype(jnp.bfloat16) for size in (inputs, outputs))
+        return x, random_matrix(rng, (3, inputs, outputs), dtype), cotangent
+
+    return both, ([product(width, hidden), product(hidden, width)],)
+
+
 def fits(weights: Sequence[Matrix]) -> bool:
     """Whether the kernels take their shapes and types."""
-    return weights[0].weight.shape[1] % (2 * SIDE) == 0 and all(takes(matrix.weight) for matrix in weights)
+    gate, up, down = (matrix.weight for matrix in weights)
+    return gate.shape[1] % THREADS == 0 and are_alike([gate, up]) and all(map(takes, (gate, up, down)))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from diffusiongemma_jax.kernels import attention, dense, experts, norms, routing
+from diffusiongemma_jax.kernels import dense, experts, flash, norms, routing, tiled_experts
 from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.model import Block, Transformer
 from diffusiongemma_jax.model.transformer import Params
@@ -17,42 +17,30 @@ from diffusiongemma_jax.model.transformer import Params
 KERNEL_TOLERANCE = 0.02  # ‖found − exact‖ / ‖exact‖: a few roundings of bfloat16
 _STORED = (jnp.bfloat16, jnp.int8, jnp.int4, jnp.float8_e4m3fn)
 
-Trial = tuple[Callable[..., jax.Array], tuple[Any, ...]]
+Trial = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def kernel_trials(width: int, hidden: int) -> Iterator[tuple[str, Trial]]:
     """Each Hopper kernel, and each gradient kernel, for experts of this shape."""
     for dtype in _STORED:
         name = jnp.dtype(dtype).name
-        trial = experts.trial(dtype, 32, width, hidden)
-        yield f"experts, {name}", trial
-        yield f"experts' gradient, {name}", _gradient(trial, (0,) if dtype != jnp.bfloat16 else (0, 3))
+        yield f"experts, {name}", experts.trial(dtype, 32, width, hidden)
+        yield f"experts' gradient, {name}", tiled_experts.gradient_trial(dtype, 64, width, hidden)
         yield f"dense products, {name}", dense.trial(dtype, width, (4096, hidden))
     for head_dim in (64, 128, 256, 512):
-        trial = attention.trial(head_dim)
-        yield f"attention, heads of {head_dim}", trial
-        yield f"attention's gradient, heads of {head_dim}", _gradient(trial, (0, 1, 2))
+        yield f"attention, heads of {head_dim}", flash.trial(head_dim)
+    for head_dim in (64, 128, 256):
+        yield f"attention's gradient, heads of {head_dim}", flash.gradient_trial(head_dim)
     yield "routing", routing.trial()
     yield "norms", norms.trial()
     yield "RoPE", norms.rotation_trial()
 
 
-def _gradient(trial: Trial, argnums: tuple[int, ...]) -> Trial:
-    function, arguments = trial
-
-    def gradients(*arguments: Any, kernel: bool) -> jax.Array:
-        def loss(*arguments: Any) -> jax.Array:
-            return jnp.sin(function(*arguments, kernel=kernel).astype(jnp.float32)).sum()
-
-        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(jax.grad(loss, argnums)(*arguments))])
-
-    return gradients, arguments
-
-
-def kernel_error(function: Callable[..., jax.Array], arguments: tuple[Any, ...]) -> float:
-    """How far the kernel in bfloat16 is from the portable code in float32."""
+def kernel_error(function: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
+    """How far the kernel in bfloat16 is from the portable code in float32, in the worst of its results."""
     found = jax.jit(functools.partial(function, kernel=True))(*arguments)
-    return relative_error(found, jax.jit(functools.partial(function, kernel=False))(*_in_float32(arguments)))
+    exact = jax.jit(functools.partial(function, kernel=False))(*_in_float32(arguments))
+    return float(np.max(jax.tree.leaves(jax.tree.map(relative_error, found, exact))))
 
 
 def _in_float32(tree: Any) -> Any:
