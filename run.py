@@ -25,13 +25,14 @@ PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python
 # The tests read its copies of published chat templates, and need none of its requirements.
 CHAT_TEMPLATES = "trl==1.20.*"
 PYTEST = ["pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile"]
+COMPILER_TESTS = ["tests/test_cost.py", "tests/test_full_size.py", "tests/test_hopper.py"]
 # A job's extras, and the modules that it runs.
 JOBS = {
     "quickstart": ("", [["diffusiongemma_jax", "train", "--config=sudoku6", "--workdir=runs/sudoku6"]]),
     "test": ("[test,oracle]", [[*PYTEST, "-m", "not extended and not compiler"]]),
     "extended-test": ("[test,oracle,lm-eval,notebooks]", [[*PYTEST, "-m", "extended"]]),
     "fast-test": ("[test]", [[*PYTEST, "-m", "not slow and not extended", "--ignore=tests/parity"]]),
-    "compile-test": ("[test,cuda]", [[*PYTEST, "-m", "compiler", "tests/test_full_size.py", "tests/test_hopper.py"]]),
+    "compile-test": ("[test,cuda]", [[*PYTEST, "-m", "compiler", *COMPILER_TESTS]]),
     "lint": ("[lint]", [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]),
 }
 

@@ -7,6 +7,7 @@ import platform
 import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+_NEVER = -1  # as a threshold for trimming the heap. The largest other one is 2 GB, which a step's scratch can pass.
 
 
 def reuse_freed_memory() -> None:
@@ -19,5 +20,5 @@ def reuse_freed_memory() -> None:
     on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not has_accelerator
     users_choice = any(name.startswith("MALLOC_") for name in os.environ)
     if on_cpu and not users_choice and "jax" not in sys.modules and platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, _NEVER)):
             ctypes.CDLL(None).mallopt(option, value)

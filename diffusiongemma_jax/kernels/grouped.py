@@ -5,6 +5,7 @@ and multiply tile by tile.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -42,9 +43,9 @@ def grouped_linear(
 
 def _choose_tiling(rows: int, groups: int, platform: str) -> Tiling:
     # A tile holds a typical group: less reads its weights twice, and more multiplies padding.
-    typical = 2 << (-(-rows // groups) - 1).bit_length()
     if platform == "cpu":
-        return Tiling(min(typical, 256), False)
+        return Tiling(min(math.ceil(1.5 * rows / groups), 256), False)
+    typical = 2 << (-(-rows // groups) - 1).bit_length()
     # An accelerator multiplies a little padding for nothing, and larger tiles leave fewer whose weights are copied.
     return Tiling(max(typical, 64) if rows >= groups else typical, True)
 

@@ -35,9 +35,11 @@ def by_token(
 ) -> tuple[Array, ...]:
     """`function(*vectors, *weights)`, which treats each token alone and gives vectors of the same width."""
     fits = vectors[0].shape[-1] % THREADS == 0
-    if backend.is_sharded or "xlanorm" in TUNE or not use_kernel("norms", backend, vectors[0].dtype, fits, trial):
-        return function(*vectors, *weights)
-    return _by_token_in_kernel(function, vectors, weights)
+    kernel = not backend.is_sharded and "xlanorm" not in TUNE and use_kernel("norms", backend, vectors[0].dtype, fits, trial)
+    # As a matrix, since a CPU sums a weight's gradient over its rows five times as fast as over a batch of them.
+    flat = [vector.reshape(-1, vector.shape[-1]) for vector in vectors]
+    results = _by_token_in_kernel(function, flat, weights) if kernel else function(*flat, *weights)
+    return tuple(result.reshape(vectors[0].shape) for result in results)
 
 
 def _by_token_in_kernel(function: Callable[..., Any], vectors: Sequence[Array], weights: Sequence[Any]) -> Any:
@@ -81,7 +83,7 @@ def trial() -> tuple[Callable[..., Array], tuple[Any, ...]]:
         return (_by_token_in_kernel(add_norm, vectors, weights) if kernel else add_norm(*vectors, *weights))[0]
 
     rng = np.random.default_rng(0)
-    vectors = list(rng.normal(size=(2, 1, 5, 6 * THREADS)).astype(jnp.bfloat16))
+    vectors = list(rng.normal(size=(2, 5, 6 * THREADS)).astype(jnp.bfloat16))
     return both, (vectors, [rng.random(6 * THREADS, np.float32)])
 
 
@@ -90,7 +92,6 @@ def rotation_trial() -> tuple[Callable[..., Array], tuple[Any, ...]]:
         return jnp.concatenate(_norm_and_rotate(projected, scales, waves, 1e-6, kernel), 2)
 
     rng = np.random.default_rng(0)
-    projected = [3 * rng.normal(size=(2, 3, heads, 2 * THREADS)).astype(jnp.bfloat16) for heads in (4, 2, 2)]
+    projected = [rng.normal(0, 3, (2, 3, heads, 2 * THREADS)).astype(jnp.bfloat16) for heads in (4, 2, 2)]
     angles = 6 * rng.random((2, 3, 1, THREADS), np.float32)
-    projected = [array.astype(jnp.bfloat16) for array in projected]
     return both, (projected, list(rng.random((2, 2 * THREADS), np.float32)), [np.cos(angles), np.sin(angles)])

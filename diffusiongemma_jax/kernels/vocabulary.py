@@ -1,5 +1,6 @@
-"""The output head over tiles of the embedding table, so that no positions × vocabulary array is held."""
+"""The output head over tiles of the embedding table, so that no large positions × vocabulary array is held."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,19 +15,22 @@ from diffusiongemma_jax.parallel.mesh import Backend
 
 # Tokens are drawn block by block. Tiles and shards hold whole blocks, so neither changes what a key draws.
 BLOCK = 512
+_MOST_KEPT_LOGITS = 1 << 27  # on a device, for one loss: two canvases of the released model, 0.5 GB in float32
 
 
 def logits_of(
     hidden: Float[Array, "... width"], table: Float[Array, "vocab width"], softcap: float
 ) -> Float[Array, "... vocab"]:
     """Soft-capped float32 logits against the whole table, or against one tile of it."""
-    logits = dot("...d,vd->...v", hidden, table, jnp.float32)
-    return softcap * jnp.tanh(logits / softcap) if softcap else logits
+    # As one matrix, or a CPU transposes the logits' gradient in memory, which takes as long as a product.
+    logits = dot("td,vd->tv", hidden.reshape(-1, hidden.shape[-1]), table, jnp.float32)
+    capped = softcap * jnp.tanh(logits / softcap) if softcap else logits
+    return capped.reshape(*hidden.shape[:-1], len(table))
 
 
 def tile_size(positions: int, platform: str) -> int:
     """Tokens in a tile: its logits should stay in a CPU's cache, and should fill an accelerator."""
-    logits, most = (1 << 20, 8192) if platform == "cpu" else (1 << 25, 32768)
+    logits, most = (1 << 19, 8192) if platform == "cpu" else (1 << 25, 32768)
     return min(most, max(BLOCK, 1 << (max(1, logits // positions).bit_length() - 1)))
 
 
@@ -46,19 +50,40 @@ def cross_entropy(
     targets: Int[Array, "batch length"],
     softcap: float,
     backend: Backend,
+    remat: bool = False,
 ) -> Float[Array, "batch length"]:
-    """−log softmax(logits)[target]. The backward pass computes each tile's logits again."""
+    """−log softmax(logits)[target].
 
-    def reduce(logits: Sequence[Array], tokens: Array, targets: Array) -> Array:
-        return jnp.stack([jax.nn.logsumexp(logits[0], -1), pick(logits[0], tokens, targets)], -1)
+    The backward pass keeps the logits if they are few. Otherwise, or with `remat`, it computes each tile's again.
+    """
 
-    log_masses, target_logits = jnp.unstack(over_tiles(reduce, [hidden], [table], targets, softcap, backend), axis=-1)
-    return jax.nn.logsumexp(log_masses, axis=0) - target_logits.sum(0)
+    def loss(hidden: Array, table: Array, targets: Array, keep: bool) -> Array:
+        log_masses, target_logits = over_tiles(_loss_terms, [hidden], [table], targets, softcap, backend, keep)
+        return jax.nn.logsumexp(log_masses, axis=0) - target_logits.sum(0)
+
+    # Without a gradient there is nothing to keep the logits for, and tiles are quicker.
+    function = jax.custom_jvp(lambda *arrays: loss(*arrays, keep=False))
+    function.defjvp(lambda arrays, tangents: jax.jvp(functools.partial(loss, keep=not remat), arrays, tangents))
+    return function(hidden, table, targets)
 
 
+def _loss_terms(logits: Sequence[Array], tokens: Array, targets: Array) -> tuple[Array, Array]:
+    return jax.nn.logsumexp(logits[0], -1), pick(logits[0], tokens, targets)
+
+
+@jax.custom_jvp
 def pick(logits: Float[Array, "... tile"], tokens: Int[Array, "tile"], targets: Int[Array, "..."]) -> Array:
     """Each target's logit, or 0 if another tile has it. Taken from the logits, so p − onehot is formed in float32."""
-    return jnp.where(targets[..., None] == tokens, logits, 0).sum(-1)
+    places = targets - tokens[0]
+    picked = jnp.take_along_axis(logits, places[..., None], -1, mode="clip")[..., 0]
+    return jnp.where((places >= 0) & (places < len(tokens)), picked, 0)
+
+
+@pick.defjvp
+def _pick_derivative(inputs: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """As a mask, which fuses with the softmax's gradient. A gather's own would scatter into an array of zeros."""
+    _, tokens, targets = inputs
+    return pick(*inputs), jnp.where(targets[..., None] == tokens, tangents[0], 0).sum(-1)
 
 
 def over_tiles(
@@ -68,8 +93,12 @@ def over_tiles(
     by_row: Any,
     softcap: float,
     backend: Backend,
+    keep: bool = False,
 ) -> Any:
-    """Stacks `reduce(logits of each hidden with its table, the tile's token ids, by_row)` over the tiles."""
+    """Stacks `reduce(logits of each hidden with its table, the tile's token ids, by_row)` over the tiles.
+
+    With `keep`, few enough logits make a single tile, which the backward pass need not compute again.
+    """
     dtype = hiddens[0].dtype
     rows, vocab = backend.spec(("batch",), hiddens[0].shape), table_spec(tables[0], backend)
     (vocab_axis,) = vocab
@@ -81,7 +110,9 @@ def over_tiles(
             logits = [logits_of(x.astype(dtype), tile, softcap) for x, tile in zip(hiddens, tiles, strict=True)]
             return reduce(logits, first + start + jnp.arange(len(tiles[0])), by_row)
 
-        return _map_tiles(on_tile, tables, tile_size(hiddens[0][..., 0].size, backend.platform))
+        positions, tokens = hiddens[0][..., 0].size, len(tables[0])
+        is_whole = keep and positions * tokens <= _MOST_KEPT_LOGITS
+        return _map_tiles(on_tile, tables, tokens if is_whole else tile_size(positions, backend.platform))
 
     stream = backend.on_each_shard(on_shard, (rows, vocab, rows), PartitionSpec(*vocab, *rows))
     # A hidden state enters in float32, so that its gradient adds up over the tiles in float32.

@@ -112,7 +112,7 @@ class Transformer(Weighted):
     def cross_entropy(
         self, params: Params, hidden: Float[Array, "batch length width"], targets: Int[Array, "batch length"]
     ) -> Float[Array, "batch length"]:
-        return cross_entropy(hidden, self._head(params), targets, self.config.softcap, self.backend)
+        return cross_entropy(hidden, self._head(params), targets, self.config.softcap, self.backend, self.remat)
 
     @nn.nowrap
     def mixture(

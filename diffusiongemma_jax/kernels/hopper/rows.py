@@ -11,9 +11,7 @@ from jaxtyping import Array
 
 
 def by_token(function: Callable[..., Any], vectors: Sequence[Array], weights: Sequence[Any]) -> tuple[Array, ...]:
-    """`function(*vectors, *weights)`, for each token's vectors. An array of width 1 is read as a scalar."""
-    shape = vectors[0].shape
-    flat = [vector.reshape(-1, vector.shape[-1]) for vector in vectors]
+    """`function(*vectors, *weights)`, for each row of `vectors`. An array of width 1 is read as a scalar."""
 
     def norms(vectors: Any, weights: Any, *outs: Any) -> None:
         token = jax.lax.axis_index("token")
@@ -22,9 +20,9 @@ def by_token(function: Callable[..., Any], vectors: Sequence[Array], weights: Se
         for out, result in zip(outs, results, strict=True):
             out[token] = result
 
-    results = jax.eval_shape(function, *flat, *weights)
-    call = gpu.kernel(norms, out_type=results, grid=(len(flat[0]),), grid_names=("token",))
-    return tuple(result.reshape(shape) for result in call(flat, list(weights)))
+    results = jax.eval_shape(function, *vectors, *weights)
+    call = gpu.kernel(norms, out_type=results, grid=(len(vectors[0]),), grid_names=("token",))
+    return tuple(call(list(vectors), list(weights)))
 
 
 def norm_and_rotate(
