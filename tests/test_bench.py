@@ -1,6 +1,7 @@
 """What `bench` runs and counts. No time is compared with anything."""
 
 import dataclasses
+import subprocess
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from diffusiongemma_jax.cli import bench
 from diffusiongemma_jax.hub.released import CONFIG_26B
 from diffusiongemma_jax.model import Transformer, abstract_params
 from diffusiongemma_jax.model.weights import count_values
-from diffusiongemma_jax.studies.bench import subject, timings
+from diffusiongemma_jax.studies.bench import stages, subject, suite, timings
 from tests.support import MOE, backend, random_tokens
 
 
@@ -62,9 +63,53 @@ def test_a_quantised_checkpoint_on_a_mesh_is_timed_and_profiled(cli, tiny_run, t
     assert list(tmp_path.rglob("*.xplane.pb"))
 
 
+def test_a_stage_that_crashes_or_hangs_stops_no_other(cli, tmp_path, monkeypatch):
+    def run(command, timeout, check):
+        stage, folder = command[3:5]
+        suite.Record(tmp_path, False)(f"in {stage}", step_ms=1.0)
+        assert folder == str(tmp_path)
+        if stage == "checks":
+            raise subprocess.CalledProcessError(-11, command)
+        if stage == "sampling":
+            raise subprocess.TimeoutExpired(command, timeout)
+
+    monkeypatch.setattr(subprocess, "run", run)
+    code, out, err = cli("bench", f"--suite={tmp_path}")
+    assert code == 1 and "These failed: checks; sampling." in err
+    timed = [figure["name"] for figure in suite.Record(tmp_path, False).read() if "step_ms" in figure]
+    assert timed == [f"in {stage}" for stage in suite.STAGES] and "in training: step_ms 1" in out
+    cli.refuses("bench", f"--suite={tmp_path}", saying="already holds")
+
+
+def test_a_part_that_fails_is_recorded_and_the_next_one_runs(tmp_path, monkeypatch):
+    def time_step(self, work, scheme):
+        if scheme == "int8":
+            raise RuntimeError("RESOURCE_EXHAUSTED")
+        self.record(f"step: {scheme}", step_ms=1.0)
+
+    monkeypatch.setattr(stages, "_compile_together", lambda programs: 0.0)
+    monkeypatch.setattr(stages.Stage, "_time_step", time_step)
+    monkeypatch.setattr(timings.Workload, "programs", lambda self: [])
+    monkeypatch.setattr(subject, "random_params", lambda model, scheme: {})
+    record = suite.Record(tmp_path, True)
+    stages.Stage(record, "eighth").sampling()
+    errors = {figure["name"]: figure.get("error") for figure in record.read()[1:]}
+    assert errors == {"step: int8": "RuntimeError: RESOURCE_EXHAUSTED", "step: none": None, "step: int4": None}
+
+
+@pytest.mark.exhaustive
+def test_the_suite_runs_from_end_to_end(cli, tmp_path):
+    assert cli("bench", f"--suite={tmp_path}", "--size=eighth")[0] == 0
+    names = {figure["name"] for figure in suite.Record(tmp_path, False).read()}
+    assert names >= {"model: gradient", "step: int8", "profile: int4", "LoRA", "SFT of 2 layers", "transformers"}
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (["--suite=x", "--quantize=int8"], "does not apply to --suite"),
+        (["--suite=x", "--stages=cheks"], "checks"),
+        (["--stages=checks"], "only with --suite"),
         (["--size=eighth", "--checkpoint=x"], "not both"),
         (["--jobs=prats"], "parts"),
         (["--repeats=0"], "at least 1"),

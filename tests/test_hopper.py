@@ -1,5 +1,6 @@
 """The Hopper kernels: their numerics in JAX's interpreter, and when they are chosen."""
 
+import functools
 import logging
 
 import jax
@@ -8,8 +9,11 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from diffusiongemma_jax.kernels import attention, choice, grouped
+from diffusiongemma_jax.kernels import attention, choice, dense, experts, flash, norms, routing, tiled_experts
+from diffusiongemma_jax.kernels.dot import Matrix
 from diffusiongemma_jax.model import Backend
+from diffusiongemma_jax.studies.bench import checks
+from tests import reference
 
 HOPPER = Backend("gpu", None, True)
 
@@ -27,17 +31,56 @@ def interpreted(monkeypatch):
     assert not gpu_callbacks.get_races().races_found
 
 
+TRIALS = {
+    "experts, int8": lambda: experts.trial(jnp.int8, 16, 128, 64),
+    "experts, int4": lambda: experts.trial(jnp.int4, 16, 128, 64),
+    "experts' gradient, int4": lambda: tiled_experts.gradient_trial(jnp.int4, 16, 128, 64),
+    "experts' gradient, FP8": lambda: tiled_experts.gradient_trial(jnp.float8_e4m3fn, 16, 128, 64),
+    "dense products, bfloat16": lambda: dense.trial(jnp.bfloat16, 128),
+    "dense products, FP8": lambda: dense.trial(jnp.float8_e4m3fn, 128),
+    "attention's gradient": lambda: flash.gradient_trial(64),
+    "routing": routing.trial,
+    "norms": norms.trial,
+    "RoPE": norms.rotation_trial,
+}
+
+
 @pytest.mark.compiler
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "tile"), [(jnp.bfloat16, 8), (jnp.int8, 32), (jnp.int4, 128)])
-def test_the_experts_kernel_agrees_with_a_loop(interpreted, dtype, tile):
-    multiply, (x, weights, sizes) = grouped.trial(dtype, tile)
-    assert grouped.kernel_rows(len(x), len(sizes)) == tile
-    matrices, expected = np.asarray(weights.astype(jnp.float32)), np.zeros((len(x), weights.shape[2]))
-    for row, group in enumerate(np.repeat(np.arange(len(sizes)), sizes)):
-        expected[row] = x[row].astype(np.float32) @ matrices[group]
-    found = multiply(jnp.asarray(x), jax.device_put(weights), jnp.asarray(sizes), kernel=True)
-    np.testing.assert_allclose(found.astype(np.float32), expected, atol=0.2, rtol=0.01)
+@pytest.mark.parametrize("name", TRIALS)
+def test_a_kernel_agrees_with_the_portable_code_in_float32(interpreted, name):
+    assert checks.kernel_error(*TRIALS[name]()) < checks.KERNEL_TOLERANCE
+
+
+@pytest.mark.compiler
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 4])
+def test_the_experts_and_their_gradients_agree_with_a_loop(interpreted, rank):
+    """One expert has two tiles, and one has none."""
+    rng = np.random.default_rng(0)
+
+    def matrix(inputs, outputs):
+        shapes = (3, inputs, outputs), (3, inputs, rank), (3, rank, outputs)
+        weight, *adapter = (choice.random_matrix(rng, shape, jnp.bfloat16) for shape in shapes[: 3 if rank else 1])
+        return Matrix(weight, tuple(adapter) or None)
+
+    weights = experts.ExpertWeights(matrix(128, 64), matrix(128, 64), matrix(64, 128))
+    chosen = np.array([[2]] * 18 + [[0]] * 3, np.int32)
+    x, shares = rng.normal(size=(21, 128)).astype(jnp.bfloat16), rng.random((21, 1), np.float32)
+
+    def plain(x, chosen, shares, weights):
+        merged = [Matrix(weight + (jnp.matmul(*adapter) if adapter else 0)) for weight, adapter in weights]
+        return reference.experts(x, chosen, shares, merged)
+
+    def value_and_gradients(function, x, weights):
+        value, pull_back = jax.vjp(lambda x, shares, weights: function(x, chosen, shares, weights), x, shares, weights)
+        return value, pull_back(jnp.cos(jnp.arange(value.size)).reshape(value.shape).astype(value.dtype))
+
+    tuned = functools.partial(experts.routed_experts, activation="gelu", backend=HOPPER)
+    found = jax.jit(functools.partial(value_and_gradients, tuned))(x, weights)
+    expected = value_and_gradients(plain, *jax.tree.map(lambda array: array.astype(np.float32), (x, weights)))
+    errors = jax.tree.leaves(jax.tree.map(checks.relative_error, found, expected))
+    assert all(error < 0.02 for error in errors), errors
 
 
 @pytest.mark.compiler
@@ -60,15 +103,36 @@ def test_the_attention_kernel_agrees_with_one_softmax(interpreted, head_dim, bat
 
 @pytest.mark.compiler
 @pytest.mark.slow
-def test_attention_has_the_same_gradient_through_the_kernel(interpreted):
-    both, (queries, keys, values, visible) = attention.trial(64)
+def test_long_attention_in_tiles_has_the_same_value_and_gradient(interpreted, monkeypatch):
+    """The tiles are merged by their softmax denominators, whose gradient the kernels must give too."""
+    for name, size in {"MOST_PAIRS": 1, "KEY_TILE": 64}.items():
+        monkeypatch.setattr(attention, name, size)
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=(1, length, 1, 64)).astype(jnp.bfloat16) for length in (64, 100, 100)]
+    visible = jnp.asarray(rng.random((1, 64, 100)) < 0.5)
 
-    def loss(arrays, kernel):
-        return (both(*arrays, visible[:1], kernel).astype(jnp.float32) ** 2).sum()
+    def loss(arrays, backend):
+        queries, keys, values = arrays
+        source = attention.Source(keys, values, lambda own, seen: seen(own(visible).mT).mT)
+        return (attention.attend(queries, [source], 0.2, backend).astype(jnp.float32) ** 2).sum()
 
-    arrays = [jnp.asarray(array[:1, :, :1]) for array in (queries, keys, values)]
-    found, expected = (np.concatenate(jax.grad(loss)(arrays, kernel), 1, dtype=np.float32) for kernel in (True, False))
-    np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max())
+    # The interpreter's effects cannot be recomputed.
+    monkeypatch.setattr(jax, "checkpoint", lambda function: function)
+    found = jax.value_and_grad(loss)(arrays, HOPPER)
+    expected = jax.value_and_grad(loss)([array.astype(np.float32) for array in arrays], Backend())
+    assert all(error < 0.02 for error in jax.tree.leaves(jax.tree.map(checks.relative_error, found, expected)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_choice_gets_a_row_of_its_own_in_a_tile_of_its_expert(seed):
+    rng, count, rows = np.random.default_rng(seed), 6, 4
+    chosen = np.minimum(rng.geometric(0.1 + 0.3 * seed, (20, 2)) - 2, count)  # −1 and `count` are another device's.
+    tiles = jax.device_get(jax.jit(tiled_experts.lay_out, static_argnums=(1, 2))(chosen, count, rows))
+    is_here = (chosen >= 0) & (chosen < count)
+    places = tiles.places[is_here]
+    assert len(set(places)) == len(places) and (tiles.places[~is_here] == len(tiles.experts) * rows).all()
+    np.testing.assert_array_equal(tiles.experts[places // rows], chosen[is_here])
+    np.testing.assert_array_equal(np.diff(tiles.bounds), -(-np.bincount(chosen[is_here], minlength=count) // rows))
 
 
 def trial_of(wrong):

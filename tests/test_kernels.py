@@ -43,6 +43,13 @@ def test_experts_and_their_gradients_equal_a_plain_loop(where):
         assert_trees_close(tuned(*arguments), plain(*arguments))
 
 
+def test_a_gpu_multiplies_fewer_choices_than_there_are_experts():
+    """As for an AR token."""
+    arguments = normal(1, 2, 8), jnp.array([[9, 4, 0], [4, 7, 9]]), normal(2, 2, 3), expert_weights(10)
+    tuned = value_and_gradients(functools.partial(routed_experts, activation="gelu", backend=Backend("gpu")), (0, 3))
+    assert_trees_close(tuned(*arguments), value_and_gradients(reference.experts, (0, 3))(*arguments))
+
+
 def test_an_expert_that_no_token_chose_is_never_multiplied():
     weights = jax.tree.map(lambda weight: weight.at[1].set(jnp.nan).at[4].set(jnp.nan), expert_weights(5))
     mixed = routed_experts(
@@ -97,11 +104,23 @@ def test_draws_follow_a_long_tailed_distribution(how):
     assert stats.chisquare(observed, np.add.reduceat(p[ranked], edges) * count).pvalue > 0.001
 
 
-@pytest.mark.parametrize(("vocab", "axes"), [(11, {}), (17_000, {}), (18_432, {"tensor": 2, "fsdp": 2})])
-def test_streamed_cross_entropy_and_its_gradients_equal_the_plain_ones(vocab, axes):
+@pytest.mark.parametrize(
+    ("vocab", "axes", "remat"), [(11, {}, False), (17_000, {}, True), (18_432, {"tensor": 2, "fsdp": 2}, False)]
+)
+def test_streamed_cross_entropy_and_its_gradients_equal_the_plain_ones(vocab, axes, remat):
     arguments = normal(0, 2, 5, 12), normal(1, vocab, 12), jnp.arange(10).reshape(2, 5) * (vocab - 1) // 9
-    tuned = value_and_gradients(functools.partial(cross_entropy, softcap=30.0, backend=backend(**axes)), (0, 1))
-    assert_trees_close(tuned(*arguments), value_and_gradients(reference.cross_entropy, (0, 1))(*arguments))
+    loss = functools.partial(cross_entropy, softcap=30.0, backend=backend(**axes), remat=remat)
+    expected = value_and_gradients(reference.cross_entropy, (0, 1))(*arguments)
+    assert_trees_close(value_and_gradients(loss, (0, 1))(*arguments), expected)
+
+
+@pytest.mark.parametrize(("positions", "remat", "products"), [(512, False, 3), (512, True, 4), (513, False, 4)])
+def test_the_backward_pass_makes_logits_again_only_to_save_memory(positions, remat, products):
+    def loss(hidden, table):
+        return cross_entropy(hidden, table, jnp.zeros((1, positions), int), 30.0, Backend(), remat).sum()
+
+    shapes = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(1, positions, 8), (1 << 18, 8)])
+    assert jax.jit(jax.grad(loss, (0, 1))).lower(*shapes).as_text().count("stablehlo.dot_general") == products
 
 
 def test_a_sure_predictions_small_gradient_is_accurate_in_bfloat16():

@@ -50,7 +50,7 @@ def test_a_sampling_step_is_a_turn_of_the_samplers_loop(cli, with_memory):
     flags = ["--config=sudoku4", "--config.model.num_layers=1", "--hardware=h100:1", "--job=sample"]
     code, out, _ = cli("plan", *flags, "--prompt_tokens=32", "--max_new_tokens=32")
     assert code == 0 and "loops of unknown length: 1" in out and "ms, at 3.35 TB/s" in out
-    assert re.search(r"waits on the host +2\n", out)  # the loop's test, and whether to denoise
+    assert re.search(r"waits on the host +3\n", out)  # the loop's test, whether to commit, and whether to denoise
 
 
 @pytest.mark.parametrize(

@@ -137,23 +137,23 @@ def test_a_mesh_gives_the_same_samples(axes):
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("job", ["sample", "train"])
-def test_no_program_holds_a_canvas_by_vocabulary_array(job, platform):
+def test_no_program_holds_the_logits_of_a_large_batch(job, platform):
     model = Transformer(
         dataclasses.replace(MOE, vocab_size=262_144, canvas_length=256, max_context=999), Backend(platform)
     )
     params = abstract_params(model)
     if job == "sample":
-        state = jax.eval_shape(functools.partial(sampling.init, model), Requests.of([[1]], 256))
+        state = jax.eval_shape(functools.partial(sampling.init, model), Requests.of([[1]] * 8, 256))
         program = sampling.run.lower(model, params, Diffusion(), state).as_text()
         assert "stablehlo.while" in program and "callback" not in program
     else:
-        batch = collate([[Example([1], [2])]], Layout(1, 1, 256, 1))
+        batch = collate([[Example([1], [2])]] * 8, Layout(1, 1, 256, 1))
         gradient = jax.grad(lambda params: Sft().loss(params, model, batch, Sft().totals(batch), jax.random.key(0))[0])
         program = jax.jit(gradient).lower(params).as_text()
     sizes = [
         np.prod([int(n) for n in shape.split("x")]) for shape in set(re.findall(r"tensor<([\dx]+)x[a-z]", program))
     ]
-    assert 262_144 * MOE.width <= max(sizes) <= 256 * 262_144 // 8
+    assert 262_144 * MOE.width <= max(sizes) <= 256 * 262_144 // 2
 
 
 def test_the_entropy_bound_equals_its_definition():

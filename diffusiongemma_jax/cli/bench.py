@@ -42,7 +42,9 @@ def _define(values: flags.FlagValues) -> None:
     text = "Also time transformers, on the same weights. It needs a CPU, and the `oracle` extra."
     flags.DEFINE_boolean("transformers", False, text, flag_values=values)
     flags.DEFINE_string("profile", None, "A folder in which to save a trace of one canvas.", flag_values=values)
-    text = "A folder. Checks every kernel, then times sampling, training and transformers, and writes the figures there."
+    text = (
+        "A folder. Checks every kernel, then times sampling, training and transformers, and writes the figures there."
+    )
     flags.DEFINE_string("suite", None, text, flag_values=values)
     text = f"For --suite: any of {','.join(suite.STAGES)} (the default is all)."
     flags.DEFINE_list("stages", list(suite.STAGES), text, flag_values=values)

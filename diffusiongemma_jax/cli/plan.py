@@ -34,6 +34,8 @@ def _define(values: flags.FlagValues) -> None:
         flags.DEFINE_integer(name, None, f"For --job=sample (default {usual}).", flag_values=values)
     flags.DEFINE_string("dtype", None, "For --job=sample: bfloat16 (the default) or float32.", flag_values=values)
     generation_flags.define_quantize(values, "the config's lora.quantize. It is for --job=sample")
+    text = "For --job=sample: with the config's LoRA adapters, as `sample` runs a LoRA run."
+    flags.DEFINE_boolean("adapters", None, text, flag_values=values)
     text = "Images in each prompt (default 0, or 1 for SFT whose config names an image column or the vision encoder)."
     flags.DEFINE_integer("images", None, text, flag_values=values)
     text = "The experts that a step reads in each layer (default 84 for the released model's canvas, or all in reach)."
@@ -45,9 +47,11 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     # Before JAX loads: no attached device is taken, and libtpu does not ask a cloud's metadata server where it is.
     os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
     settings, hardware = config_flags.settings(values, overrides), Hardware.parse(values.hardware)
-    for name in (*_SAMPLING, "dtype", "quantize"):
+    for name in (*_SAMPLING, "dtype", "quantize", "adapters"):
         if values.job == "train" and values[name].value is not None:
             raise UsageError(f"--{name} applies only to --job=sample. Training takes its sizes from the config.")
+    if values.adapters and not settings.lora.rank:
+        raise UsageError("--adapters needs a config with LoRA. Set --config.lora.rank.")
     if values.hlo:
         user_path(values.hlo).mkdir(parents=True, exist_ok=True)
 
@@ -97,6 +101,7 @@ def _job(values: flags.FlagValues, settings: Settings, hardware: Hardware, has_m
             )
         subject = subject._replace(sampler=dataclasses.replace(subject.sampler, max_new_tokens=reply))
         form: Any = {"dtype": values.dtype or "auto", "quantize": quantize}
+        form["lora"] = settings.lora if values.adapters else None
         build = functools.partial(sample_job, subject, rows=count, prompt_tokens=prompt, **form)
         rows, last_resorts = Dimension("batch", count, "--batch_size"), ("fsdp", "expert", "tensor")
     devices = hardware.devices()

@@ -13,7 +13,7 @@ class NonFiniteError(FloatingPointError):
 
 
 class PointsFailed(Exception):
-    """A sweep finished, and wrote its results, without some of its points. The exit code is 1."""
+    """A sweep or a suite finished, and wrote its results, without some of its points. The exit code is 1."""
 
 
 def unknown(what: str, name: str, known: Iterable[str], hint: str = "") -> UsageError:

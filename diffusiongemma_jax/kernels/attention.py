@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from diffusiongemma_jax.kernels import flash
-from diffusiongemma_jax.kernels.choice import HIDDEN, SIDE, TUNE, use_kernel
+from diffusiongemma_jax.kernels.choice import HIDDEN, SIDE, use_kernel
 from diffusiongemma_jax.kernels.dot import dot
 from diffusiongemma_jax.parallel.mesh import Backend
 
@@ -43,7 +43,7 @@ def attend(
 ) -> Float[Array, "batch query heads head_dim"]:
     """One float32 softmax across all the sources. Joining them would copy the cache at every step."""
     batch, length, _, head_dim = queries.shape
-    fit = head_dim in (64, 128, 256, 512) and not (head_dim == 512 and "xla512" in TUNE)
+    fit = head_dim in (64, 128, 256, 512)
     # A few queries only read the cache once, which no kernel would better.
     kernel = length >= SIDE and use_kernel("attention", backend, queries.dtype, fit, flash.trial, head_dim)
     mix = functools.partial(_mix_in_kernel, backend) if kernel else _mix

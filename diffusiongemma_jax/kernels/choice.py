@@ -22,8 +22,6 @@ _TOLERANCE = 0.03  # of the largest result: a few roundings of bfloat16
 # Gives a function of `kernel: bool`, which chooses the implementation, and small arguments for it.
 Trial = Callable[..., tuple[Callable[..., Any], tuple[Any, ...]]]
 
-import os
-TUNE = set(os.environ.get("TUNE", "").split(","))
 log = logging.getLogger(__name__)
 
 

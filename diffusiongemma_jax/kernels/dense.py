@@ -9,7 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from diffusiongemma_jax.kernels.choice import TUNE, are_alike, random_matrix, stored_type, takes, use_kernel, with_derivative_of
+from diffusiongemma_jax.kernels.choice import (
+    are_alike,
+    random_matrix,
+    stored_type,
+    takes,
+    use_kernel,
+    with_derivative_of,
+)
 from diffusiongemma_jax.kernels.dot import Matrix, gated, linear
 from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.parallel.mesh import Backend
@@ -23,8 +30,8 @@ def project(
     """x times each matrix. With an `activation`, they are a gate and an up matrix, and the one result is gated."""
     weights, tokens = [matrix.weight for matrix in matrices], x[..., 0].size
     stored = stored_type(weights[0])
-    is_narrow = isinstance(weights[0], Quantized) or (stored == x.dtype and "xladense16" not in TUNE)
-    suits = tokens <= _MOST_TOKENS and is_narrow and are_alike(weights) and not backend.is_sharded and "xladense" not in TUNE
+    is_narrow = isinstance(weights[0], Quantized) or stored == x.dtype
+    suits = tokens <= _MOST_TOKENS and is_narrow and are_alike(weights) and not backend.is_sharded
     if not (suits and use_kernel("dense products", backend, x.dtype, all(map(takes, weights)), trial, stored)):
         return _activate([matrix.apply(linear, x) for matrix in matrices], activation)
     if not any(matrix.adapter for matrix in matrices):
@@ -58,7 +65,9 @@ def _in_kernel(x: Array, weights: Sequence[Any], activation: str | None) -> list
     return with_derivative_of(functools.partial(_portable, activation=activation), kernel)(x, list(weights))
 
 
-def trial(dtype: Any, width: int = 384, outputs: tuple[int, ...] = (128, 64)) -> tuple[Callable[..., Array], tuple[Any, ...]]:
+def trial(
+    dtype: Any, width: int = 384, outputs: tuple[int, ...] = (128, 64)
+) -> tuple[Callable[..., Array], tuple[Any, ...]]:
     """With matrices of two widths, and tokens that do not fill their tiles."""
 
     def both(x: Array, weights: Sequence[Any], kernel: bool) -> Array:

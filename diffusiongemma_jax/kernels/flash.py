@@ -46,7 +46,9 @@ def _backward(scale: float, backend: Backend, saved: Any, cotangents: Attended) 
     from diffusiongemma_jax.kernels.hopper.attention_gradient import MOST_FEATURES
 
     queries, head_dim = saved[0], saved[0].shape[3]
-    kernel = head_dim <= MOST_FEATURES and use_kernel("attention's gradient", backend, queries.dtype, True, gradient_trial, head_dim)
+    kernel = head_dim <= MOST_FEATURES and use_kernel(
+        "attention's gradient", backend, queries.dtype, True, gradient_trial, head_dim
+    )
     query_gradient, by_part = _gradients(*saved, cotangents, scale, kernel)
     return query_gradient, [(keys, values, None) for keys, values in by_part]
 

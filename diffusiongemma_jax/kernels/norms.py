@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from diffusiongemma_jax.kernels.choice import THREADS, TUNE, use_kernel, with_derivative_of
+from diffusiongemma_jax.kernels.choice import THREADS, use_kernel, with_derivative_of
 from diffusiongemma_jax.parallel.mesh import Backend
 
 
@@ -35,7 +35,7 @@ def by_token(
 ) -> tuple[Array, ...]:
     """`function(*vectors, *weights)`, which treats each token alone and gives vectors of the same width."""
     fits = vectors[0].shape[-1] % THREADS == 0
-    kernel = not backend.is_sharded and "xlanorm" not in TUNE and use_kernel("norms", backend, vectors[0].dtype, fits, trial)
+    kernel = not backend.is_sharded and use_kernel("norms", backend, vectors[0].dtype, fits, trial)
     # As a matrix, since a CPU sums a weight's gradient over its rows five times as fast as over a batch of them.
     flat = [vector.reshape(-1, vector.shape[-1]) for vector in vectors]
     results = _by_token_in_kernel(function, flat, weights) if kernel else function(*flat, *weights)
@@ -59,7 +59,7 @@ def norm_and_rotate(
     """Norms the heads of queries, keys and values. The first two then get their `scales`, and RoPE."""
     head_dim, dtype = projected[0].shape[-1], projected[0].dtype
     fits = head_dim % (2 * THREADS) == 0
-    kernel = fits and not backend.is_sharded and "xlanorm" not in TUNE and use_kernel("RoPE", backend, dtype, fits, rotation_trial)
+    kernel = fits and not backend.is_sharded and use_kernel("RoPE", backend, dtype, fits, rotation_trial)
     return _norm_and_rotate(projected, scales, waves, eps, kernel)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from diffusiongemma_jax.kernels.choice import THREADS, TUNE, use_kernel, with_derivative_of
+from diffusiongemma_jax.kernels.choice import THREADS, use_kernel, with_derivative_of
 from diffusiongemma_jax.parallel.mesh import Backend
 
 
@@ -17,7 +17,7 @@ def top_experts(
     scores: Float[Array, "... experts"], scales: Float[Array, "experts"], k: int, backend: Backend
 ) -> tuple[Int[Array, "... k"], Float[Array, "... k"]]:
     """The `k` experts of highest score, and their shares: the softmax of those scores, times each expert's scale."""
-    suits = len(scales) % THREADS == 0 and not backend.is_sharded and "xlaroute" not in TUNE
+    suits = len(scales) % THREADS == 0 and not backend.is_sharded
     return _top_experts(scores, scales, k, suits and use_kernel("routing", backend, jnp.bfloat16, True, trial))
 
 

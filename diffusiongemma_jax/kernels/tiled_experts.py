@@ -123,7 +123,9 @@ def _by_tile(tiles: Tiles, x: Array, matrices: Array) -> Array:
     return dot("tri,tio->tro", x, matrices.at[tiles.experts].get(mode="fill", fill_value=0))
 
 
-def _multiply(x: Array, weights: Sequence[Any], tiles: Tiles, epilogue: Any = lambda *products: products) -> list[Array]:
+def _multiply(
+    x: Array, weights: Sequence[Any], tiles: Tiles, epilogue: Any = lambda *products: products
+) -> list[Array]:
     from diffusiongemma_jax.kernels.hopper import matmul
 
     _, inputs, outputs = weights[0].shape
@@ -147,7 +149,9 @@ def _products_backward(backend: Backend, saved: Any, cotangents: Sequence[Array]
     x, weights, tiles = saved
     variant = stored_type(weights[0]), x.shape[1]
     kernel = use_kernel("the experts' gradient", backend, x.dtype, True, gradient_trial, *variant)
-    pairs = [_gradients(x, weight, cotangent, tiles, kernel) for weight, cotangent in zip(weights, cotangents, strict=True)]
+    pairs = [
+        _gradients(x, weight, cotangent, tiles, kernel) for weight, cotangent in zip(weights, cotangents, strict=True)
+    ]
     return functools.reduce(jnp.add, [pair[0] for pair in pairs]), [pair[1] for pair in pairs], None
 
 
@@ -158,7 +162,9 @@ def _gradients(x: Array, weight: Any, cotangent: Array, tiles: Tiles, kernel: bo
     """Of a product's input, and of its weight unless that is quantised."""
     is_frozen = isinstance(weight, Quantized)
     if not kernel:
-        x_gradient, weight_gradient = jax.vjp(functools.partial(_by_tile, tiles), x, weight.astype(x.dtype))[1](cotangent)
+        x_gradient, weight_gradient = jax.vjp(functools.partial(_by_tile, tiles), x, weight.astype(x.dtype))[1](
+            cotangent
+        )
         return x_gradient, None if is_frozen else weight_gradient
     from diffusiongemma_jax.kernels.hopper import matmul
 
@@ -185,7 +191,9 @@ def _gated_backward(gated: Gated, backend: Backend, saved: Any, cotangent: Array
 _gated_product.defvjp(_gated_forward, _gated_backward)
 
 
-def gradient_trial(dtype: Any, rows: int, width: int = 384, hidden: int = 192) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def gradient_trial(
+    dtype: Any, rows: int, width: int = 384, hidden: int = 192
+) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """With an expert that has no tile, one that has three, and an unused tile, for both shapes of matrix."""
     rng, owners = np.random.default_rng(0), np.array([0, 2, 2, 2, 3], np.int32)
     tiles = Tiles(jnp.asarray(owners), jnp.array([0, 1, 1, 4]), jnp.zeros((0, 0), int))

@@ -15,7 +15,7 @@ from diffusiongemma_jax.parallel.mesh import Backend
 
 # Tokens are drawn block by block. Tiles and shards hold whole blocks, so neither changes what a key draws.
 BLOCK = 512
-_MOST_KEPT_LOGITS = 1 << 27  # on a device, for one loss: two canvases of the released model, 0.5 GB in float32
+MOST_KEPT_LOGITS = 1 << 27  # on a device, for one loss: two canvases of the released model, 0.5 GB in float32
 
 
 def logits_of(
@@ -111,7 +111,7 @@ def over_tiles(
             return reduce(logits, first + start + jnp.arange(len(tiles[0])), by_row)
 
         positions, tokens = hiddens[0][..., 0].size, len(tables[0])
-        is_whole = keep and positions * tokens <= _MOST_KEPT_LOGITS
+        is_whole = keep and positions * tokens <= MOST_KEPT_LOGITS
         return _map_tiles(on_tile, tables, tokens if is_whole else tile_size(positions, backend.platform))
 
     stream = backend.on_each_shard(on_shard, (rows, vocab, rows), PartitionSpec(*vocab, *rows))

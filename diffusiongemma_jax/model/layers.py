@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -91,7 +90,9 @@ class Attention(Weighted):
         heads = {"query": config.num_heads, "key": shape.kv_heads, "value": shape.kv_heads}
         if shape.window is None and config.full_values_from_keys:
             del heads["value"]  # In Gemma 4's full layers the values are the keys, before the norm.
-        matrices = [self.matrix(name, (config.width, heads[name] * shape.head_dim), ("width", "heads")) for name in heads]
+        matrices = [
+            self.matrix(name, (config.width, heads[name] * shape.head_dim), ("width", "heads")) for name in heads
+        ]
         projected = [one.reshape(*x.shape[:2], -1, shape.head_dim) for one in project(x, matrices, self.backend)]
         return projected[0], projected[1], projected[-1]
 
@@ -165,7 +166,9 @@ class Layer(Weighted):
 
     @nn.nowrap
     def _scalars(self) -> list[Array | None]:
-        return [self.scale(f"{mode}_scalar", 1) if self.config.layer_scalars else None for mode in ("decoder", "encoder")]
+        return [
+            self.scale(f"{mode}_scalar", 1) if self.config.layer_scalars else None for mode in ("decoder", "encoder")
+        ]
 
     @nn.nowrap
     def _add_and_branch(self, x: Array, attended: Array, router_scale: Array) -> tuple[Array, ...]:

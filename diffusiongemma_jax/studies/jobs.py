@@ -10,13 +10,15 @@ import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import parse
-from diffusiongemma_jax.core.settings import RolloutSettings, SamplerSettings, Settings
+from diffusiongemma_jax.core.settings import LoraSettings, RolloutSettings, SamplerSettings, Settings
 from diffusiongemma_jax.data.batches import Example, Layout, collate
 from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.hub import released
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.config import model_config
+from diffusiongemma_jax.kernels.vocabulary import MOST_KEPT_LOGITS
 from diffusiongemma_jax.model import Backend, ModelConfig, SoftTokens, Transformer, VisionConfig, abstract_params
+from diffusiongemma_jax.model.lora import abstract_adapters
 from diffusiongemma_jax.model.pictures import to_patches
 from diffusiongemma_jax.model.quantization import abstract_quantized
 from diffusiongemma_jax.model.vision import TOWER
@@ -127,11 +129,19 @@ class Passes(NamedTuple):
 
 
 def sample_job(
-    subject: Subject, backend: Backend, rows: int, prompt_tokens: int, dtype: str, quantize: str = "none"
+    subject: Subject,
+    backend: Backend,
+    rows: int,
+    prompt_tokens: int,
+    dtype: str,
+    quantize: str = "none",
+    lora: LoraSettings | None = None,
 ) -> Job:
     """Prefill and the sampler's loop. With images, the vision encoder runs before them."""
     model, options = Transformer(subject.config, backend, resolve_dtype(dtype, backend.platform)), subject.sampler
     params = abstract_quantized(model, quantize)
+    if lora:
+        params = join(params, abstract_adapters(abstract_params(model), lora))
     sampler = build_sampler(options, _STOP_TOKENS)
     rows += -rows % backend.shards("batch")
     state = _state(model, rows, capacity_for(model.config, bucket(prompt_tokens), options.max_new_tokens))
@@ -234,7 +244,9 @@ def _sft_job(
     vision = trainer.model.vision if images else None
     batch = collate([[Example([0], [0])]] * rows, layout._replace(images=images), vision)
     trained, replies = 3 + settings.train.remat, rows * layout.canvases * layout.canvas_length
-    head = 4 * (1 + bool(sft.encoder_weight)) + 2 * bool(sft.self_conditioning_rate)
+    logits = replies * trainer.model.config.vocab_size // trainer.model.backend.shards("batch")
+    is_kept = not settings.train.remat and logits <= MOST_KEPT_LOGITS * settings.train.microbatches
+    head = (3 if is_kept else 4) * (1 + bool(sft.encoder_weight)) + 2 * bool(sft.self_conditioning_rate)
     return Job(
         trainer.model,
         f"SFT on {rows} × ({layout.prompt_tokens:,} + {layout.tokens - layout.prompt_tokens:,} tokens)"

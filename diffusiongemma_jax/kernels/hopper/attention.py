@@ -20,7 +20,6 @@ def attend(
     queries: Float[Array, "batch query heads head_dim"],
     parts: Sequence[tuple[Array, Array, Array]],
     scale: float,
-    features: int = 0, size: int = 0, stages: int = 2,
 ) -> tuple[Float[Array, "batch query heads head_dim"], Float[Array, "batch heads query"]]:
     """Attention's output, and the log of its softmax denominator. `parts` holds keys, their values, and a mask.
 
@@ -28,8 +27,8 @@ def attend(
     """
     batch, length, heads, head_dim = queries.shape
     dtype, kv_heads = queries.dtype, parts[0][0].shape[2]
-    features = features or min(head_dim, _MOST_FEATURES)
-    size = size or SIDE * features // head_dim  # keys at a time, so that two stages fit in shared memory
+    features = min(head_dim, _MOST_FEATURES)
+    size = SIDE * features // head_dim  # keys at a time, so that two stages fit in shared memory
 
     def attention(queries: Any, parts: Any, out: Any, log_denominators: Any, own: Any, arrived: Any) -> None:
         tile, half = jax.lax.axis_index("tile"), jax.lax.axis_index("half")
@@ -71,7 +70,7 @@ def attend(
         )
         for keys, values, visible in parts:
             steps = (keys.shape[1] // size,)
-            pipeline = gpu.emit_pipeline(add, grid=steps, in_specs=specs, max_concurrent_steps=stages, init_carry=sums)
+            pipeline = gpu.emit_pipeline(add, grid=steps, in_specs=specs, max_concurrent_steps=2, init_carry=sums)
             sums = pipeline(keys.at[row, :, kv_head], values.at[row, :, kv_head], visible.at[row])
         maximum, denominator, total = sums
         log_denominators[half, row, head, places] = maximum * math.log(2) + jnp.log(denominator)

@@ -21,9 +21,12 @@ def spread(column: Array, width: int) -> Array:
     return jax.lax.broadcast_in_dim(column, (len(column), width), [0])
 
 
-def streamed(shape: tuple[int, int], dtype: Any, index: Callable[..., tuple[Any, Any]], **options: Any) -> Any:
-    """A pipeline's input: at each step, the block of this shape that `index(step)` names."""
-    return gpu.BlockSpec(shape, index, transforms=_swizzled(shape, dtype, options.pop("most", None)), **options)
+def streamed(shape: tuple[int, int], dtype: Any, index: Callable[..., tuple[Any, Any]], most: int | None = None) -> Any:
+    """A pipeline's input: at each step, the block of this shape that `index(step)` names.
+
+    A block that a product reads transposed lies in runs of at `most` as many values as the product sums over.
+    """
+    return gpu.BlockSpec(shape, index, transforms=_swizzled(shape, dtype, most))
 
 
 def shared(shape: tuple[int, int], dtype: Any) -> Any:

@@ -103,7 +103,7 @@ def _products(x: Any, matrices: Sequence[Any], column: Array, blocking: Blocking
         def step(_: Any, x: Any, *blocks: Any) -> None:
             for index, total in enumerate(totals):
                 _accumulate(total, x, *blocks[index * each : (index + 1) * each])
-            if isinstance(matrices[0], Quantized) and FENCE:
+            if isinstance(matrices[0], Quantized):
                 gpu.commit_smem()  # The codes must be read before the pipeline's next copy.
             gpu.wgmma_wait(0)
 
@@ -144,14 +144,7 @@ def _accumulate(total: Any, x: Any, block: Any, scales: Any = None) -> None:
         gpu.wgmma(total, wide[:, inputs] * spread(scale, size), x.at[:, inputs].T)
 
 
-UPCAST = False
-FENCE = True
-
-
 def _widened(codes: Any, dtype: Any) -> Array:
-    if UPCAST and codes.dtype in (jnp.int8, jnp.int4):
-        layout = gpu.Layout.WGMMA_UPCAST_2X if codes.dtype == jnp.int8 else gpu.Layout.WGMMA_UPCAST_4X
-        return gpu.layout_cast(gpu.layout_cast(codes[...], layout), gpu.Layout.WGMMA).astype(dtype)
     values = gpu.layout_cast(codes[...], gpu.Layout.WGMMA)
     if codes.dtype == jnp.float8_e4m3fn:  # Hopper widens it only to float16.
         values = values.astype(jnp.float16).astype(jnp.float32)
@@ -182,7 +175,7 @@ def input_gradient(
         tile, column = _divmod(jax.lax.axis_index("block"), inputs // columns)
         group = groups[tile]
 
-        def compute(total: Any, widened: Any = None) -> Array:
+        def compute(widened: Any, total: Any) -> Array:
             def step(_: Any, cotangent: Any, block: Any, scales: Any = None) -> None:
                 if scales is not None:  # Registers cannot be transposed, so the codes go through shared memory.
                     scale = gpu.layout_cast(scales[0], by_row()).astype(dtype)
@@ -203,14 +196,17 @@ def input_gradient(
             gpu.emit_pipeline(step, grid=(outputs // SIDE,), in_specs=specs, max_concurrent_steps=3)(*refs)
             return total[...]
 
-        @pl.when(group < count)
-        def _() -> None:
-            scratch = [shared((SIDE, columns), dtype)] if is_quantized else []
-            total = pl.run_scoped(lambda *scratch: pl.run_scoped(lambda total: compute(total, *scratch), gpu.ACC((columns, rows))), *scratch)
+        def write(widened: Any = None) -> None:
+            total = pl.run_scoped(functools.partial(compute, widened), gpu.ACC((columns, rows)))
             store(total, out.at[tile, :, pl.ds(column * columns, columns)], transposed=True)
 
+        scratch = [shared((SIDE, columns), dtype)] if is_quantized else []
+        pl.when(group < count)(lambda: pl.run_scoped(write, *scratch))
+
     result, grid = jax.ShapeDtypeStruct((tiles, rows, inputs), dtype), (tiles * inputs // columns,)
-    return gpu.kernel(experts_input_gradient, out_type=result, grid=grid, grid_names=("block",))(cotangent, matrix, groups)
+    return gpu.kernel(experts_input_gradient, out_type=result, grid=grid, grid_names=("block",))(
+        cotangent, matrix, groups
+    )
 
 
 def weight_gradient(

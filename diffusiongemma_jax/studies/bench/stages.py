@@ -80,7 +80,9 @@ class Stage:
     def _time_step(self, free: Workload, scheme: str) -> None:
         work = dataclasses.replace(free, params=subject.with_experts(free.params, subject.USUAL_EXPERTS))
         self.record(f"step: {scheme}", step_ms=work.step_ms(self.clock), experts_touched=work.experts_touched())
-        self.record(f"step, free routing: {scheme}", step_ms=free.step_ms(self.clock), experts_touched=free.experts_touched())
+        self.record(
+            f"step, free routing: {scheme}", step_ms=free.step_ms(self.clock), experts_touched=free.experts_touched()
+        )
         self.record(f"prefill: {scheme}", prefill_ms=self.clock.milliseconds("prefill", work.prefill, work.start))
         folder = self.record.folder / f"profile_{scheme}"
         work.save_profile(str(folder))
