@@ -1,4 +1,4 @@
-"""The released model's sampler, compiled by XLA's own back end for an H100 that is not attached."""
+"""The released model's programs, compiled by XLA's own back end for GPUs that are not attached."""
 
 import importlib.util
 import json
@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -31,7 +32,12 @@ def python(*arguments):
     if not (os.environ.get("CI") or importlib.util.find_spec("jax_cuda13_plugin")):
         pytest.skip("needs the `cuda` or the `plan` extra")
     environment = os.environ | {"XLA_FLAGS": "", "JAX_PLATFORMS": "cpu"}
-    return subprocess.run([sys.executable, *arguments], env=environment, stdout=subprocess.PIPE, check=True).stdout
+    return subprocess.check_output([sys.executable, *arguments], env=environment, cwd=Path(__file__).parents[1])
+
+
+def shallow(hardware, job, layers, *changes):
+    """The cost of a step of `diffusiongemma_26b_sudoku_lora`, with fewer layers."""
+    return json.loads(python("-m", "tests.released_width", hardware, job, str(layers), *changes))
 
 
 @pytest.fixture(scope="module")

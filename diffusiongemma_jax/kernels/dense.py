@@ -58,8 +58,7 @@ def _in_kernel(x: Array, weights: Sequence[Any], activation: str | None) -> list
         flat = x.reshape(-1, x.shape[-1])
         rows, blocking = matmul.dense_blocking(len(flat), weights, bool(activation))
         tiles = jnp.pad(flat, [(0, -len(flat) % rows), (0, 0)]).reshape(-1, rows, flat.shape[1])
-        epilogue = (lambda *products: _activate(products, activation)) if activation else None
-        products = matmul.multiply(tiles, jax.tree.map(lambda array: array[None], weights), None, blocking, epilogue)
+        products = matmul.multiply(tiles, jax.tree.map(lambda array: array[None], weights), None, blocking, activation)
         return [one.reshape(-1, one.shape[2])[: len(flat)].reshape(*x.shape[:-1], -1) for one in products]
 
     return with_derivative_of(functools.partial(_portable, activation=activation), kernel)(x, list(weights))

@@ -80,7 +80,7 @@ def _mix(
             matrix if isinstance(matrix.weight, Quantized) else matrix._replace(weight=matrix.weight.astype(x.dtype))
             for matrix in weights
         ]
-        return tiled_experts.mix(x, chosen, shares, narrow, functools.partial(gated, activation=activation), backend)
+        return tiled_experts.mix(x, chosen, shares, narrow, activation, backend)
     experts, per_token = weights.gate.weight.shape[0], chosen.shape[1]
     # Choices that belong to another device sort last, outside every group, and so give zero.
     expert = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).ravel()

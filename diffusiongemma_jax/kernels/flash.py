@@ -45,11 +45,12 @@ def _forward(queries: Array, parts: Sequence[Part], scale: float, backend: Backe
 def _backward(scale: float, backend: Backend, saved: Any, cotangents: Attended) -> tuple[Array, list[Any]]:
     from diffusiongemma_jax.kernels.hopper.attention_gradient import MOST_FEATURES
 
-    queries, head_dim = saved[0], saved[0].shape[3]
+    queries, parts, attended = saved
+    head_dim = queries.shape[3]
     kernel = head_dim <= MOST_FEATURES and use_kernel(
         "attention's gradient", backend, queries.dtype, True, gradient_trial, head_dim
     )
-    query_gradient, by_part = _gradients(*saved, cotangents, scale, kernel)
+    query_gradient, by_part = _gradients(queries, parts, attended, cotangents, scale, kernel)
     return query_gradient, [(keys, values, None) for keys, values in by_part]
 
 

@@ -1,6 +1,5 @@
 """RMS norms and RoPE. They move few bytes, so on a GPU their cost is their launches, which the kernels merge."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,22 +30,26 @@ def by_token(
     function: Callable[..., Any],
     vectors: Sequence[Float[Array, "... width"]],
     weights: Sequence[Float[Array, "width"] | None],
+    eps: float,
     backend: Backend,
 ) -> tuple[Array, ...]:
-    """`function(*vectors, *weights)`, which treats each token alone and gives vectors of the same width."""
+    """`function(*vectors, *weights, eps)`, which treats each token alone and gives vectors of the same width."""
     fits = vectors[0].shape[-1] % THREADS == 0
     kernel = not backend.is_sharded and use_kernel("norms", backend, vectors[0].dtype, fits, trial)
     # As a matrix, since a CPU sums a weight's gradient over its rows five times as fast as over a batch of them.
     flat = [vector.reshape(-1, vector.shape[-1]) for vector in vectors]
-    results = _by_token_in_kernel(function, flat, weights) if kernel else function(*flat, *weights)
-    return tuple(result.reshape(vectors[0].shape) for result in results)
+    return tuple(result.reshape(vectors[0].shape) for result in _by_token(function, flat, weights, eps, kernel))
 
 
-def _by_token_in_kernel(function: Callable[..., Any], vectors: Sequence[Array], weights: Sequence[Any]) -> Any:
+def _by_token(function: Callable[..., Any], vectors: Any, weights: Any, eps: float, kernel: bool) -> Any:
+    def portable(vectors: Any, weights: Any) -> Any:
+        return function(*vectors, *weights, eps)
+
+    if not kernel:
+        return portable(vectors, weights)
     from diffusiongemma_jax.kernels.hopper import rows
 
-    kernel = functools.partial(rows.by_token, function)
-    return with_derivative_of(lambda vectors, weights: function(*vectors, *weights), kernel)(vectors, weights)
+    return with_derivative_of(portable, lambda *arrays: rows.by_token(function, *arrays, eps))(vectors, weights)
 
 
 def norm_and_rotate(
@@ -76,11 +79,11 @@ def _norm_and_rotate(projected: Any, scales: Any, waves: Any, eps: float, kernel
 
 
 def trial() -> tuple[Callable[..., Array], tuple[Any, ...]]:
-    def add_norm(x: Array, update: Array, weight: Array) -> tuple[Array]:
-        return (x + rms(update, 1e-6, weight),)
+    def add_norm(x: Array, update: Array, weight: Array, eps: float) -> tuple[Array]:
+        return (x + rms(update, eps, weight),)
 
     def both(vectors: Any, weights: Any, kernel: bool) -> Array:
-        return (_by_token_in_kernel(add_norm, vectors, weights) if kernel else add_norm(*vectors, *weights))[0]
+        return _by_token(add_norm, vectors, weights, 1e-6, kernel)[0]
 
     rng = np.random.default_rng(0)
     vectors = list(rng.normal(size=(2, 5, 6 * THREADS)).astype(jnp.bfloat16))

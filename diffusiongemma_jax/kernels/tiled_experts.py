@@ -14,11 +14,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels.choice import SIDE, THREADS, are_alike, random_matrix, stored_type, takes, use_kernel
-from diffusiongemma_jax.kernels.dot import Matrix, dot
+from diffusiongemma_jax.kernels.dot import Matrix, dot, gated
 from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.parallel.mesh import Backend
-
-Gated = Callable[[Array, Array], Array]  # the activation, of the gate and up products
 
 _MOST_COMPARED = 4096  # choices. Up to here one kernel, which compares all pairs, is quicker than a sort.
 
@@ -63,7 +61,7 @@ def mix(
     chosen: Int[Array, "tokens k"],
     shares: Float[Array, "tokens k"],
     weights: Sequence[Matrix],
-    gated: Gated,
+    activation: str,
     backend: Backend,
 ) -> Float[Array, "tokens width"]:
     """Σₖ shares[:, k] · expert[chosen[:, k]](x), in float32. `weights` holds the gate, up and down matrices."""
@@ -71,9 +69,10 @@ def mix(
     experts = gate.weight.shape[0]
     inputs, tiles = _dispatch(x, chosen, experts, tile_rows(chosen.size, experts))
     if gate.adapter or up.adapter:
-        hidden = gated(*_adapted(inputs, [gate, up], tiles, backend))
+        gates, ups = _adapted(inputs, [gate, up], tiles, backend)
+        hidden = gated(gates, ups, activation)
     else:
-        hidden = _gated_product(inputs, [gate.weight, up.weight], tiles, gated, backend)
+        hidden = _gated_product(inputs, [gate.weight, up.weight], tiles, activation, backend)
     (answers,) = _adapted(hidden, [down], tiles, backend)
     return (_collect(answers, tiles.places) * shares[..., None].astype(jnp.float32)).sum(1)
 
@@ -124,7 +123,7 @@ def _by_tile(tiles: Tiles, x: Array, matrices: Array) -> Array:
 
 
 def _multiply(
-    x: Array, weights: Sequence[Any], tiles: Tiles, epilogue: Any = lambda *products: products
+    x: Array, weights: Sequence[Any], tiles: Tiles, activation: str | None = None, keep: bool = False
 ) -> list[Array]:
     from diffusiongemma_jax.kernels.hopper import matmul
 
@@ -132,7 +131,7 @@ def _multiply(
     columns = 2 * SIDE if len(weights) == 1 and outputs % (2 * SIDE) == 0 else SIDE
     deep = isinstance(weights[0], Quantized) and inputs % (2 * SIDE) == 0
     blocking = matmul.Blocking(columns, 2 * SIDE if deep else SIDE, 3 if len(weights) > 1 else 4)
-    return list(matmul.multiply(x, weights, tiles.experts, blocking, epilogue))
+    return list(matmul.multiply(x, weights, tiles.experts, blocking, activation, keep))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -173,19 +172,23 @@ def _gradients(x: Array, weight: Any, cotangent: Array, tiles: Tiles, kernel: bo
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def _gated_product(x: Array, weights: Sequence[Any], tiles: Tiles, gated: Gated, backend: Backend) -> Array:
+def _gated_product(x: Array, weights: Sequence[Any], tiles: Tiles, activation: str, backend: Backend) -> Array:
     """Both products and the activation, in one launch."""
-    return _multiply(x, weights, tiles, lambda gate, up: [gated(gate, up)])[0]
+    return _multiply(x, weights, tiles, activation)[0]
 
 
-def _gated_forward(x: Array, weights: Sequence[Any], tiles: Tiles, gated: Gated, backend: Backend) -> tuple[Array, Any]:
-    hidden, *products = _multiply(x, weights, tiles, lambda gate, up: [gated(gate, up), gate, up])
+def _gated_forward(
+    x: Array, weights: Sequence[Any], tiles: Tiles, activation: str, backend: Backend
+) -> tuple[Array, Any]:
+    hidden, *products = _multiply(x, weights, tiles, activation, keep=True)
     return hidden, ((x, weights, tiles), products)
 
 
-def _gated_backward(gated: Gated, backend: Backend, saved: Any, cotangent: Array) -> tuple[Array, list[Any], None]:
+def _gated_backward(activation: str, backend: Backend, saved: Any, cotangent: Array) -> tuple[Array, list[Any], None]:
     inputs, products = saved
-    return _products_backward(backend, inputs, jax.vjp(gated, *products)[1](cotangent))
+    return _products_backward(
+        backend, inputs, jax.vjp(functools.partial(gated, activation=activation), *products)[1](cotangent)
+    )
 
 
 _gated_product.defvjp(_gated_forward, _gated_backward)
@@ -199,7 +202,7 @@ def gradient_trial(
     tiles = Tiles(jnp.asarray(owners), jnp.array([0, 1, 1, 4]), jnp.zeros((0, 0), int))
 
     def both(products: Any, kernel: bool) -> Any:
-        pairs = [_gradients(*product, tiles, kernel) for product in products]
+        pairs = [_gradients(x, weight, cotangent, tiles, kernel) for x, weight, cotangent in products]
         return [(x_gradient[:-1], weight_gradient) for x_gradient, weight_gradient in pairs]
 
     def product(inputs: int, outputs: int) -> tuple[Any, ...]:

@@ -57,13 +57,13 @@ def cross_entropy(
     The backward pass keeps the logits if they are few. Otherwise, or with `remat`, it computes each tile's again.
     """
 
-    def loss(hidden: Array, table: Array, targets: Array, keep: bool) -> Array:
+    def loss(keep: bool, hidden: Array, table: Array, targets: Array) -> Array:
         log_masses, target_logits = over_tiles(_loss_terms, [hidden], [table], targets, softcap, backend, keep)
         return jax.nn.logsumexp(log_masses, axis=0) - target_logits.sum(0)
 
     # Without a gradient there is nothing to keep the logits for, and tiles are quicker.
-    function = jax.custom_jvp(lambda *arrays: loss(*arrays, keep=False))
-    function.defjvp(lambda arrays, tangents: jax.jvp(functools.partial(loss, keep=not remat), arrays, tangents))
+    function = jax.custom_jvp(functools.partial(loss, False))
+    function.defjvp(lambda arrays, tangents: jax.jvp(functools.partial(loss, not remat), arrays, tangents))
     return function(hidden, table, targets)
 
 

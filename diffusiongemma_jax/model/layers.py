@@ -176,13 +176,7 @@ class Layer(Weighted):
         eps, width = self.config.norm_eps, self.config.width
         post_scale = self.scale("post_attention_norm", width) if self.config.post_norms else None
         scales = post_scale, self.scale("pre_mlp_norm", width), self.scale("pre_experts_norm", width), router_scale
-
-        def branch(x: Array, attended: Array, post: Array | None, mlp: Array, experts: Array, router: Array) -> Any:
-            x = x + (attended if post is None else rms(attended, eps, post))
-            normed = rms(x.astype(jnp.float32), eps)
-            return x, (normed * mlp).astype(x.dtype), (normed * experts).astype(x.dtype), normed * router * width**-0.5
-
-        return by_token(branch, (x, attended), scales, self.backend)
+        return by_token(_branch, (x, attended), scales, eps, self.backend)
 
     @nn.nowrap
     def _merge_and_add(self, x: Array, dense: Array, routed: Array, block: Block) -> Array:
@@ -190,15 +184,33 @@ class Layer(Weighted):
         eps, width = self.config.norm_eps, self.config.width
         post_scale = self.scale("post_feedforward_norm", width) if self.config.post_norms else None
         scales = self.scale("post_mlp_norm", width), self.scale("post_experts_norm", width), post_scale
-
-        def merge(x: Array, dense: Array, routed: Array, mode: Array, mlp: Array, experts: Array, *last: Any) -> Any:
-            post, *scalars = last
-            update = rms(dense, eps, mlp) + rms(routed, eps, experts)
-            x = x + (update if post is None else rms(update, eps, post))
-            return (_scaled(x, mode > 0, *scalars),)
-
         mode = jnp.broadcast_to(block.is_decoder[:, None, None], (*block.tokens.shape, 1)).astype(jnp.int32)
-        return by_token(merge, (x, dense, routed, mode), (*scales, *self._scalars()), self.backend)[0]
+        return by_token(_merge, (x, dense, routed, mode), (*scales, *self._scalars()), eps, self.backend)[0]
+
+
+def _branch(
+    x: Array, attended: Array, post: Array | None, mlp: Array, experts: Array, router: Array, eps: float
+) -> tuple[Array, ...]:
+    x = x + (attended if post is None else rms(attended, eps, post))
+    normed = rms(x.astype(jnp.float32), eps)
+    return x, (normed * mlp).astype(x.dtype), (normed * experts).astype(x.dtype), normed * router * x.shape[-1] ** -0.5
+
+
+def _merge(
+    x: Array,
+    dense: Array,
+    routed: Array,
+    is_decoder: Array,
+    mlp: Array,
+    experts: Array,
+    post: Array | None,
+    decoder_scalar: Array | None,
+    encoder_scalar: Array | None,
+    eps: float,
+) -> tuple[Array]:
+    update = rms(dense, eps, mlp) + rms(routed, eps, experts)
+    x = x + (update if post is None else rms(update, eps, post))
+    return (_scaled(x, is_decoder > 0, decoder_scalar, encoder_scalar),)
 
 
 def _scaled(x: Array, is_decoder: Array, decoder_scalar: Any, encoder_scalar: Any) -> Array:

@@ -66,7 +66,8 @@ class Transformer(Weighted):
         bare = dataclasses.replace(block, conditioning=None)
         for index in range(config.num_layers):
             # Layers of one type hold the same positions. Reading one layer's lets XLA make each mask once.
-            own = cache and dataclasses.replace(cache[index], positions=cache[self._first_of_its_type(index)].positions)
+            first = self._first_of_its_type(index)
+            own = dataclasses.replace(cache[index], positions=cache[first].positions) if cache else None
             x, kv, chosen = self._layer(index, x, bare, own)
             kvs.append(kv)
             if chosen is not None:

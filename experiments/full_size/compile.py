@@ -13,17 +13,15 @@ from typing import Any
 from diffusiongemma_jax.studies import hlo
 
 SAMPLER = ["--config=diffusiongemma_26b_sudoku_lora", "--job=sample"]
+QLORA = ["--config=diffusiongemma_26b_sudoku_lora", "--config.lora.quantize=int4"]
 JOBS = {
     "sampler": [*SAMPLER, "--hardware=h100:1"],
     "long_sampler": [*SAMPLER, "--hardware=h100:1", "--prompt_tokens=261120"],
     "int8_sampler": [*SAMPLER, "--hardware=h100:1", "--quantize=int8"],
+    "lora_sampler": [*SAMPLER, "--hardware=h100:1", "--adapters"],
     "rtx4090_sampler": [*SAMPLER, "--hardware=rtx4090:1", "--quantize=int4"],
-    "rtx4090_lora": [
-        SAMPLER[0],
-        "--hardware=rtx4090:1",
-        "--config.lora.quantize=int4",
-        '--config.lora.targets=["attention", "mlp"]',
-    ],
+    "rtx4090_qlora": [*QLORA, "--hardware=rtx4090:1"],
+    "rtx4090_small_qlora": [*QLORA, "--hardware=rtx4090:1", '--config.lora.targets=["attention", "mlp"]'],
     "lora": ["--config=diffusiongemma_26b_sudoku_lora", "--hardware=h100:1"],
     "sft": ["--config=gemma4_26b_sft", "--hardware=h100:8"],
     "sdrl_lora": ["--config=diffusiongemma_26b_sdrl", "--hardware=h100:8"],

@@ -1,5 +1,6 @@
 """FlashAttention (Dao et al., arXiv 2205.14135) over several sets of keys, with any mask."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from diffusiongemma_jax.kernels.hopper.layouts import FAST_MATH, by_row, shared,
 _MOST_FEATURES = 256  # of a head, whose running sums fit in one warpgroup's registers
 
 
+@functools.partial(jax.jit, static_argnames="scale")
 def attend(
     queries: Float[Array, "batch query heads head_dim"],
     parts: Sequence[tuple[Array, Array, Array]],
@@ -38,7 +40,7 @@ def attend(
         gpu.copy_gmem_to_smem(queries.at[row, places, head], own, arrived)
         gpu.barrier_wait(arrived)
 
-        def add(_: Any, keys: Any, values: Any, visible: Any, before: tuple[Array, ...]) -> tuple[Array, ...]:
+        def add(_: Any, keys: Any, values: Any, visible: Any, before: Any) -> tuple[Array, Array, Array]:
             maximum, denominator, total = before
 
             def score(scores: Any) -> Array:

@@ -4,6 +4,7 @@ With P = softmax(S), and δ = Σ dO·O for each query: dV = Pᵀ·dO, dS = P ∘
 Each of the three is a launch of its own, since a head of 256 leaves registers for only one running sum.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -21,6 +22,7 @@ MOST_FEATURES = 256  # of a head, for four tiles to fit in shared memory
 _LOG2_E = math.log2(math.e)
 
 
+@functools.partial(jax.jit, static_argnames="scale")
 def gradients(
     queries: Float[Array, "batch query heads head_dim"],
     parts: Sequence[tuple[Array, Array, Array]],

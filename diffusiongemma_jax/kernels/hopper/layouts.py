@@ -52,4 +52,4 @@ def _swizzled(shape: tuple[int, int], dtype: Any, most: int | None = None) -> tu
     """The arrangement that tensor cores read without bank conflicts, in runs of at most `most` values."""
     bits = jax.dtypes.itemsize_bits(dtype)
     swizzle = gpu.find_swizzle(min(shape[1], most or shape[1]) * bits)
-    return gpu.TilingTransform((8, 8 * swizzle // bits)), gpu.SwizzleTransform(swizzle)
+    return gpu.TilingTransform((8, 8 * swizzle // bits)), gpu.SwizzleTransform(swizzle)  # type: ignore[abstract]

@@ -6,7 +6,7 @@ and only that operand can come from registers, where quantised codes are widened
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as gpu
 from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels.choice import SIDE
+from diffusiongemma_jax.kernels.dot import gated
 from diffusiongemma_jax.kernels.hopper.layouts import FAST_MATH, by_row, shared, spread, store, streamed
 from diffusiongemma_jax.kernels.quantized import Quantized
 
@@ -46,24 +47,26 @@ def dense_blocking(tokens: int, matrices: Sequence[Weights], is_gated: bool) -> 
     return rows, Blocking(columns, SIDE, min(8, _STAGED_BYTES // step_bytes))
 
 
+@functools.partial(jax.jit, static_argnames=("blocking", "activation", "keep"))
 def multiply(
     x: Float[Array, "tiles rows in"],
     matrices: Sequence[Weights],
     groups: Int[Array, "tiles"] | None,
     blocking: Blocking,
-    epilogue: Callable[..., Sequence[Array]] | None = None,
+    activation: str | None = None,
+    keep: bool = False,
 ) -> Sequence[Float[Array, "tiles rows out"]]:
     """Each tile's products with its group's `matrices`, in one launch. A tile in no group is left unwritten.
 
-    Without `groups`, every tile is in the first. With an `epilogue`, the matrices have one shape, and the results are
-    what it makes of their float32 products.
+    Without `groups`, every tile is in the first. With an `activation`, the matrices are a gate and an up matrix, and
+    the result is gated. With `keep` as well, the two products follow it.
     """
     tiles, rows, _ = x.shape
     results = [jax.ShapeDtypeStruct((tiles, rows, matrix.shape[2]), x.dtype) for matrix in matrices]
     # The blocks of one tile lie side by side, over the columns of each matrix, or of all at once.
     starts = np.cumsum([0, *(result.shape[2] // blocking.columns for result in results)]).tolist()
-    if epilogue:
-        results, starts = [results[0] for _ in jax.eval_shape(epilogue, *results)], starts[:2]
+    if activation:
+        results, starts = [results[0]] * (3 if keep else 1), starts[:2]
 
     def matmul(x: Any, matrices: Any, groups: Any, *outs: Any) -> None:
         tile, column = _divmod(jax.lax.axis_index("block"), starts[-1])
@@ -71,10 +74,11 @@ def multiply(
 
         def compute(part: int) -> None:
             own = column - starts[part]
-            chosen = jax.tree.map(lambda ref: ref.at[group], matrices if epilogue else [matrices[part]])
+            chosen = jax.tree.map(lambda ref: ref.at[group], matrices if activation else [matrices[part]])
             products = _products(x.at[tile], chosen, own, blocking)
-            written = zip(outs, epilogue(*products), strict=True) if epilogue else [(outs[part], products[0])]
-            for out, result in written:
+            if activation:
+                products = [gated(products[0], products[1], activation), *products]
+            for out, result in zip(outs if activation else [outs[part]], products, strict=False):
                 store(result, out.at[tile, :, pl.ds(own * blocking.columns, blocking.columns)], transposed=True)
 
         for part, (start, end) in enumerate(itertools.pairwise(starts)):
@@ -160,6 +164,7 @@ def _scaled(total: Array, matrix: Any, column: Array) -> Array:
     return total * spread(scales.astype(jnp.float32), rows)
 
 
+@jax.jit
 def input_gradient(
     cotangent: Float[Array, "tiles rows out"], matrix: Weights, groups: Int[Array, "tiles"]
 ) -> Float[Array, "tiles rows in"]:
@@ -209,6 +214,7 @@ def input_gradient(
     )
 
 
+@jax.jit
 def weight_gradient(
     x: Float[Array, "tiles rows in"], cotangent: Float[Array, "tiles rows out"], bounds: Int[Array, "groups+1"]
 ) -> Float[Array, "groups in out"]:

@@ -1,5 +1,6 @@
 """Kernels that choose each token's experts, and send it to them. A block handles one token."""
 
+import functools
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from diffusiongemma_jax.kernels.choice import THREADS
 
 
+@functools.partial(jax.jit, static_argnames="k")
 def top_experts(
     scores: Float[Array, "tokens experts"], scales: Float[Array, "experts"], k: int
 ) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
@@ -35,6 +37,7 @@ def top_experts(
     return gpu.kernel(top_k, out_type=results, grid=(tokens,), grid_names=("token",))(scores, scales)
 
 
+@functools.partial(jax.jit, static_argnames=("tiles", "rows"))
 def dispatch(
     x: Float[Array, "tokens width"],
     chosen: Int[Array, "tokens k"],

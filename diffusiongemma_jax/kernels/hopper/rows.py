@@ -1,5 +1,6 @@
 """Kernels for norms and RoPE. A block handles one token's vectors."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,21 +11,25 @@ from jax.experimental.pallas import mosaic_gpu as gpu
 from jaxtyping import Array
 
 
-def by_token(function: Callable[..., Any], vectors: Sequence[Array], weights: Sequence[Any]) -> tuple[Array, ...]:
-    """`function(*vectors, *weights)`, for each row of `vectors`. An array of width 1 is read as a scalar."""
+@functools.partial(jax.jit, static_argnames=("function", "eps"))
+def by_token(
+    function: Callable[..., Any], vectors: Sequence[Array], weights: Sequence[Any], eps: float
+) -> tuple[Array, ...]:
+    """`function(*vectors, *weights, eps)`, for each row of `vectors`. An array of width 1 is read as a scalar."""
 
     def norms(vectors: Any, weights: Any, *outs: Any) -> None:
         token = jax.lax.axis_index("token")
         own = [vector[token] if vector.shape[1] > 1 else vector[token, 0] for vector in vectors]
-        results = function(*own, *jax.tree.map(lambda ref: ref[...] if ref.shape[0] > 1 else ref[0], weights))
+        results = function(*own, *jax.tree.map(lambda ref: ref[...] if ref.shape[0] > 1 else ref[0], weights), eps)
         for out, result in zip(outs, results, strict=True):
             out[token] = result
 
-    results = jax.eval_shape(function, *vectors, *weights)
+    results = jax.eval_shape(function, *vectors, *weights, eps)
     call = gpu.kernel(norms, out_type=results, grid=(len(vectors[0]),), grid_names=("token",))
     return tuple(call(list(vectors), list(weights)))
 
 
+@functools.partial(jax.jit, static_argnames="eps")
 def norm_and_rotate(
     projected: Sequence[Array], scales: Sequence[Array], waves: Sequence[Array], eps: float
 ) -> tuple[Array, ...]:
