@@ -4,7 +4,7 @@
     python3 run.py test [FLAGS]           the tests, with PyTorch for the comparisons; FLAGS go to pytest
     python3 run.py fast-test [FLAGS]      the quicker ones, which do not need PyTorch
     python3 run.py extended-test [FLAGS]  those that `test` leaves out; one downloads SmolLM2 (270 MB)
-    python3 run.py compile-test [FLAGS]   compiles the full-size sampler for an H100; Linux, Python 3.12, 5 GB
+    python3 run.py compile-test [FLAGS]   compiles the released model for absent GPUs; Linux, Python 3.12, 5 GB
     python3 run.py lint                   ruff and mypy
 
 The environment is `.venv`, or the folder that DIFFUSIONGEMMA_VENV names.

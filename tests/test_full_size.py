@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from diffusiongemma_jax.studies import hlo
+from diffusiongemma_jax.studies.cost import turn_cost
 
 pytestmark = [pytest.mark.compiler, pytest.mark.slow]
 ONE_LAYERS_MATRICES = 128 * 2816 * 704
@@ -43,18 +44,46 @@ def shallow(hardware, job, layers, *changes):
 @pytest.fixture(scope="module")
 def sampler(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hlo")
-    flags = ["--config=diffusiongemma_26b_sudoku_lora", "--hardware=h100:1", "--job=sample", f"--hlo={folder}"]
-    plan = json.loads(python("-m", "diffusiongemma_jax", "plan", *flags, "--json"))
+    flags = ["--config=diffusiongemma_26b_sudoku_lora", "--hardware=h100:1", "--job=sample", "--quantize=int8"]
+    plan = json.loads(python("-m", "diffusiongemma_jax", "plan", *flags, f"--hlo={folder}", "--json"))
     return plan, (folder / "prefill.hlo").read_text(), (folder / "sampler_loop.hlo").read_text()
 
 
 def test_it_fits_with_small_temporaries(sampler):
     plan, _, _ = sampler
-    assert plan["fits"] and 50e9 < plan["bytes_per_device"] < 54e9 and 0 < plan["temp_bytes"] < 3e9
+    assert plan["fits"] and 26e9 < plan["bytes_per_device"] < 28e9 and 0 < plan["temp_bytes"] < 1e9
+
+
+def test_a_step_does_not_grow_costlier(sampler):
+    """The weights of 84 experts a layer and the rest are 18.5 GB, which no step can go below."""
+    plan, _, _ = sampler
+    assert plan["host_syncs"] <= 3 and plan["launches"] <= 700 and 18.5e9 < plan["bytes_moved"] < 27.5e9
+
+
+def test_no_matrix_is_widened_or_copied(sampler):
+    """The head reads the table, and its logits are the only other array as large as a layer's smallest matrices."""
+    step = turn_cost(sampler[2])
+    large = [one for one in step.operations if one.bytes > 3 * 2816 * 2048 and not one.kind.startswith("mosaic_gpu")]
+    in_layers = [one.scope for one in large if "layer_" in one.scope and "/experts/" not in one.scope]
+    assert not in_layers
+    assert sum(one.bytes > 2 * 262_144 * 2816 for one in large) == 2
+
+
+@pytest.mark.parametrize(("hardware", "quantize"), [("h100:1", "none"), ("a100:1", "int8")])
+def test_adapters_on_the_experts_add_no_wait_to_sampling(hardware, quantize):
+    plan = shallow(hardware, "sample", 1, f'lora.quantize="{quantize}"')
+    assert (plan["unknown_loops"], plan["host_syncs"]) == (1, 3)
+
+
+@pytest.mark.parametrize(("hardware", "quantize"), [("h100:1", "none"), ("rtx4090:1", "int4")])
+def test_a_lora_step_never_waits_on_the_host(hardware, quantize):
+    plan = shallow(hardware, "train", 1, f'lora.quantize="{quantize}"')
+    assert (plan["unknown_loops"], plan["host_syncs"], plan["kernels"] > 0) == (0, 0, hardware == "h100:1")
 
 
 def test_one_loop_holds_the_model_and_the_stop_test(sampler):
-    _, _, loop = sampler
+    plan, _, loop = sampler
+    assert plan["programs"]["sampler loop"]["unknown_loops"] == 1
     assert len(re.findall(r' while\(.*op_name="jit\(run\)/while"', loop)) == 1
     for scope in ("layer_29", "stop_rule"):
         places = re.findall(rf'op_name="(jit\(run\)[^"]*){scope}', loop)
@@ -70,5 +99,6 @@ def test_experts_cost_what_is_routed_to_them(sampler):
 
 
 def test_the_hopper_kernels_run_every_layer(sampler):
-    """Three products for the experts, and attention over the canvas and over the cache."""
-    assert sampler[2].count('custom_call_target="mosaic_gpu') == 30 * 5
+    """A layer has twelve: 4 dense products, 2 of the experts, 2 to route, 2 of norms, RoPE and attention."""
+    self_conditioning = 2
+    assert sampler[2].count('custom_call_target="mosaic_gpu') == 30 * 12 + self_conditioning

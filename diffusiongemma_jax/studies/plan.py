@@ -27,7 +27,7 @@ _ROOMY = 2 / 3  # of the usable memory. Resident arrays below this usually leave
 # The kernels never run, and their machine code has no bearing on memory or on collectives.
 _HASTY_CODE = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
 # A real GPU's autotuner gives each product to Triton or to cuBLAS. cuBLAS fuses less, and needs nothing compiled.
-_HASTY_CODE |= {"xla_gpu_enable_triton_gemm": False}
+_HASTY_CODE |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 _TPU_REFUSAL = re.compile(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm")
 
 log = logging.getLogger(__name__)
