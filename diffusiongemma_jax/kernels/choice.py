@@ -29,10 +29,11 @@ def use_kernel(name: str, backend: Backend, dtype: Any, sizes_fit: bool, trial: 
     """`trial(*variant)` is run once, to see that the kernel agrees with the portable code on this GPU."""
     if backend.platform != "gpu":
         return False
+    # The first two obstacles stop every kernel, and are worth only one warning.
     if not backend.hopper:
-        obstacle = "this is not a Hopper GPU, or DIFFUSIONGEMMA_KERNELS is portable"
+        name, obstacle = "the model", "this is not a Hopper GPU, or DIFFUSIONGEMMA_KERNELS is portable"
     elif dtype != jnp.bfloat16:
-        obstacle = "the kernel needs bfloat16"
+        name, obstacle = "the model", "a kernel needs bfloat16"
     elif not sizes_fit:
         obstacle = "the kernel does not take these sizes"
     else:
