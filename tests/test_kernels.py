@@ -43,9 +43,10 @@ def test_experts_and_their_gradients_equal_a_plain_loop(where):
         assert_trees_close(tuned(*arguments), plain(*arguments))
 
 
-def test_a_gpu_multiplies_fewer_choices_than_there_are_experts():
-    """As for an AR token."""
-    arguments = normal(1, 2, 8), jnp.array([[9, 4, 0], [4, 7, 9]]), normal(2, 2, 3), expert_weights(10)
+@pytest.mark.parametrize(("tokens", "hidden"), [(2, 6), (40, 130)], ids=["an AR token", "thin as an adapter"])
+def test_a_gpu_multiplies_few_choices_and_thin_matrices(tokens, hidden):
+    chosen = jnp.tile(jnp.array([[9, 4, 0], [4, 7, 9]]), (tokens // 2, 1))
+    arguments = normal(1, tokens, 8, scale=0.3), chosen, normal(2, tokens, 3), expert_weights(10, hidden=hidden)
     tuned = value_and_gradients(functools.partial(routed_experts, activation="gelu", backend=Backend("gpu")), (0, 3))
     assert_trees_close(tuned(*arguments), value_and_gradients(reference.experts, (0, 3))(*arguments))
 

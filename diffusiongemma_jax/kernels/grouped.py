@@ -21,11 +21,13 @@ Weights = Float[Array, "groups in out"] | Quantized
 Visit = Callable[[Array, Array | None, Array], Array]
 
 _MOST_TOGETHER = 32  # tiles in one turn of an accelerator's loop, which copies their weights
+_MOST_RANK = 128  # of a matrix that is taken for an adapter's factor
 
 
 class Tiling(NamedTuple):
     rows: int  # in one tile
     static: bool  # A GPU waits on the host at every turn of a loop whose length depends on the data.
+    at_once: bool = False  # An adapter's factor is small enough to be copied for every tile, and needs no loop.
 
 
 def grouped_linear(
@@ -38,14 +40,17 @@ def grouped_linear(
             grouped = jnp.arange(len(x))[:, None] < sizes.sum()
             product = jax.lax.ragged_dot(jnp.where(grouped, x, 0), weights, sizes, precision=precision_of(x.dtype))
             return jnp.where(grouped, product, 0)
-    return _tiled(x, weights, sizes, _choose_tiling(len(x), len(sizes), platform))
+    return _tiled(x, weights, sizes, _choose_tiling(len(x), weights.shape, platform))
 
 
-def _choose_tiling(rows: int, groups: int, platform: str) -> Tiling:
+def _choose_tiling(rows: int, shape: tuple[int, ...], platform: str) -> Tiling:
+    groups, inputs, outputs = shape
     # A tile holds a typical group: less reads its weights twice, and more multiplies padding.
     if platform == "cpu":
         return Tiling(min(math.ceil(1.5 * rows / groups), 256), False)
     typical = 2 << (-(-rows // groups) - 1).bit_length()
+    if min(inputs, outputs) <= _MOST_RANK < max(inputs, outputs):
+        return Tiling(typical, True, at_once=True)
     # An accelerator multiplies a little padding for nothing, and larger tiles leave fewer whose weights are copied.
     return Tiling(max(typical, 64) if rows >= groups else typical, True)
 
@@ -65,6 +70,9 @@ def _fold_tiles(visit: Visit, result: Array, sizes: Array, rows: int, tiling: Ti
     if not tiling.static:  # One tile a turn, so that an expert's weights stay in a CPU's cache.
         group, indices, used = _cut(sizes, starts, count, tiling.rows, rows)
         return jax.lax.fori_loop(0, used, lambda i, result: visit(result, group[i][None], indices[i][None]), result)
+    if tiling.at_once:
+        group, indices, _ = _cut(sizes, starts, count, tiling.rows, rows)
+        return visit(result, group, indices)
 
     count = rows
     if rows >= len(sizes):  # Each group's first tile meets its weights where they lie, in one batched product.

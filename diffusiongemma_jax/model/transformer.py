@@ -8,6 +8,7 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -20,7 +21,7 @@ from diffusiongemma_jax.kernels.vocabulary import cross_entropy, logits_of
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import Cache, KeyValues
 from diffusiongemma_jax.model.images import Patches, SoftTokens, VisionConfig
-from diffusiongemma_jax.model.layers import Layer, Mlp, Weighted
+from diffusiongemma_jax.model.layers import ADAPTER, Layer, Mlp, Weighted
 from diffusiongemma_jax.model.vision import TOWER, Tower
 from diffusiongemma_jax.parallel.mesh import Backend
 
@@ -174,6 +175,8 @@ class Transformer(Weighted):
 def _apply_layer(layer: Layer, remat: bool, params: Params, x: Array, block: Block, cache: KeyValues | None) -> Any:
     if not remat:
         return layer.apply({"params": params}, x, block, cache)
-    # The experts order their own gradients, while those are still in the narrower type.
-    x, others = gradients_together(x, {key: value for key, value in params.items() if key != "experts"})
-    return jax.checkpoint(layer.apply)({"params": {**params, **others}}, x, block, cache)
+    # The experts order their matrices' gradients themselves, while those are still in the narrower type.
+    flat = flatten_dict(params)
+    others = {path: weight for path, weight in flat.items() if path[0] != "experts" or path[1].endswith(ADAPTER)}
+    x, others = gradients_together(x, others)
+    return jax.checkpoint(layer.apply)({"params": unflatten_dict(flat | others)}, x, block, cache)

@@ -25,9 +25,11 @@ from diffusiongemma_jax.studies.traffic import Routing
 
 _ROOMY = 2 / 3  # of the usable memory. Resident arrays below this usually leave enough for a step.
 # The kernels never run, and their machine code has no bearing on memory or on collectives.
-_HASTY_CODE = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
+_HASTY_CODE: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
 # A real GPU's autotuner gives each product to Triton or to cuBLAS. cuBLAS fuses less, and needs nothing compiled.
 _HASTY_CODE |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+# Near a card's limit XLA looks for more to compute again, which at 26B does not end in useful time.
+_HASTY_CODE |= {"xla_disable_hlo_passes": "rematerialization"}
 _TPU_REFUSAL = re.compile(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm")
 
 log = logging.getLogger(__name__)
