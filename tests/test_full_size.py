@@ -75,10 +75,16 @@ def test_adapters_on_the_experts_add_no_wait_to_sampling(hardware, quantize):
     assert (plan["unknown_loops"], plan["host_syncs"]) == (1, 3)
 
 
-@pytest.mark.parametrize(("hardware", "quantize"), [("h100:1", "none"), ("rtx4090:1", "int4")])
-def test_a_lora_step_never_waits_on_the_host(hardware, quantize):
-    plan = shallow(hardware, "train", 1, f'lora.quantize="{quantize}"')
-    assert (plan["unknown_loops"], plan["host_syncs"], plan["kernels"] > 0) == (0, 0, hardware == "h100:1")
+def test_a_lora_step_in_the_kernels_never_waits_on_the_host():
+    plan = shallow("h100:1", "train", 1)
+    assert (plan["unknown_loops"], plan["host_syncs"]) == (0, 0) and plan["kernels"] > 0
+
+
+def test_a_portable_qlora_step_never_waits_and_keeps_no_widened_experts():
+    plan = shallow("rtx4090:1", "train", 2, 'lora.quantize="int4"')
+    assert (plan["unknown_loops"], plan["host_syncs"], plan["kernels"]) == (0, 0, 0)
+    two_layers_in_bfloat16 = 2 * 3 * 2 * ONE_LAYERS_MATRICES
+    assert plan["temp_bytes"] < two_layers_in_bfloat16
 
 
 def test_one_loop_holds_the_model_and_the_stop_test(sampler):

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels.dot import dot, precision_of
+from diffusiongemma_jax.kernels.order import not_before
 from diffusiongemma_jax.kernels.quantized import Quantized
 
 Weights = Float[Array, "groups in out"] | Quantized
@@ -93,6 +94,9 @@ def _rows(x: Array, indices: Array) -> Array:
 
 
 def _multiply(subscripts: str, x: Array, weights: Any, width: int, sizes: Array, tiling: Tiling) -> Array:
+    if tiling.static and isinstance(weights, Quantized):
+        weights = not_before(x, weights)  # Otherwise every layer's widened copy is kept for the step's other passes.
+
     def visit(result: Array, groups: Array | None, indices: Array) -> Array:
         own = weights
         if groups is not None:
