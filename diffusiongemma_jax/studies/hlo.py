@@ -40,7 +40,8 @@ def largest_array(text: str, scope: str, floats: bool = False) -> list[int]:
         operation = line.partition(", metadata=")[0]
         if " = " in operation and (names := _NAME.findall(operation)):
             results[names[0]] = operation
-            if inside.search(line):
+            # Taking one array from a loop's state touches none of the others.
+            if inside.search(line) and " get-tuple-element(" not in operation:
                 touched.update(names)
     arrays = (array for name in touched for array in _ARRAY.finditer(results.get(name, "")))
     shapes = {array[2] for array in arrays if not floats or array[0].startswith(("f", "bf"))}
