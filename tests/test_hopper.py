@@ -45,6 +45,13 @@ TRIALS = {
 }
 
 
+@pytest.mark.parametrize("name", TRIALS)
+def test_a_kernel_traces_with_this_version_of_jax(name):
+    function, arguments = TRIALS[name]()
+    found, expected = (jax.eval_shape(functools.partial(function, kernel=one), *arguments) for one in (True, False))
+    assert found == expected
+
+
 @pytest.mark.compiler
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TRIALS)

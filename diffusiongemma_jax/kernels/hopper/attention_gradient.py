@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as gpu
 from jaxtyping import Array, Float
 
 from diffusiongemma_jax.kernels.choice import SIDE
-from diffusiongemma_jax.kernels.hopper.layouts import FAST_MATH, by_row, shared, spread, store, streamed
+from diffusiongemma_jax.kernels.hopper.layouts import FAST_MATH, load_by_row, shared, spread, store, streamed
 
 MOST_FEATURES = 256  # of a head, for four tiles to fit in shared memory
 _LOG2_E = math.log2(math.e)
@@ -49,7 +49,7 @@ def _query_side(by_query: tuple[Array, ...], parts: Sequence[Any], scale: float)
         places, kv_head = pl.ds(tile * SIDE, SIDE), jax.lax.div(head, group)
         gpu.copy_gmem_to_smem(by_query[0].at[row, places, head], queries, ready)
         gpu.copy_gmem_to_smem(by_query[1].at[row, places, head], cotangent, ready)
-        shift, delta = (gpu.load(ref.at[row, head, places], layout=by_row(), optimized=False) for ref in by_query[2:])
+        shift, delta = (load_by_row(ref.at[row, head, places]) for ref in by_query[2:])
         gpu.barrier_wait(ready)
 
         def compute(total: Any) -> Array:

@@ -17,6 +17,12 @@ def by_row() -> Any:
     return gpu.Layout.WGMMA.reduce(1)
 
 
+def load_by_row(vector: Any) -> Array:
+    """Reads such a vector from global memory."""
+    index: Any = [()] if jax.__version_info__ < (0, 11, 2) else []  # Later versions drop this argument.
+    return gpu.load(vector, *index, layout=by_row(), optimized=False)
+
+
 def spread(column: Array, width: int) -> Array:
     return jax.lax.broadcast_in_dim(column, (len(column), width), [0])
 

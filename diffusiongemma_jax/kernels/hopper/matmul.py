@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels.choice import SIDE
 from diffusiongemma_jax.kernels.dot import gated
-from diffusiongemma_jax.kernels.hopper.layouts import FAST_MATH, by_row, shared, spread, store, streamed
+from diffusiongemma_jax.kernels.hopper.layouts import FAST_MATH, by_row, load_by_row, shared, spread, store, streamed
 from diffusiongemma_jax.kernels.quantized import Quantized
 
 Weights = Float[Array, "groups in out"] | Quantized
@@ -160,7 +160,7 @@ def _scaled(total: Array, matrix: Any, column: Array) -> Array:
     if not isinstance(matrix, Quantized) or matrix.scales.shape[0] > 1:
         return total
     columns, rows = total.shape
-    scales = gpu.load(matrix.scales.at[0, pl.ds(column * columns, columns)], layout=by_row(), optimized=False)
+    scales = load_by_row(matrix.scales.at[0, pl.ds(column * columns, columns)])
     return total * spread(scales.astype(jnp.float32), rows)
 
 
