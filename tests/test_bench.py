@@ -50,8 +50,9 @@ def test_a_workload_takes_every_step_and_reads_only_the_experts_that_it_may():
     assert work.run(work.prefill(work.start())).steps.sum() == 5
     chosen = np.asarray(work.first_pass[1].experts)
     assert chosen.max() < 30
+    first_step = dataclasses.replace(work, steps=1)  # The middle of its canvas is the first pass.
     unread = sum(40 - len(set(layer.ravel())) for layer in chosen) * 3 * MOE.width * MOE.expert_width
-    assert work.cost()[1] == 4 * (count_values((params, work.prefilled.cache)) - unread)
+    assert first_step.cost()[1] == 4 * (count_values((params, work.prefilled.cache)) - unread)
 
 
 @pytest.mark.exhaustive

@@ -12,6 +12,8 @@ else:
 
 import transformers
 
+torch.set_num_threads(1)  # With several, on busy cores, its logits for one input have varied by 0.02.
+
 TEXT = {
     "vocab_size": 1301,
     "hidden_size": 26,
