@@ -8,12 +8,11 @@ import pytest
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.core.config import apply_changes, to_settings
 from diffusiongemma_jax.core.settings import SamplerSettings
-from diffusiongemma_jax.model.lora import abstract_adapters
-from diffusiongemma_jax.model.weights import join
 from diffusiongemma_jax.studies.jobs import SAMPLER_LOOP, UPDATE, Subject, sample_job, train_job
 from tests.support import MOE, backend
 
-SUBJECT = Subject(dataclasses.replace(MOE, num_layers=1, layer_types=("sliding",)), SamplerSettings(), False)
+# Two layers, since prefill has no use for the last one's experts.
+SUBJECT = Subject(dataclasses.replace(MOE, num_layers=2, layer_types=("sliding",) * 2), SamplerSettings(), False)
 LORA = {"lora.rank": 2, "lora.targets": ("attention", "mlp", "experts")}
 
 
@@ -38,12 +37,10 @@ def ragged_products(program):
 
 @pytest.mark.parametrize("changes", [{}, LORA], ids=["plain", "lora"])
 def test_the_sampler_lowers(changes):
-    job = sample_job(SUBJECT, tpu(), rows=1, prompt_tokens=16, dtype="auto")
+    lora = settings(changes).lora if changes else None
+    job = sample_job(SUBJECT, tpu(), rows=1, prompt_tokens=16, dtype="auto", lora=lora)
     for name in ("prefill", SAMPLER_LOOP):
-        model, params, *others = job.programs[name].arguments
-        if changes:
-            params = join(params, abstract_adapters(params, settings(changes).lora))
-        assert ragged_products(job.programs[name]._replace(arguments=(model, params, *others)))
+        assert ragged_products(job.programs[name])
 
 
 @pytest.mark.parametrize("changes", [{}, LORA], ids=["plain", "lora"])
