@@ -20,3 +20,5 @@ CONFIG_26B: dict[str, Any] = {
 }
 # The hub ids with that shape, and whether each can already denoise.
 DENOISES = {"google/diffusiongemma-26B-A4B-it": True, "google/gemma-4-26B-A4B-it": False}
+
+USUAL_EXPERTS = 84  # of a layer's 128: as many as the report saw a canvas touch (arXiv 2608.00146)

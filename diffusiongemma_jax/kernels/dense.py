@@ -21,7 +21,7 @@ from diffusiongemma_jax.kernels.dot import Matrix, gated, linear
 from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.parallel.mesh import Backend
 
-_MOST_TOKENS = 512  # Beyond, reading the weights is a small part of the work, and cuBLAS is quicker.
+_MOST_TOKENS = 512  # Beyond, reading the weights is a small part of the work, and cuBLAS should be quicker.
 
 
 def project(
@@ -36,11 +36,8 @@ def project(
         return _activate([matrix.apply(linear, x) for matrix in matrices], activation)
     if not any(matrix.adapter for matrix in matrices):
         return _in_kernel(x, weights, activation)
-    products = [
-        product + functools.reduce(linear, matrix.adapter, x) if matrix.adapter else product
-        for product, matrix in zip(_in_kernel(x, weights, None), matrices, strict=True)
-    ]
-    return _activate(products, activation)
+    products = zip(matrices, _in_kernel(x, weights, None), strict=True)
+    return _activate([matrix.adapt(product, linear, x) for matrix, product in products], activation)
 
 
 def _activate(products: Sequence[Array], activation: str | None) -> list[Array]:

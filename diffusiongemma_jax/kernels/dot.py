@@ -49,5 +49,10 @@ class Matrix(NamedTuple):
 
     def apply(self, multiply: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array) -> jax.Array:
         """x·W + (x·a)·b. Adding a·b to W instead would copy W, and give it a gradient."""
-        product = multiply(x, self.weight)
+        return self.adapt(multiply(x, self.weight), multiply, x)
+
+    def adapt(
+        self, product: jax.Array, multiply: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array
+    ) -> jax.Array:
+        """`apply`, where a kernel has already given the `product` x·W."""
         return product + multiply(multiply(x, self.adapter[0]), self.adapter[1]) if self.adapter else product

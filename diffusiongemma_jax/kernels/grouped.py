@@ -44,12 +44,22 @@ def grouped_linear(
     return _tiled(x, weights, sizes, _choose_tiling(len(x), weights.shape, platform))
 
 
+def typical_tile(rows: int, groups: int) -> int:
+    """The rows in a GPU's tile: a power of two that holds twice the mean group."""
+    return 2 << (-(-rows // groups) - 1).bit_length()
+
+
+def most_tiles(rows: int, groups: int, tile: int) -> int:
+    """However the rows fall into groups."""
+    return rows // tile + min(groups, rows)
+
+
 def _choose_tiling(rows: int, shape: tuple[int, ...], platform: str) -> Tiling:
     groups, inputs, outputs = shape
     # A tile holds a typical group: less reads its weights twice, and more multiplies padding.
     if platform == "cpu":
         return Tiling(min(math.ceil(1.5 * rows / groups), 256), False)
-    typical = 2 << (-(-rows // groups) - 1).bit_length()
+    typical = typical_tile(rows, groups)
     if min(inputs, outputs) <= _MOST_RANK < max(inputs, outputs):
         return Tiling(typical, True, at_once=True)
     # An accelerator multiplies a little padding for nothing, and larger tiles leave fewer whose weights are copied.
@@ -67,7 +77,7 @@ def _cut(sizes: Array, starts: Array, count: int, size: int, padding: int) -> tu
 
 def _fold_tiles(visit: Visit, result: Array, sizes: Array, rows: int, tiling: Tiling) -> Array:
     """Folds `visit` over the tiles. Padding has the index `rows`."""
-    starts, count = jnp.cumsum(sizes) - sizes, rows // tiling.rows + min(len(sizes), rows)
+    starts, count = jnp.cumsum(sizes) - sizes, most_tiles(rows, len(sizes), tiling.rows)
     if not tiling.static:  # One tile a turn, so that an expert's weights stay in a CPU's cache.
         group, indices, used = _cut(sizes, starts, count, tiling.rows, rows)
         return jax.lax.fori_loop(0, used, lambda i, result: visit(result, group[i][None], indices[i][None]), result)

@@ -15,10 +15,11 @@ from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels.choice import SIDE, THREADS, are_alike, random_matrix, stored_type, takes, use_kernel
 from diffusiongemma_jax.kernels.dot import Matrix, dot, gated
+from diffusiongemma_jax.kernels.grouped import most_tiles, typical_tile
 from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.parallel.mesh import Backend
 
-_MOST_COMPARED = 4096  # choices. Up to here one kernel, which compares all pairs, is quicker than a sort.
+_MOST_COMPARED = 4096  # choices. Up to here one kernel, which compares all pairs, should be quicker than a sort.
 
 
 class Tiles(NamedTuple):
@@ -28,14 +29,14 @@ class Tiles(NamedTuple):
 
 
 def tile_rows(choices: int, experts: int) -> int:
-    """A tile holds a typical expert's tokens: less reads its weights twice, and more multiplies padding."""
-    return min(max(2 << (-(-choices // experts) - 1).bit_length(), 16), 128)
+    """Within the sizes that the kernels take."""
+    return min(max(typical_tile(choices, experts), 16), 128)
 
 
 def lay_out(chosen: Int[Array, "tokens k"], experts: int, rows: int) -> Tiles:
     """Each expert's choices in order, from the start of a tile. Choices outside 0 … `experts` − 1 get no row."""
     flat = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).ravel()
-    sizes, count = _sizes(chosen, experts), _most_tiles(chosen.size, experts, rows)
+    sizes, count = _sizes(chosen, experts), most_tiles(chosen.size, experts, rows)
     bounds = _starts(-(-sizes // rows))
     order = jnp.argsort(flat, stable=True)
     sorted_places = jnp.zeros_like(order).at[order].set(jnp.arange(len(flat)), unique_indices=True)
@@ -50,10 +51,6 @@ def _sizes(chosen: Array, experts: int) -> Int[Array, "experts"]:
 def _starts(sizes: Int[Array, "n"]) -> Int[Array, "n+1"]:
     """A cumulative sum from 0, as a sum over comparisons, which is a single launch."""
     return jnp.where(jnp.arange(len(sizes) + 1)[:, None] > jnp.arange(len(sizes)), sizes, 0).sum(1)
-
-
-def _most_tiles(choices: int, experts: int, rows: int) -> int:
-    return choices // rows + min(experts, choices)
 
 
 def mix(
@@ -91,7 +88,7 @@ def _dispatch(x: Array, chosen: Array, experts: int, rows: int) -> tuple[Float[A
     from diffusiongemma_jax.kernels.hopper.routing import dispatch
 
     sizes = _sizes(chosen, experts)
-    inputs, owners, places = dispatch(x, chosen, sizes, _most_tiles(chosen.size, experts, rows), rows)
+    inputs, owners, places = dispatch(x, chosen, sizes, most_tiles(chosen.size, experts, rows), rows)
     return inputs.reshape(-1, rows, x.shape[1]), Tiles(owners, _starts(-(-sizes // rows)), places)
 
 
@@ -112,10 +109,8 @@ _dispatch.defvjp(_dispatch_forward, _dispatch_backward)
 def _adapted(x: Array, matrices: Sequence[Matrix], tiles: Tiles, backend: Backend) -> list[Array]:
     """An adapter's factors are too thin for the kernel. They are small enough to be copied for each tile."""
     products = _products(x, [matrix.weight for matrix in matrices], tiles, backend)
-    return [
-        product + functools.reduce(functools.partial(_by_tile, tiles), matrix.adapter, x) if matrix.adapter else product
-        for product, matrix in zip(products, matrices, strict=True)
-    ]
+    multiply = functools.partial(_by_tile, tiles)
+    return [matrix.adapt(product, multiply, x) for matrix, product in zip(matrices, products, strict=True)]
 
 
 def _by_tile(tiles: Tiles, x: Array, matrices: Array) -> Array:

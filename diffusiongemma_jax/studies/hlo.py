@@ -3,13 +3,12 @@
 import math
 import re
 
-from diffusiongemma_jax.studies.hlo_graph import shapes_in
+from diffusiongemma_jax.studies.hlo_graph import ARRAY, shapes_in
 
 _COLLECTIVE = re.compile(
     r"= (?P<result>[^=\n]*?(?:/\*index=\d+\*/[^=\n]*?)*) "
     r"(?P<kind>all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
 )
-_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _NAME = re.compile(r"%[\w.-]+")
 
 
@@ -43,7 +42,7 @@ def largest_array(text: str, scope: str, floats: bool = False) -> list[int]:
             # Taking one array from a loop's state touches none of the others.
             if inside.search(line) and " get-tuple-element(" not in operation:
                 touched.update(names)
-    arrays = (array for name in touched for array in _ARRAY.finditer(results.get(name, "")))
+    arrays = (array for name in touched for array in ARRAY.finditer(results.get(name, "")))
     shapes = {array[2] for array in arrays if not floats or array[0].startswith(("f", "bf"))}
     sizes = ([int(size) for size in shape.split(",") if size] for shape in sorted(shapes))
     return max(sizes, key=math.prod, default=[])

@@ -8,7 +8,7 @@ _COMPUTATION = re.compile(r"(?P<entry>ENTRY )?%(?P<name>[\w.-]+) .*\{$")
 _INSTRUCTION = re.compile(
     r"\s+(?P<root>ROOT )?%(?P<name>[\w.-]+) = (?P<type>.*?) (?P<opcode>[a-z][\w-]*)\((?P<operands>[^)]*)\)"
 )
-_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _NAME = re.compile(r"%([\w.-]+)")
 
 
@@ -66,7 +66,7 @@ def shapes_in(text: str) -> tuple[Shape, ...]:
     """The shape of each array whose type, such as `bf16[8,256]`, is in `text`."""
     return tuple(
         Shape(tuple(int(size) for size in dimensions.split(",") if size), int(bits or 8))
-        for bits, dimensions in _ARRAY.findall(text)
+        for bits, dimensions in ARRAY.findall(text)
     )
 
 

@@ -43,7 +43,6 @@ from diffusiongemma_jax.training.tuning import Tuning
 
 SAMPLER_LOOP, UPDATE = "sampler loop", "update"  # the programs that hold a step
 _STOP_TOKENS = (1,)  # Which they are changes no shape.
-_REPORTED_EXPERTS = 84  # of the released model's 128, touched by one canvas (arXiv 2608.00146)
 # The released models' vision encoder, so that a plan with images needs no download.
 _RELEASED_VISION = VisionConfig(
     width=1152,
@@ -194,7 +193,7 @@ def _experts_in_sampling(config: ModelConfig, tokens: int) -> int:
         getattr(config, key) == getattr(reported, key) for key in keys
     )
     reach = _experts_in_reach(config, tokens)
-    return min(reach, _REPORTED_EXPERTS) if is_as_reported else reach
+    return min(reach, released.USUAL_EXPERTS) if is_as_reported else reach
 
 
 def train_job(subject: Subject, backend: Backend, settings: Settings) -> Job:

@@ -18,10 +18,9 @@ from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels.choice import SIDE
 from diffusiongemma_jax.kernels.dot import gated
+from diffusiongemma_jax.kernels.grouped import Weights
 from diffusiongemma_jax.kernels.hopper.layouts import FAST_MATH, by_row, load_by_row, shared, spread, store, streamed
 from diffusiongemma_jax.kernels.quantized import Quantized
-
-Weights = Float[Array, "groups in out"] | Quantized
 
 _ENOUGH_BLOCKS = 100  # for an H100's 132 multiprocessors
 _STAGED_BYTES = 100 << 10  # so that two blocks share a multiprocessor

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from diffusiongemma_jax.core.settings import LoraSettings
+from diffusiongemma_jax.hub.released import USUAL_EXPERTS
 from diffusiongemma_jax.model.quantization import formats_of
 from diffusiongemma_jax.model.weights import bytes_per_device
-from diffusiongemma_jax.studies.bench.subject import USUAL_EXPERTS, with_experts
+from diffusiongemma_jax.studies.bench.subject import with_experts
 from diffusiongemma_jax.studies.bench.timings import Clock, Training, Workload, roofline
 
 log = logging.getLogger(__name__)

@@ -19,6 +19,7 @@ import numpy as np
 
 from diffusiongemma_jax.core.errors import brief
 from diffusiongemma_jax.core.settings import LoraSettings, MeshSettings
+from diffusiongemma_jax.hub.released import USUAL_EXPERTS
 from diffusiongemma_jax.model import Backend, Transformer
 from diffusiongemma_jax.model.quantization import abstract_quantized
 from diffusiongemma_jax.parallel.runtime import cache_compilations, resolve_dtype
@@ -78,7 +79,7 @@ class Stage:
                 self._time_step(self._workload(model, subject.random_params(model, scheme)), scheme)
 
     def _time_step(self, free: Workload, scheme: str) -> None:
-        work = dataclasses.replace(free, params=subject.with_experts(free.params, subject.USUAL_EXPERTS))
+        work = dataclasses.replace(free, params=subject.with_experts(free.params, USUAL_EXPERTS))
         self.record(f"step: {scheme}", step_ms=work.step_ms(self.clock), experts_touched=work.experts_touched())
         self.record(
             f"step, free routing: {scheme}", step_ms=free.step_ms(self.clock), experts_touched=free.experts_touched()

@@ -19,7 +19,6 @@ from diffusiongemma_jax.model.transformer import Params
 _EIGHTH = {"hidden_size": 352, "intermediate_size": 264, "moe_intermediate_size": 88, "num_hidden_layers": 6}
 _EIGHTH |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}
 _EIGHTH |= {"num_global_key_value_heads": 1, "global_head_dim": 128}
-USUAL_EXPERTS = 84  # of a layer's 128: as many as the report saw a canvas touch, with the released weights
 
 
 def hub_config(size: str) -> dict[str, Any]:
