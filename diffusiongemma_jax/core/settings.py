@@ -33,6 +33,8 @@ class SourceSettings:
     text_column: str = ""
     thought_column: str = ""
     image_column: str = ""
+    context_column: str = ""
+    encoding: str = ""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,12 @@ class DataSettings:
     cache: str = ""  # where token files are kept; by default, in the user's cache folder
     thought_column: str = ""
     image_column: str = ""
+    context_column: str = ""
+    encoding: str = ""  # of text files; by default UTF-8, or what a byte order mark says
+    special_tokens: bool = False  # True makes a special token of its spelling in the data.
+    # A run fixes these two at its start, and keeps them when it resumes.
+    date: str = ""  # that the chat template writes, as YYYY-MM-DD; by default the day on which the run began
+    split: Literal["", "question", "version_1"] = ""  # A run stored in format version 1 keeps the split it began with.
 
 
 @dataclass(frozen=True)
@@ -191,6 +199,7 @@ class SamplerSettings:
     corruption: str = "uniform"
     corruption_args: dict[str, Any] = field(default_factory=dict)
     think: bool | None = None  # None leaves it to the chat template.
+    special_tokens: bool = False  # True makes a special token of its spelling in a prompt.
 
 
 @dataclass(frozen=True)
@@ -236,6 +245,8 @@ class EvalSettings:
     dtype: DType = "auto"
     image_column: str = ""
     quantize: Quantization | None = None  # None is as the checkpoint was trained.
+    context_column: str = ""
+    encoding: str = ""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from diffusiongemma_jax.sampling.diffusion import Diffusion
 from diffusiongemma_jax.sampling.hybrid import Hybrid
 from diffusiongemma_jax.sampling.loop import Sampler
 
-_SHARED = {"mode", "max_new_tokens", "think"}
+_SHARED = {"mode", "max_new_tokens", "think", "special_tokens"}
 _AR_ONLY = {"temperature", "top_k", "top_p"}
 # A rule gets this setting if it has a field of the same name.
 _RULE_SETTING = {"accept": "entropy_bound", "stop": "stop_entropy"}
