@@ -1,18 +1,22 @@
 """The tokenizer of models that are trained from scratch."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from diffusiongemma_jax.hub.dates import parse_date
 from diffusiongemma_jax.hub.messages import IMAGE_TYPES, Messages, as_messages, only_turn, parts_of
 from diffusiongemma_jax.hub.thoughts import split_thought
 
 _SPECIALS = ("<pad>", "<eos>", "<bos>", "<reply>")
 # These take the ids of the bytes from 0xF8, which UTF-8 never uses.
 _MARKS = dict(enumerate(("<|think|>", "<|thought>", "<thought|>", "<|image|>", "<|image>", "<image|>"), 252))
+_IDS = {name: token for token, name in (*enumerate(_SPECIALS), *_MARKS.items())}
+_SPELLINGS = re.compile(f"({'|'.join(map(re.escape, _IDS))})")
 _TEMPLATE = (
     "<bos>{{ '<|think|>' if enable_thinking }}{% for turn in messages %}"
     "{% if loop.last and turn.reasoning_content %}<|thought>{{ turn.reasoning_content }}<thought|>{% endif %}"
@@ -28,6 +32,7 @@ class ByteTokenizer:
 
     plain: bool = False
     think: bool | None = None
+    special_tokens: bool = False
 
     PAD, EOS, BOS, REPLY = range(4)
     THINK, THOUGHT, END_OF_THOUGHT, IMAGE = list(_MARKS)[:4]
@@ -35,6 +40,7 @@ class ByteTokenizer:
     VOCAB_SIZE = FIRST_BYTE + 256
 
     stop_tokens = (EOS,)
+    writes_date = False
 
     def prompt(self, prompt: str | Messages) -> list[int]:
         if self.plain:
@@ -52,6 +58,13 @@ class ByteTokenizer:
         return [*before, *self.document(response).tolist(), self.EOS]
 
     def document(self, text: str) -> np.ndarray:
+        if not self.special_tokens:
+            return self._bytes(text)
+        pieces = _SPELLINGS.split(text)
+        tokens = [np.array([_IDS[piece]], np.uint16) if piece in _IDS else self._bytes(piece) for piece in pieces]
+        return np.concatenate(tokens)
+
+    def _bytes(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8).astype(np.uint16) + self.FIRST_BYTE
 
     def documents(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -84,8 +97,15 @@ class ByteTokenizer:
     def for_training(self) -> "ByteTokenizer":
         return self
 
+    def on_date(self, date: str) -> "ByteTokenizer":
+        parse_date(date)
+        return self
+
+    def with_special_tokens(self, allowed: bool) -> "ByteTokenizer":
+        return replace(self, special_tokens=allowed)
+
     def cache_key(self) -> str:
-        return f"bytes {self.think}"
+        return f"bytes {self.think} {self.special_tokens}"
 
     def save(self, folder: Path) -> None:
         """As a `tokenizers` model with no merges, in which every character falls back to its bytes."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from diffusiongemma_jax.core.buckets import on_disk
 from diffusiongemma_jax.core.errors import UsageError, brief
+from diffusiongemma_jax.hub.dates import parse_date, template_on
 from diffusiongemma_jax.hub.messages import Messages, as_messages, images_in, map_images, only_turn, text_of
 from diffusiongemma_jax.hub.thoughts import split_thought
 
@@ -32,6 +33,10 @@ class Tokenizer(Protocol):
     @property
     def stop_tokens(self) -> tuple[int, ...]:
         """The ids that end a reply, EOS first."""
+
+    @property
+    def writes_date(self) -> bool:
+        """Whether the chat template asks for the date, so that a prompt's tokens depend on the day."""
 
     def prompt(self, prompt: str | Messages) -> list[int]:
         """All that comes before the reply."""
@@ -63,6 +68,12 @@ class Tokenizer(Protocol):
     def for_training(self) -> "Tokenizer":
         """This tokenizer, with the token that ends a turn among its stop tokens."""
 
+    def on_date(self, date: str) -> "Tokenizer":
+        """This tokenizer with the template's date fixed, as YYYY-MM-DD. With "", it is always today."""
+
+    def with_special_tokens(self, allowed: bool) -> "Tokenizer":
+        """This tokenizer, making a special token of its spelling in a user's text if that is `allowed`."""
+
     def cache_key(self) -> str:
         """Differs between any two tokenizers that could encode a text differently."""
 
@@ -78,6 +89,8 @@ class HubTokenizer:
     stop_tokens: tuple[int, ...]
     plain: bool = False
     think: bool | None = None
+    date: str = ""
+    special_tokens: bool = False
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -88,6 +101,10 @@ class HubTokenizer:
             return transformers.AutoTokenizer.from_pretrained(on_disk(self.folder), trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises plain Exception.
             raise UsageError(f"Cannot load the tokenizer in {self.folder}: {brief(error)}. Fetch it again.") from error
+
+    @property
+    def writes_date(self) -> bool:
+        return "strftime_now" in str(self._tokenizer.chat_template)
 
     @property
     def _chats(self) -> bool:
@@ -157,6 +174,13 @@ class HubTokenizer:
         special = [token for token in special if self.spell([token]).strip()][:1]
         return self._replace(stop_tokens=tuple(dict.fromkeys([*self.stop_tokens, *special])))
 
+    def on_date(self, date: str) -> "HubTokenizer":
+        parse_date(date)
+        return self if date == self.date else self._replace(date=date)
+
+    def with_special_tokens(self, allowed: bool) -> "HubTokenizer":
+        return self if allowed == self.special_tokens else self._replace(special_tokens=allowed)
+
     def fingerprint(self) -> str:
         """Of the vocabulary and the template, and not of files, which `save` rewrites."""
         content = sorted(self._tokenizer.get_vocab().items()), self._tokenizer.chat_template, self.stop_tokens
@@ -164,7 +188,9 @@ class HubTokenizer:
 
     def cache_key(self) -> str:
         rules = self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else ""
-        return self.fingerprint() + hashlib.sha256(f"{rules} {self.think}".encode()).hexdigest()
+        day = parse_date(self.date) if self.writes_date else None
+        settings = f"{rules} {self.think} {day} {self.special_tokens}"
+        return self.fingerprint() + hashlib.sha256(settings.encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
@@ -198,7 +224,9 @@ class HubTokenizer:
             turn if turn.get("content") is None or images_in([turn]) else {**turn, "content": text_of(turn["content"])}
             for turn in map_images(messages, lambda source: "")
         ]
-        switch = {} if self.think is None else {"enable_thinking": self.think}
+        switch: dict[str, Any] = {} if self.think is None else {"enable_thinking": self.think}
+        if self.writes_date:
+            switch["chat_template"] = template_on(parse_date(self.date), self._tokenizer.get_chat_template())
         try:
             return self._tokenizer.apply_chat_template(
                 turns, tokenize=False, add_generation_prompt=add_generation_prompt, **switch
