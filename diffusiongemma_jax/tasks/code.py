@@ -20,6 +20,7 @@ class LiveCodeBench:
     instruction: str = "Solve this in Python. End your reply with the whole program in one fenced code block."
 
     prompt_column: ClassVar[str] = "question_content"
+    max_new_tokens: ClassVar[int] = 4096
 
     def read_row(self, problem: Problem, row: Mapping[str, Any]) -> Problem:
         if row.get("question_id") in (None, "") or not problem.prompt.strip():

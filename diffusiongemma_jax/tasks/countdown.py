@@ -4,6 +4,7 @@ import itertools
 import random
 import re
 from dataclasses import dataclass
+from typing import ClassVar
 
 from diffusiongemma_jax.core.registry import register
 from diffusiongemma_jax.core.schema import bounded
@@ -26,6 +27,8 @@ class Countdown:
 
     largest: int = bounded(100, at_least=10, at_most=10_000)  # number or target
     wrong_tries: int = bounded(2, at_least=0, at_most=4)  # the most in a worked answer
+
+    max_new_tokens: ClassVar[int] = 1024
 
     def generate(self, rng: random.Random) -> Problem:
         """Each target that the numbers can reach is equally likely."""

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import ClassVar
 
 from diffusiongemma_jax.core.registry import register
 from diffusiongemma_jax.tasks.numbers import first_number, last_number
@@ -15,6 +16,8 @@ _MARK = re.compile(r"####(?=[ $]*[-−]?\d+[\d,./]*[ \t]*$)|\\boxed\{", re.MULTI
 @dataclass(frozen=True)
 class Gsm8k:
     instruction: str = ""  # put after each question
+
+    max_new_tokens: ClassVar[int] = 1024
 
     def read(self, problem: Problem) -> Problem:
         if not problem.prompt.strip():

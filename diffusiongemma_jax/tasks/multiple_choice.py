@@ -7,7 +7,7 @@ import string
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from diffusiongemma_jax.core.registry import register
 from diffusiongemma_jax.tasks.task import Problem
@@ -25,6 +25,8 @@ _OPENING = re.compile(r"\W*([A-Z])(?:[).:*]|\s*$)")
 class MultipleChoice:
     instruction: str = "End your reply with a line of the form `Answer: X`, where X is the letter of your choice."
     shuffle_seed: int = 0  # GPQA stores the right answer first.
+
+    max_new_tokens: ClassVar[int] = 2048
 
     def read_row(self, problem: Problem, row: Mapping[str, Any]) -> Problem:
         if not problem.prompt.strip():
