@@ -1,19 +1,16 @@
 """Swappable parts, registered by name. A run stores a part's name and arguments, never its code."""
 
-import ast
-import contextlib
 import dataclasses
 import functools
 import hashlib
 import importlib.util
-import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
+from diffusiongemma_jax.core import identity, user_modules
 from diffusiongemma_jax.core.errors import UsageError, brief, unknown
 from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.core.schema import parse
@@ -22,6 +19,7 @@ Part = TypeVar("Part", bound=Callable[..., Any])
 
 _KINDS = ("schedule", "times", "corruption", "loss", "optimizer", "accept", "stop", "task", "reward")
 _PARTS: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS}
+_DEFINED_IN: dict[tuple[str, str], list[dict[str, Any]]] = {}  # the globals of the modules that made a user's part
 
 
 class UserFile(NamedTuple):
@@ -52,6 +50,10 @@ def register(kind: str, name: str) -> Callable[[Part], Part]:
         # A user may define their own part again, as in a notebook, but a built-in name keeps its meaning.
         if name in _PARTS[kind] and (_is_built_in(part) or _is_built_in(_PARTS[kind][name])):
             raise UsageError(f"The {kind} name {name!r} is built in. Register yours under another.")
+        if not _is_built_in(part):
+            _DEFINED_IN[kind, name] = _defining_namespaces(part, caller=sys._getframe(1).f_globals)
+            user_modules.import_from_source()
+            identity.part_fingerprint(part, _DEFINED_IN[kind, name])  # Its sources are read before they can be edited.
         _PARTS[kind][name] = part
         return part
 
@@ -73,55 +75,22 @@ def build(kind: str, name: str, arguments: Mapping[str, Any], key: str) -> Any:
     return parse(lookup(kind, name), arguments, key + ".")
 
 
-def source_fingerprint(kind: str, name: str) -> str | None:
-    """A hash of the file that defines a user's part, or in a notebook of its own code; None for a built-in one."""
+def source_fingerprint(kind: str, name: str, alone: bool = False) -> str | None:
+    """A hash of the file that defines a user's part, and of their own modules that it imports. None for a built-in one.
+
+    `alone` leaves out those modules, as runs of format version 1 did.
+    """
     part = lookup(kind, name)
-    file = getattr(sys.modules.get(_module_of(part)), "__file__", None)
     if _is_built_in(part):
         return None
-    if file is None or not Path(file).is_file():
-        return hashlib.sha256(code.encode()).hexdigest() if (code := _own_code(part)) else None
-    return hashlib.sha256(_without_config(Path(file).read_bytes().replace(b"\r\n", b"\n"))).hexdigest()
+    namespaces = _DEFINED_IN.get((kind, name)) or [_namespace_of(part)]
+    return identity.own_fingerprint(part, namespaces[0]) if alone else identity.part_fingerprint(part, namespaces)
 
 
-def source_fingerprints(parts: Iterable[tuple[str, str | None]]) -> dict[str, str]:
+def source_fingerprints(parts: Iterable[tuple[str, str | None]], alone: bool = False) -> dict[str, str]:
     """Of those among `parts`, each a kind and a name, that are the user's."""
-    sources = {f"the {kind} {name!r}": source_fingerprint(kind, name) for kind, name in parts if name}
+    sources = {f"the {kind} {name!r}": source_fingerprint(kind, name, alone) for kind, name in parts if name}
     return {part: source for part, source in sources.items() if source}
-
-
-def _own_code(part: Any) -> str:
-    """Python can find a function's source in a notebook's cell, and not a class's."""
-    texts = []
-    for member in vars(part).values() if isinstance(part, type) else [part]:
-        if inspect.isfunction(member) and member.__module__ == _module_of(part):
-            with contextlib.suppress(OSError):  # as for what `dataclass` writes
-                texts.append(inspect.getsource(member))
-    defaults = [repr(field.default) for field in dataclasses.fields(part)] if dataclasses.is_dataclass(part) else []
-    return "".join(texts and texts + [default for default in defaults if " at 0x" not in default])
-
-
-def _without_config(source: bytes) -> bytes:
-    """Leaves out a `get_config` that cannot affect a part, so that adding a seed to a study repeats nothing."""
-    try:
-        statements = ast.parse(source).body
-    except SyntaxError:
-        return source
-    function = next((one for one in statements if isinstance(one, ast.FunctionDef) and one.name == "get_config"), None)
-    if function is None:
-        return source
-    elsewhere = [node for one in statements if one is not function for node in ast.walk(one)]
-    defined = {node.name for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    defined |= {node.id for node in elsewhere if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    inside = list(ast.walk(function))[1:]
-    read = {node.id for node in inside if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-    own = {node.id for node in inside if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    defines = any(isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Lambda | ast.Global) for node in inside)
-    is_called = any(isinstance(node, ast.Name) and node.id == "get_config" for node in elsewhere)
-    if defines or is_called or (read - own) & (defined | {"globals"}):
-        return source
-    lines = source.split(b"\n")
-    return b"\n".join(lines[: function.lineno - 1] + lines[function.end_lineno :])
 
 
 def _is_built_in(part: Any) -> bool:
@@ -130,6 +99,17 @@ def _is_built_in(part: Any) -> bool:
 
 def _module_of(part: Any) -> str:
     return _module_of(part.func) if isinstance(part, functools.partial) else part.__module__
+
+
+def _namespace_of(part: Any) -> dict[str, Any]:
+    return getattr(sys.modules.get(_module_of(part)), "__dict__", {})
+
+
+def _defining_namespaces(part: Any, caller: dict[str, Any]) -> list[dict[str, Any]]:
+    """A partial, a closure or a callable object gets its arguments from the module that registers it."""
+    own = _namespace_of(part)
+    stands_alone = "<locals>" not in getattr(part, "__qualname__", "<locals>")
+    return [own] if stands_alone or caller is own else [own, caller]
 
 
 def user_files(parts: Iterable[Any]) -> list[UserFile]:
@@ -148,9 +128,12 @@ def run_user_file(file: str, source: bytes | None = None) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     if (source is None and not path.is_file()) or spec is None:
         raise UsageError(f"There is no Python file at {file}.")
+    user_modules.forget_edited()
+    user_modules.import_from_source()
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     code = call_user_code(path.read_bytes, file) if source is None else source
     _USER_FILES[name] = UserFile(str(path), code.hex())
+    user_modules.remember(spec, code)
     # Compiled here, because cached bytecode misses an edit that keeps the file's size within the same second.
     call_user_code(lambda: exec(compile(code, path, "exec"), module.__dict__), file)
     return module
