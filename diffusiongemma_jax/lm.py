@@ -171,7 +171,7 @@ class LanguageModel:
     def _context(self, given: Any, name: str, may_be_empty: bool) -> tuple[list[int], SoftTokens | None]:
         if not is_conversation(given):
             return checked_ids(given, name, self.config.vocab_size, may_be_empty), None
-        tokenizer = with_thinking(self.tokenizer, self.sampler_defaults.think)
+        tokenizer = _tokenizer_for(self.tokenizer, self.sampler_defaults)
         encoded = encode_prompt(given, name, tokenizer, self.config, self._vision)
         return encoded.tokens, see_prompts(self._sight, [encoded], 1, len(encoded.images))
 
@@ -208,10 +208,8 @@ def encode_requests(
     options, config = dict(options), model.config
     fixed, gap = options.pop("fixed", None), options.pop("gap", None)
     settings = sampler_settings(defaults, options)
-    tokenizer, prompts = (
-        with_thinking(model.tokenizer, settings.think),
-        prompts if isinstance(prompts, str | Mapping) else list(prompts),
-    )
+    tokenizer = _tokenizer_for(model.tokenizer, settings)
+    prompts = prompts if isinstance(prompts, str | Mapping) else list(prompts)
     encoded = encode_prompts(prompts, tokenizer, config, settings.max_new_tokens, vision)
     if options.get("think") is not None and not all(isinstance(one, str) or is_conversation(one) for one in prompts):
         raise UsageError("think does not apply to token ids, which are used as given. Pass text or messages.")
@@ -241,6 +239,10 @@ def sampler_settings(defaults: SamplerSettings, options: Mapping[str, Any]) -> S
     settings = apply_options(defaults, given)
     refuse_idle_options(settings, given)
     return settings
+
+
+def _tokenizer_for(tokenizer: Tokenizer | None, settings: SamplerSettings) -> Tokenizer | None:
+    return with_thinking(tokenizer and tokenizer.with_special_tokens(settings.special_tokens), settings.think)
 
 
 def _bucketed(ids: list[int]) -> np.ndarray:

@@ -27,6 +27,7 @@ BOS, EOS, decode = BYTES.BOS, BYTES.EOS, BYTES.decode
 
 def build(path="", tokenizer=BYTES, **settings):
     model = ModelConfig(vocab_size=300, canvas_length=4)
+    settings = {"heldout_fraction": 0.0} | settings if path or "sources" in settings else settings
     return DatasetBuilder(DataSettings(path=str(path), **settings), tokenizer, model, 8, seed=0).build()
 
 
@@ -45,6 +46,12 @@ def examples(rows):
 
 def first(dataset, index=0):
     return examples([dataset.sources[0][index]])[0]
+
+
+def flip(path, rng):
+    content = bytearray(path.read_bytes())
+    content[rng.randrange(len(content))] ^= rng.randint(1, 255)
+    path.write_bytes(content)
 
 
 def first_letters(dataset, count, batch_size=6, seed=0, skip=0):
@@ -66,27 +73,17 @@ def test_long_and_empty_examples_are_handled_and_reported(tmp_path, monkeypatch)
 
 
 def test_what_the_reader_noticed_is_reported_at_every_launch(cli, tmp_path, monkeypatch):
-    write(tmp_path / "a.jsonl", [{"instruction": "Who?", "context": "Bob did.", "response": "Bob"}] * 2)
-    (tmp_path / "b.tsv").write_text('prompt\tresponse\nq1\t"Hello\nq2\t5"\n')
+    write(tmp_path / "a.jsonl", [{"instruction": "Who?", "id": 1, "\x1b[2J": 2, "response": "Bob"}] * 2)
     (tmp_path / "c.csv").write_text("\n")
-    assert "'context' is not read" in cli("data", "--config=sft", f"--config.data.path={tmp_path}", "--limit=1")[2]
+    shown = cli("data", "--config=sft", f"--config.data.path={tmp_path}", "--limit=1")[2]
+    assert "are not read: '\\x1b[2j', 'id'" in shown
     warnings = []
     monkeypatch.setattr("diffusiongemma_jax.data.notes.log.warning", warnings.append)
     build(tmp_path), build(tmp_path)
-    expected = ["'context' is not read (2 times)", "stray quote", "an empty file is skipped"] * 2
+    expected = ["nothing to read is skipped", "'id'"] * 2
     assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
     with pytest.raises(dg.UsageError, match=r"c\.csv is empty"):
         build(f"{tmp_path}/*.csv")
-
-
-def test_neither_a_repeated_prompt_nor_a_conversation_is_on_both_sides(tmp_path):
-    def chat(number):
-        turns = [f"{number % 40:02}", str(number), "more", "yes"]
-        return [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, turns, strict=True)]
-
-    dataset = build(write(tmp_path / "a.jsonl", ({"messages": chat(n)} for n in range(120))), heldout_fraction=0.1)
-    train, held = ({decode(e.prompt[1:3]) for e in examples(rows)} for rows in (dataset.sources[0], dataset.heldout))
-    assert (len(train), len(held), len(dataset.sources[0])) == (36, 4, 216) and not train & held
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -137,7 +134,7 @@ def test_sources_mix_by_weight_and_resume(tmp_path):
 def test_a_token_budget_sets_the_steps(tmp_path):
     path = write(tmp_path / "a.jsonl", ({"prompt": "a", "response": "b" * size} for size in (3, 5)))
     config = dg.load_config("sft")
-    apply_overrides(config, [("data.path", str(path)), ("train.tokens", "2e10")])
+    apply_overrides(config, [("data.path", str(path)), ("train.tokens", "2e10"), ("data.heldout_fraction", "0")])
     assert build_experiment(to_settings(config)).record.settings.train.steps == 2e10 / (8 * 5)
     apply_overrides(config, [("train.steps", "3")])
     assert build_experiment(to_settings(config)).record.settings.train.steps == 3
@@ -166,6 +163,35 @@ def test_a_file_is_tokenised_again_only_if_it_or_the_tokenizer_changed(tmp_path,
     assert files == "c" and changed != fingerprint
     write_tokenizer(tmp_path)
     assert tokenised(tokenizer=HubTokenizer(tmp_path, (1,)))[0] == "ac"
+
+
+def test_any_flipped_byte_of_the_cache_is_noticed_and_mended(tmp_path, monkeypatch):
+    warnings, rng = [], random.Random(0)
+    monkeypatch.setattr("diffusiongemma_jax.data.token_cache.log.warning", warnings.append)
+    monkeypatch.setattr("diffusiongemma_jax.data.checksums._BLOCK", 64)
+    pairs = [(f"q{number}", "word " * number) for number in range(12)]
+    expected = examples(from_records(tmp_path, pairs, cache=str(tmp_path / "cache")).sources[0])
+    files = [path for path in (tmp_path / "cache").glob("*/*") if path.stat().st_size]
+    assert len(files) == 10
+    for number, path in enumerate(files * 10, 1):
+        flip(path, rng)
+        assert examples(build(tmp_path / "a.jsonl", cache=str(tmp_path / "cache")).sources[0]) == expected
+        assert sum("damaged, and is made again" in warning for warning in warnings) == number
+
+
+def test_decay_that_leaves_a_files_times_alone_is_noticed_when_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("diffusiongemma_jax.data.token_cache._SETTLED_SECONDS", -1)
+    monkeypatch.setattr("diffusiongemma_jax.data.token_cache._stamp", lambda status: (0, 0, 0))
+
+    def rows():
+        return examples(from_records(tmp_path, [("q", "word")], cache=str(tmp_path / "cache")).sources[0])
+
+    expected = rows()
+    assert rows() == expected  # This launch finds the cache whole, and marks it so.
+    flip(next(tmp_path.glob("cache/*/tokens")), random.Random(0))
+    with pytest.raises(OSError, match="token cache is damaged"):
+        rows()
+    assert rows() == expected
 
 
 @pytest.mark.parametrize("seed", range(5))

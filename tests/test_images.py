@@ -15,8 +15,9 @@ from PIL import Image
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.core.settings import DataSettings
+from diffusiongemma_jax.data.columns import Columns
 from diffusiongemma_jax.data.datasets import DatasetBuilder
-from diffusiongemma_jax.data.records import Columns, read_prompts
+from diffusiongemma_jax.data.reader import Reader
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.messages import for_display, images_in, text_of
 from diffusiongemma_jax.model import ModelConfig, VisionConfig, pictures
@@ -25,6 +26,10 @@ from tests.support import TINY_MODEL, assert_trees_close, config_flags, metrics_
 
 VISION = VisionConfig(patch_size=2, max_tokens=6)
 GREY = np.random.default_rng(0).integers(0, 256, (8, 12), np.uint8)  # Exactly 2 × 3 tokens.
+
+
+def read_prompts(path, task=None):
+    return Reader("eval", Columns(image="image"), task=task).all_records(path)
 
 
 def saved(image, kind="PNG", **options):
@@ -111,11 +116,7 @@ def test_each_way_of_listing_images_gives_the_same_prompt(folder):
     (folder / "b.csv").write_text('Prompt,Image\nWhat?,"[""in\\\\a.png"", ""b.png""]"\n')
     table = pyarrow.table({"prompt": ["What?"], "image": [[{"bytes": one, "path": "x"} for one in contents]]})
     pyarrow.parquet.write_table(table, folder / "b.parquet")
-    found = [
-        one
-        for kind in ("jsonl", "csv", "parquet")
-        for one in read_prompts(f"{folder}/b.{kind}", Columns(image="image"))
-    ]
+    found = [one for kind in ("jsonl", "csv", "parquet") for one in read_prompts(f"{folder}/b.{kind}")]
     assert len(found) == 5
     for record in found:
         assert text_of(record.prompt[0]["content"], "*") == "**What?"
@@ -133,20 +134,20 @@ def test_each_way_of_listing_images_gives_the_same_prompt(folder):
 def test_an_image_is_never_silently_left_out(folder, name, content, message):
     (folder / name).write_text(content)
     with pytest.raises(dg.UsageError, match=message):
-        read_prompts(f"{folder}/{name}", Columns(image="image"))
+        read_prompts(f"{folder}/{name}")
 
 
 def test_choices_follow_the_image_that_they_are_about(folder):
     image = SAME["data url"]()
     (folder / "b.jsonl").write_text(json.dumps({"question": "Q", "choices": ["x", "y"], "answer": 1, "image": image}))
-    (record,) = read_prompts(f"{folder}/b.jsonl", Columns(image="image", keep_rows=True))
-    prompt, answer = record.problem(MultipleChoice(instruction=""))
+    (record,) = read_prompts(f"{folder}/b.jsonl", MultipleChoice(instruction=""))
+    prompt, answer = record.problem
     assert (text_of(prompt[0]["content"], "*"), images_in(prompt), answer) == ("*Q\n\nA) x\nB) y", [image], "B")
     assert images_in(for_display(prompt)) == ["data:…"]
     row = {"question": "Is <image> like <image>?", "choices": ["x", "y"], "answer": 1, "image": [image] * 2}
     (folder / "b.jsonl").write_text(json.dumps(row))
-    (record,) = read_prompts(f"{folder}/b.jsonl", Columns(image="image", keep_rows=True))
-    prompt, _ = record.problem(MultipleChoice(instruction=""))
+    (record,) = read_prompts(f"{folder}/b.jsonl", MultipleChoice(instruction=""))
+    prompt, _ = record.problem
     assert text_of(prompt[0]["content"], "*") == "Is * like *?\n\nA) x\nB) y"
 
 

@@ -9,29 +9,35 @@ import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.data import text_files
+from diffusiongemma_jax.data.columns import Columns
 from diffusiongemma_jax.data.files import find_files
 from diffusiongemma_jax.data.notes import Notes
-from diffusiongemma_jax.data.records import Columns, Record, read_file, read_prompts
+from diffusiongemma_jax.data.reader import Reader
+from diffusiongemma_jax.data.records import Record
 
-PAIRS = Columns(needs_response=True)
+PAIRS, PROMPTS = Reader("sft"), Reader("eval")
 PIECES = ["0042", "NA", "1.50", "é", "“q”", '"', ",", ";", "\t", "\n", " ", "=1+1", "a", "\\", "[", "}"]
 
 
-def read(tmp_path, name, content, columns=PAIRS):
+def read(tmp_path, name, content, reader=PAIRS, notes=None):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    path = str(tmp_path / name)
-    records = read_file(path, columns, Notes()) if columns.needs_response else read_prompts(path, columns)
-    return [tuple(record[1:3]) if isinstance(record, Record) else "".join(record.chunks) for record in records]
+    records = reader.read(str(tmp_path / name), Notes() if notes is None else notes)
+    return [tuple(record.problem) if isinstance(record, Record) else "".join(record.chunks) for record in records]
 
 
 def saved(rng, header, rows):
-    """A file's name and content, in any format, and as any program might have written it."""
-    extension = rng.choice(["csv", "CSV", "tsv", "jsonl", "json", "parquet", "JSONL "])
+    """A file's name and content, in any format, and as any program might have written it; and its reader."""
+    extension = rng.choice(["csv", "CSV", "tsv", "jsonl", "json", "parquet", "arrow", "JSONL "])
     records = [{"id": 1, **dict(zip(header, row, strict=True))} for row in rows]
     if extension == "parquet":
         stream = io.BytesIO()
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), stream, row_group_size=rng.randint(1, 7))
-        return "data.parquet", stream.getvalue()
+        return "data.parquet", stream.getvalue(), PAIRS
+    if extension == "arrow":
+        table, stream = pyarrow.Table.from_pylist(records), io.BytesIO()
+        with rng.choice([pyarrow.ipc.new_stream, pyarrow.ipc.new_file])(stream, table.schema) as writer:
+            writer.write_table(table, rng.randint(1, 7))
+        return "data.arrow", stream.getvalue(), PAIRS
     if extension == "json":
         text = json.dumps(records, ensure_ascii=False, indent=rng.choice([None, 2]))
     elif extension.lower().startswith("jsonl"):
@@ -48,7 +54,8 @@ def saved(rng, header, rows):
     encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
     content = text.replace("\n", rng.choice(["\n", "\r\n", "\r"])).encode(encoding)
     packing, pack = rng.choice([("", bytes), ("", bytes), (".gz", gzip.compress), (".zst", zstd)])
-    return f"data.{extension}{packing}", pack(content)
+    reader = Reader("sft", encoding=encoding) if encoding in ("utf-16-be", "cp1252") else PAIRS  # They have no mark.
+    return f"data.{extension}{packing}", pack(content), reader
 
 
 def zstd(content):
@@ -94,9 +101,7 @@ def test_conversations_survive_however_they_are_saved(tmp_path, small_chunks, se
 def test_documents_survive_however_they_are_saved(tmp_path, small_chunks, seed):
     rng = random.Random(seed)
     texts = [cell(rng) for _ in range(6)]
-    name, content = saved(rng, ("url", " Text"), [("a", text) for text in texts])
-    (tmp_path / name).write_bytes(content)
-    assert ["".join(document.chunks) for document in read_file(str(tmp_path / name), PAIRS, Notes())] == texts
+    assert read(tmp_path, *saved(rng, ("url", " Text"), [("a", text) for text in texts])) == texts
 
 
 @pytest.mark.parametrize("pack", [gzip.compress, zstd])
@@ -107,17 +112,64 @@ def test_a_truncated_archive_is_refused(tmp_path, pack, lost):
         read(tmp_path, "a.jsonl", pack(content.encode())[:-lost])
 
 
-def test_a_folder_gives_its_data_files_in_order_and_never_a_mix_of_splits(tmp_path):
-    for name in ("b/1.CSV", "a.jsonl.gz", "README.txt", ".hidden.csv", "~$a.csv", "notes.md", "c[1].parquet"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    assert find_files(str(tmp_path)) == [str(tmp_path / name) for name in ("a.jsonl.gz", "b/1.CSV", "c[1].parquet")]
-    assert find_files(f"{tmp_path}/c[1].parquet") == find_files(f"{tmp_path}/**/*.parquet")
+def found(folder, names, pattern="", for_training=True):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+    notes = Notes()
+    files = find_files(str(folder / pattern), notes, for_training)
+    return [file.removeprefix(f"{folder}/") for file in files], " ".join(notes)
+
+
+def test_a_folder_gives_its_data_files_in_order_and_names_the_others(tmp_path):
+    names = ("b/1.CSV", "a.jsonl.gz", "README.txt", ".hidden.csv", "~$a.csv", "notes.md", "c[1].parquet")
+    assert found(tmp_path, names) == (["a.jsonl.gz", "b/1.CSV", "c[1].parquet"], "not read as data: notes.md")
+    assert found(tmp_path, [], "c[1].parquet") == found(tmp_path, [], "**/*.parquet")
     with pytest.raises(dg.UsageError, match="No file matches"):
-        find_files(f"{tmp_path}/*.tsv")
-    (tmp_path / "train-0.csv").touch(), (tmp_path / "test-0.csv").touch()
+        found(tmp_path, [], "*.tsv")
+    assert found(tmp_path / "prose", ["a.md", "b.txt", "README.md"]) == (["a.md", "b.txt"], "")
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "**/*.csv"])
+@pytest.mark.parametrize(
+    ("kept", "left_out"),
+    [
+        ("train.csv", "held-out.csv"),
+        ("latest.csv", "test1.csv"),
+        ("sft.csv", "val.csv"),
+        ("TrainSet.csv", "myTestSet.csv"),
+        ("qa_eval_train.csv", "qa_eval_dev.csv"),
+        ("part-0.csv", "holdout-00000-of-00001.csv"),
+    ],
+)
+def test_training_leaves_out_test_files_and_names_them(tmp_path, kept, left_out, pattern):
+    files, notes = found(tmp_path, [kept, left_out], pattern)
+    assert files == [kept] and left_out in notes
+
+
+def test_a_test_file_is_trained_on_only_if_it_is_asked_for_and_is_never_scored_with_a_training_file(tmp_path):
+    with pytest.raises(dg.UsageError, match="only test or validation data"):
+        found(tmp_path, ["test.csv"])
+    assert found(tmp_path, [], "*test*") == found(tmp_path, [], "test.csv") == found(tmp_path, [], "", False)
     with pytest.raises(dg.UsageError, match="more than one split"):
-        find_files(str(tmp_path))
+        found(tmp_path, ["train.csv"], "*.csv", False)
+    content = "prompt,response,split\na,b,train\nc,d,Test\n"
+    assert read(tmp_path, "a.csv", content) == [("a", "b")] != read(tmp_path, "a.csv", content, PROMPTS)
+
+
+def test_a_folder_that_the_datasets_library_saved_gives_its_training_shards(tmp_path):
+    import datasets
+
+    def squad(*numbers):
+        answers = [{"text": [f"a{number}"] * 2, "answer_start": [0, 0]} for number in numbers]
+        return datasets.Dataset.from_dict({"question": [f"q{number}" for number in numbers], "answers": answers})
+
+    datasets.DatasetDict(train=squad(1, 2, 3), test=squad(4)).save_to_disk(tmp_path, num_shards={"train": 2, "test": 1})
+    datasets.load_from_disk(tmp_path)["train"].map(lambda row: {"question": "changed"})
+    assert list(tmp_path.glob("train/cache-*.arrow"))
+    records = Reader("sft", Columns(response="answers.text")).read(str(tmp_path), notes := Notes())
+    assert [record.problem for record in records] == [("q1", "a1"), ("q2", "a2"), ("q3", "a3")]
+    assert "answers.answer_start" in " ".join(notes) and "test/data" in " ".join(notes)
 
 
 def test_json_numbers_stay_as_written(tmp_path):
@@ -133,12 +185,14 @@ def test_an_instruction_is_joined_to_its_input(tmp_path):
 
 
 def test_columns_can_be_named(tmp_path):
-    assert read(tmp_path, "a.csv", "prompt,En,De\nx,one,eins\n", Columns("en", "DE")) == [("one", "eins")]
+    assert read(tmp_path, "a.csv", "prompt,En,De\nx,one,eins\n", Reader("eval", Columns("en", "DE"))) == [
+        ("one", "eins")
+    ]
 
 
 def test_text_has_one_prompt_a_line_unless_it_is_a_spreadsheets_table(tmp_path):
-    assert read(tmp_path, "a.txt", "a, b\r\n\r\n 007\u2028x\r\n", Columns()) == [("a, b", None), (" 007\u2028x", None)]
-    assert read(tmp_path, "a.txt", "Prompt\tResponse\r\na\tb\r\n".encode("utf-16"), Columns()) == [("a", "b")]
+    assert read(tmp_path, "a.txt", "a, b\r\n\r\n 007\u2028x\r\n", PROMPTS) == [("a, b", None), (" 007\u2028x", None)]
+    assert read(tmp_path, "a.txt", "Prompt\tResponse\r\na\tb\r\n".encode("utf-16"), PROMPTS) == [("a", "b")]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +219,21 @@ def test_text_has_one_prompt_a_line_unless_it_is_a_spreadsheets_table(tmp_path):
         ("a.csv", "prompt,response\na\n", "line 2: expected"),
         ("a.csv", 'prompt,response\na,"b\nc,d\n', "line 2"),
         ("a.csv", "prompt,response,Prompt\na,b,c\n", "two columns"),
-        ("a.csv", "x,y\n1,2\n", "found the header 'x,y'"),
+        ("a.csv", "x,y\n1,2\n", "header: expected .* found 'x,y'"),
+        ("a.csv", "prompt,response\nq,a\nда,нет\n".encode("cp1251"), r"line 3: .* not valid utf-8.* data\.encoding"),
+        ("a.csv", "prompt,response\nq,a\n".encode("utf-16-le"), r"line 1: .*NUL.* data\.encoding"),
+        ("a.tsv", 'prompt\tresponse\nq\ta\n"Open\tb\n\nr\t12"\n', "line 3: a quote joins 3 lines"),
+        ("a.csv", "```csv\nprompt,response\nq,a\n```\n", "line 4: this is a Markdown code fence"),
+        ("a.txt", '```json\n{"prompt": "q", "response": "a"}\n```\n', "line 1: this record is not valid JSON"),
+        ("a.csv", "prompt,response\nq,1\nr,2\nGrand total:,3\n\n", "line 4: the last row looks like a total"),
+        ("a.csv", "prompt,response\nq,#REF!\n", "line 2: response is #REF!"),
+        ("a.yml", "- prompt: q\n  response: a\n", "Save them as JSONL"),
+        ("a.arrow", b"\xff\xff\xff\xff and no more", "cannot read this Arrow file"),
+        ("a.jsonl", '{"question": "q", "text": "a"}', "could be its response or a whole document"),
+        ("a.jsonl", '{"prompt": "q", "completion": "a", "label": false}', "a completion to avoid"),
+        ("a.jsonl", '{"question": "q", "answer": "a", "context": "x", "passage": "y"}', "could each be the passage"),
+        ("a.jsonl", '{"question": "q", "answer": "a", "context": {"title": "x"}}', "context is not text"),
+        ("a.jsonl", '{"prompt": "q", "output": "a", "system": "x", "system_prompt": "y"}', "two different system"),
         ("a.csv", " \n", "empty"),
         ("a.txt", "é\n".encode() + b"\xff", "line 2: this is not valid utf-8"),
         ("a.txt", b"\x00\x00\x01", "NUL"),
@@ -189,7 +257,7 @@ def test_a_record_past_the_limit_is_refused_in_any_format(tmp_path, small_chunks
 @pytest.mark.parametrize("cell", ["Here:\ninput | output | note\n0 | 1 | x", "a; input; output; b"])
 def test_a_table_inside_a_cell_is_not_the_header(tmp_path, cell):
     assert read(tmp_path, "a.csv", f'prompt,response\nx,"{cell}"\n') == [("x", cell)]
-    assert read(tmp_path, "a.csv", f'prompt\n"{cell}"\n', Columns()) == [(cell, None)]
+    assert read(tmp_path, "a.csv", f'prompt\n"{cell}"\n', PROMPTS) == [(cell, None)]
 
 
 ASKED = [{"role": "user", "content": "q"}]
@@ -210,8 +278,12 @@ def quoted(value):
         ("a.csv", "prompt,response\nq,a,\nr,b,\n", [("q", "a"), ("r", "b")]),
         ("a.csv", f"prompt,completion\n{quoted(ASKED)},{quoted(ANSWERED[1:])}\n", [("q", "a")]),
         ("a.csv", f"prompt,completion\nq,{quoted(ASKED)}\n", [("q", json.dumps(ASKED))]),
+        ("a.csv", f"prompt,completion\nq,{quoted(ANSWERED)}\n", [("q", "a")]),
         ("a.csv", "System Prompt,prompt,response\ns,q,a\n", [([{"role": "system", "content": "s"}, *ASKED], "a")]),
-        ("a.csv", "prompt,response\n“CAFÉ”,naïve\n".encode("cp1252"), [("“CAFÉ”", "naïve")]),
+        ("a.md", '# Pairs\n| Prompt | Response |\n| :-- | --- |\n| a \\| b | "c |\n', [("a | b", '"c')]),
+        ("a.md", "# Notes\n```\ncode\n```\n", ["# Notes\n```\ncode\n```\n"]),
+        ("a.csv", "prompt,response\ntotal,3\nsum,a whole\n", [("total", "3"), ("sum", "a whole")]),
+        ("a.csv", "prompt,response,note\nq,a,#N/A\n", [("q", "a")]),
         ("a.tsv", "text\nDear Sir,\nHello, world\n", ["Dear Sir,", "Hello, world"]),
         ("a.jsonl", '{"text": "abc", "meta": {"Title": "a", "title": "b"}}', ["abc"]),
     ],
@@ -228,7 +300,99 @@ def test_parquet_numbers_are_as_short_as_their_type_allows(tmp_path):
 
 def test_named_columns_may_hold_a_conversation_and_a_better_last_turn(tmp_path):
     record = json.dumps({"chat": ANSWERED, "better": "b"})
-    assert read(tmp_path, "a.jsonl", record, Columns("chat", "", True)) == [("q", "a")]
-    assert read(tmp_path, "a.jsonl", record, Columns("chat", "better", True)) == [("q", "b")]
+    assert read(tmp_path, "a.jsonl", record, Reader("sft", Columns("chat", ""))) == [("q", "a")]
+    assert read(tmp_path, "a.jsonl", record, Reader("sft", Columns("chat", "better"))) == [("q", "b")]
     with pytest.raises(dg.UsageError, match="and a response column"):
-        read(tmp_path, "a.jsonl", record, Columns("better", "", True))
+        read(tmp_path, "a.jsonl", record, Reader("sft", Columns("better", "")))
+
+
+@pytest.mark.parametrize("key", ["weight", "loss", "Train", "loss_weight", "loss_mask", "training", "masked"])
+@pytest.mark.parametrize("values", [(0, 1), (False, True), ("0.0", "true")])
+def test_a_masked_turn_is_only_context(tmp_path, key, values):
+    off, on = values[::-1] if key == "masked" else values
+    wrong, right = ({"role": "assistant", "content": text, key: flag} for text, flag in (("no", off), ("yes", on)))
+    ((prompt, response),) = read(tmp_path, "a.jsonl", json.dumps({"messages": [*ASKED, wrong, *ASKED, right]}))
+    assert ([turn["content"] for turn in prompt], response) == (["q", "no", "q"], "yes")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"skip_loss": True}, "may say what is trained on"),
+        ({"weight": 0.5}, "1 or 0"),
+        ({"weight": 1, "loss": 0}, "disagree"),
+    ],
+)
+def test_a_mask_that_is_not_understood_is_refused(tmp_path, keys, message):
+    with pytest.raises(dg.UsageError, match=f"message 2: .*{message}"):
+        read(tmp_path, "a.jsonl", json.dumps({"messages": [*ASKED, ANSWERED[1] | keys]}))
+
+
+@pytest.mark.parametrize("job", ["sft", "rl", "sample", "eval"])
+@pytest.mark.parametrize("seed", range(25))
+def test_whatever_a_record_holds_is_used_or_named_or_refused(tmp_path, job, seed):
+    rng = random.Random(seed)
+    names = "prompt question instruction input response answer output system context article text id history thought"
+    record = {name: f"<{name}>" for name in {*rng.sample(names.split(), 5), "question", "answer"}}
+    if rng.random() < 0.4:
+        record["messages"] = [turn | {"name": "<name>"} for turn in ANSWERED]
+    try:
+        used = json.dumps(read(tmp_path, "a.jsonl", json.dumps(record), Reader(job), notes := Notes()))
+    except dg.UsageError as error:
+        assert "could each be the passage" in str(error) and {"context", "article"} <= record.keys()
+        return
+    for name in ["name" if name == "messages" else name for name in record]:
+        assert f"<{name}>" in used or repr(name) in " ".join(notes), name
+
+
+@pytest.mark.parametrize("job", ["sft", "rl", "sample", "eval"])
+def test_the_passage_comes_before_its_question_in_every_command(tmp_path, job):
+    def prompt(record, **columns):
+        return read(tmp_path, "a.jsonl", json.dumps(record | {"answer": "a"}), Reader(job, Columns(**columns)))[0][0]
+
+    assert prompt({"Passage": ["One.", "Two."], "question": "Why?"}) == "One.\n\nTwo.\n\nWhy?"
+    assert prompt({"doc": {"body": "One."}, "question": "Why?"}, context="doc.body") == "One.\n\nWhy?"
+    assert prompt({"context": "", "question": "Why?"}) == prompt({"context": "x", "question": "Why?"}, context="none")
+    assert prompt({"context": "One.", "prompt": "Read One. Why?"}) == "Read One. Why?"
+    assert prompt({"article": "One."}, prompt="article") == "One."
+
+
+def test_a_response_that_repeats_its_prompt_does_not_ask_it_twice(tmp_path):
+    def pairs(prompt, chosen):
+        record = json.dumps({"prompt": prompt, "chosen": chosen})
+        return read(tmp_path, "a.jsonl", record, Reader("sft", Columns(response="chosen")))
+
+    follow_up = [*ANSWERED, {"role": "user", "content": "r"}]
+    whole = [*follow_up, {"role": "assistant", "content": "b"}]
+    assert pairs("q", ANSWERED) == pairs(ASKED, ANSWERED) == pairs(ASKED, ANSWERED[1:]) == [("q", "a")]
+    assert pairs(follow_up, whole) == pairs("r", whole) == [(follow_up, "b")]
+    with pytest.raises(dg.UsageError, match="the prompt is not its start"):
+        pairs("another", ANSWERED)
+
+
+def test_a_nested_column_is_read_by_its_dotted_name(tmp_path):
+    answers = [{"Text": "a"}, {"Text": "b"}]
+    for name, content in (
+        ("a.json", json.dumps({"prompt": "q", "to": answers})),
+        ("a.csv", f"prompt,to\nq,{quoted(answers)}"),
+    ):
+        assert read(tmp_path, name, content, Reader("sft", Columns(response="to.text.1"))) == [("q", "b")]
+        for column, message in ("to.text", "lists 2 answers"), ("to.words", "to has no 'words'"):
+            with pytest.raises(dg.UsageError, match=message):
+                read(tmp_path, name, content, Reader("sft", Columns(response=column)))
+
+
+def test_a_large_column_that_is_not_read_is_no_obstacle(tmp_path):
+    large = "x" * 20_000_000
+    assert read(tmp_path, "a.jsonl", json.dumps({"prompt": "q", "tests": large}), PROMPTS) == [("q", None)]
+    with pytest.raises(dg.UsageError, match="a prompt or a response may have"):
+        read(tmp_path, "a.jsonl", json.dumps({"prompt": large}), PROMPTS)
+
+
+def test_an_encoding_is_the_marks_or_the_users(tmp_path):
+    russian = Reader("eval", encoding="cp1251")
+    assert read(tmp_path, "a.txt", "да".encode("cp1251"), russian) == [("да", None)]
+    assert read(tmp_path, "a.txt", "да".encode("utf-8-sig"), russian) == [("да", None)]
+    for name in ("klingon", "rot13"):
+        with pytest.raises(dg.UsageError, match="Unknown encoding"):
+            Reader("eval", encoding=name)

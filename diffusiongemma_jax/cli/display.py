@@ -39,6 +39,10 @@ def scores_table(scores: Mapping[str, Any]) -> str:
     rows = {}
     if scores["accuracy"] is not None:
         rows["accuracy"] = within("accuracy", ".1%").replace(" (", f" of {scores['n']} (")
+    if scores.get("trained_on"):
+        rows["not new"] = f"{scores['trained_on']:,} of the {scores['n']:,} are among what this run was trained on"
+    if scores.get("length_rate") and scores["accuracy"] is not None:
+        rows["cut off"] = f"{scores['length_rate']:.1%} of the replies, by max_new_tokens"
     rows |= {key.replace("_at_", "@"): within(key, ".1%") for key in scores if key.startswith("pass_at_")}
     rows |= {key.replace("_", " "): within(key, ".3f") for key in _TEXT_SCORES if key in scores}
     rows |= {

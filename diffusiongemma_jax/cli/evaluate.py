@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from pathlib import Path
 
 from absl import flags
@@ -13,7 +12,7 @@ from diffusiongemma_jax.cli.display import scores_table
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.config import read_value
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.files import json_lines, user_path, write_atomically
+from diffusiongemma_jax.core.files import user_path, write_atomically
 from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.core.settings import EvalSettings
 from diffusiongemma_jax.tasks.code import submission
@@ -39,50 +38,60 @@ def _define(values: flags.FlagValues) -> None:
     text = "The most problems to score (default: all of --data, or 512 generated ones)."
     flags.DEFINE_integer("limit", None, text, flag_values=values)
     flags.DEFINE_integer("samples", 1, "Replies to each problem, for pass@k (default 1).", flag_values=values)
-    flags.DEFINE_string("replies", "", "A new file in which to save each reply, as JSON lines.", flag_values=values)
     text = "For livecodebench: a new file in which to save the code, for that benchmark's own scorer."
     flags.DEFINE_string("submission", "", text, flag_values=values)
     generation_flags.define(values)
 
 
 def _settings(values: flags.FlagValues) -> EvalSettings:
-    names = (*_PROBLEM_FLAGS, "prompt_column", "image_column", "limit", "samples", "dtype")
+    names = (
+        *_PROBLEM_FLAGS,
+        "prompt_column",
+        "image_column",
+        "context_column",
+        "encoding",
+        "limit",
+        "samples",
+        "dtype",
+    )
     given = {name: value for name in names if (value := values[name].value) != ""}
     return parse(EvalSettings, given | {"task_args": read_value(values.task_args or "{}")}, "--")
-
-
-def _new_file(name: str) -> Path:
-    path = user_path(name)
-    if path.exists():
-        raise UsageError(f"{name} exists. Choose another file, as nothing is overwritten.")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise UsageError(f"Cannot write {name}: {path.parent} is not a folder that may be written to.")
-    return path
 
 
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     settings = _settings(values)
     if bool(values.submission) != (settings.task == "livecodebench"):
         raise UsageError("--task=livecodebench and --submission=FILE go together: code is saved, and never run here.")
-    replies_file, code_file = (name and _new_file(name) for name in (values.replies, values.submission))
-    if code_file and code_file == replies_file:
+    if values.submission and user_path(values.submission) == user_path(values.replies):
         raise UsageError("--replies and --submission name the same file. Give each its own.")
 
     from diffusiongemma_jax.evaluation.benchmarks import open_benchmark
+    from diffusiongemma_jax.evaluation.resumable import new_file
     from diffusiongemma_jax.parallel import processes
     from diffusiongemma_jax.store.sources import open_source
 
     source = open_source(values.checkpoint, values.averaged, values.base)
     benchmark = open_benchmark(settings, source)
-    lm, options = generation_flags.load(source, values, benchmark.prompts, benchmark.sampler_defaults)
-    scores, replies, _, _ = benchmark.run(lm, **options)
-    if scores["length_rate"] and settings.task != "text":
-        log.warning(f"{scores['length_rate']:.1%} of the replies were cut off by max_new_tokens.")
-    print(json.dumps(scores) if values.json else scores_table(scores))
-    if replies_file and processes.is_first():
-        write_atomically(replies_file, json_lines(replies))
-    if code_file and processes.is_first():
-        write_atomically(code_file, json.dumps(submission(replies), indent=1) + "\n")
+    options = generation_flags.checked_options(source, values, benchmark.prompts, benchmark.sampler_defaults)
+    with generation_flags.open_replies(source, values, benchmark.requests, options, benchmark.line) as replies:
+        # A command that was stopped at its very end has written this already.
+        is_generated = len(replies.outputs) == len(benchmark.requests)
+        code_file = values.submission and new_file(values.submission, may_exist=is_generated)
+        lm = generation_flags.load(source, values)
+        outputs = list(replies.generate(source, lm, benchmark.requests, options))
+        scores, lines, _, _ = benchmark.score(lm, outputs, replies.timing(), **options)
+        replies.finish(lines)
+        if code_file and processes.is_first():
+            _write_once(code_file, json.dumps(submission(lines), indent=1) + "\n")
+        if scores["length_rate"] and settings.task != "text":
+            log.warning(f"{scores['length_rate']:.1%} of the replies were cut off by max_new_tokens.")
+        print(json.dumps(scores) if values.json else scores_table(scores), flush=True)
+
+
+def _write_once(path: Path, text: str) -> None:
+    if path.exists() and path.read_bytes() != text.encode():
+        raise UsageError(f"{path} exists. Choose another file, as nothing is overwritten.")
+    write_atomically(path, text)
 
 
 COMMAND = Command(

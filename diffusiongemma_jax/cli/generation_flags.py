@@ -12,6 +12,7 @@ from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import MeshSettings, Quantization
 
 if TYPE_CHECKING:
+    from diffusiongemma_jax.evaluation.resumable import Line, Replies
     from diffusiongemma_jax.lm import LanguageModel
     from diffusiongemma_jax.store.sources import Source
 
@@ -45,10 +46,17 @@ def define_checkpoint(values: flags.FlagValues) -> None:
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("prompt_column", "", "The file's prompt column, if it has an unusual name.", flag_values=values)
     flags.DEFINE_string("image_column", "", "The file's column of images, as paths or bytes.", flag_values=values)
+    text = "The file's column with each question's passage, if it has an unusual name; none leaves the passage out."
+    flags.DEFINE_string("context_column", "", text, flag_values=values)
+    flags.DEFINE_string("encoding", "", "The file's encoding, if it is not UTF-8, such as cp1252.", flag_values=values)
+    text = "A new file in which to save each reply as it finishes, as JSON lines. The same command resumes it."
+    flags.DEFINE_string("replies", "", text, flag_values=values)
     for name, text in _SAMPLER.items():
         flags.DEFINE_string(name, None, text, flag_values=values)
     text = "Think before answering; --nothink does not. The default is the checkpoint's."
     flags.DEFINE_boolean("think", None, text, flag_values=values)
+    text = "Make a special token of its spelling in a prompt, which is otherwise text."
+    flags.DEFINE_boolean("special_tokens", None, text, flag_values=values)
     flags.DEFINE_integer("seed", 0, "The seed of the random draws (default 0).", flag_values=values)
     flags.DEFINE_integer(
         "batch_size", 8, "Prompts generated together (default 8). Replies do not depend on it.", flag_values=values
@@ -77,17 +85,38 @@ def mesh(values: flags.FlagValues) -> dict[str, int]:
     return {axis: size for axis in _MESH_AXES if (size := getattr(values, f"mesh.{axis}")) is not None}
 
 
-def load(
-    source: "Source", values: flags.FlagValues, prompts: Sequence[Any], defaults: Mapping[str, Any] = {}
-) -> tuple["LanguageModel", dict[str, Any]]:
-    """The model, and the keywords for `generate`. Flags and prompts are checked before any weight is read."""
-    from diffusiongemma_jax.lm import encode_requests, from_source
+def checked_options(
+    source: "Source", values: flags.FlagValues, prompts: Sequence[Any], defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The keywords for `generate`. Flags and prompts are checked here, before any weight is read."""
+    from diffusiongemma_jax.lm import encode_requests
     from diffusiongemma_jax.sampling.options import build_sampler
 
     options = {**defaults, **{name: read_value(text) for name in _SAMPLER if (text := values[name].value) is not None}}
-    options |= {} if values.think is None else {"think": values.think}
+    options |= {name: values[name].value for name in ("think", "special_tokens") if values[name].value is not None}
     settings, _ = encode_requests(source, source.sampler, functools.cache(source.vision), prompts, options)
     build_sampler(settings, source.stop_tokens)
     options["seed"] = check("--seed", values.seed, int, at_least=0)
     options["batch_size"] = check("--batch_size", values.batch_size, int, at_least=1)
-    return from_source(source, values.dtype, mesh(values), values.quantize), options
+    return options
+
+
+def load(source: "Source", values: flags.FlagValues) -> "LanguageModel":
+    from diffusiongemma_jax.lm import from_source
+
+    return from_source(source, values.dtype, mesh(values), values.quantize)
+
+
+def open_replies(
+    source: "Source", values: flags.FlagValues, prompts: Sequence[Any], options: Mapping[str, Any], line: "Line"
+) -> "Replies":
+    """One reply, with no file to hold it, leaves nothing to resume, and so the weights are not hashed for it."""
+    import jax
+
+    from diffusiongemma_jax.evaluation.resumable import Replies, replies_identity
+    from diffusiongemma_jax.parallel.runtime import resolve_dtype
+
+    if len(prompts) == 1 and not values.replies:
+        return Replies(None, "", line)
+    precision = resolve_dtype(values.dtype, jax.default_backend()).name, values.quantize or source.quantize
+    return Replies(replies_identity(source, prompts, options, precision), values.replies, line)

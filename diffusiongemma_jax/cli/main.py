@@ -10,6 +10,7 @@ from diffusiongemma_jax import __version__
 from diffusiongemma_jax.cli import bench, data, evaluate, export, plan, sample, sweep, train
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.cli.arguments import Command
+from diffusiongemma_jax.cli.display import printable
 from diffusiongemma_jax.core.errors import NonFiniteError, PointsFailed, UsageError, brief, unknown
 from diffusiongemma_jax.core.memory import claim_device_memory
 
@@ -35,13 +36,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 2
     except BrokenPipeError:  # As with `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (NonFiniteError, OSError, PointsFailed) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 1
     except RuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
@@ -76,7 +77,8 @@ def _dispatch(arguments: list[str]) -> None:
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because the progress bar replaces sys.stderr to print above itself.
-        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+        level = "warning: " if record.levelno >= logging.WARNING else ""
+        print(level + printable(record.getMessage()), file=sys.stderr)
 
 
 def _log_to_stderr() -> None:

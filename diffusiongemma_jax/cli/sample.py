@@ -1,9 +1,11 @@
 """`diffusiongemma sample`."""
 
+import contextlib
 import dataclasses
 import json
 import logging
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -17,6 +19,8 @@ from diffusiongemma_jax.hub.messages import for_display
 if TYPE_CHECKING:
     from diffusiongemma_jax.lm import LanguageModel
     from diffusiongemma_jax.sampling.outputs import Output
+
+_BATCHES_AHEAD = 32  # Prompts are sorted by length within this many, so that replies are printed along the way.
 
 log = logging.getLogger(__name__)
 
@@ -41,14 +45,15 @@ def _prompts(values: flags.FlagValues) -> list[Any]:
     if (values.prompt is None) == (values.prompts is None):
         raise UsageError("Give either --prompt=TEXT or --prompts=FILE.")
     if values.prompts is not None:
-        from diffusiongemma_jax.data.records import Columns, read_prompts
+        from diffusiongemma_jax.data.columns import Columns
+        from diffusiongemma_jax.data.reader import Reader
 
         if values.image:
             raise UsageError("--image applies only to --prompt. In a file, use --image_column or image parts.")
-        columns = Columns(values.prompt_column, image=values.image_column)
-        return [record.prompt for record in read_prompts(values.prompts, columns)]
-    if values.prompt_column or values.image_column:
-        raise UsageError("--prompt_column and --image_column apply only to --prompts=FILE.")
+        reader = Reader("sample", Columns.of(values), values.encoding)
+        return [record.prompt for record in reader.all_records(values.prompts)]
+    if values.prompt_column or values.image_column or values.context_column or values.encoding:
+        raise UsageError("--encoding and the flags that name a column apply only to --prompts=FILE.")
     parts = [*({"type": "image", "image": path} for path in values.image), {"type": "text", "text": values.prompt}]
     return [[{"role": "user", "content": parts}] if values.image else values.prompt]
 
@@ -57,20 +62,33 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     prompts = _prompts(values)
     if values.stream and values.watch:
         raise UsageError("--stream and --watch would draw over each other. Choose one.")
-    if (values.stream or values.watch) and values["batch_size"].present:
-        raise UsageError("--batch_size does not apply with --stream or --watch, which take one prompt at a time.")
+    for name in ("batch_size", "replies") if values.stream or values.watch else ():
+        if values[name].present:
+            raise UsageError(f"--{name} does not apply with --stream or --watch, which take one prompt at a time.")
 
     from diffusiongemma_jax.store.sources import open_source
 
     infilling = {"fixed": None if values.fixed is None else [values.fixed] * len(prompts), "gap": values.gap}
     source = open_source(values.checkpoint, values.averaged, values.base)
-    lm, options = generation_flags.load(source, values, prompts, infilling)
+    options = generation_flags.checked_options(source, values, prompts, infilling)
     if values.stream or values.watch:
-        _one_by_one(lm, prompts, options, values)
+        _warn_of_cuts(list(_one_by_one(generation_flags.load(source, values), prompts, options, values)))
         return
-    outputs, timing = lm.generate_timed(prompts, **options)
-    for prompt, output in zip(prompts, outputs, strict=True):
-        _print(lm, prompt, output, values)
+
+    def line(index: int, output: "Output") -> dict[str, Any]:
+        return _as_json(prompts[index], output)
+
+    with generation_flags.open_replies(source, values, prompts, options, line) as replies:
+        lm = generation_flags.load(source, values)
+        outputs = []
+        in_order = replies.generate(source, lm, prompts, options, _BATCHES_AHEAD * options["batch_size"])
+        with contextlib.closing(in_order):
+            for prompt, output in zip(prompts, in_order, strict=True):
+                _print(lm, prompt, output, values)
+                outputs.append(output)
+        replies.finish(map(_as_json, prompts, outputs))
+    _warn_of_cuts(outputs)
+    timing = replies.timing()
     tokens, forwards = sum(len(output.tokens) for output in outputs), sum(output.forwards for output in outputs)
     passes = sum(output.verifications for output in outputs)
     log.info(
@@ -80,7 +98,15 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     )
 
 
-def _one_by_one(lm: "LanguageModel", prompts: list[Any], options: dict[str, Any], values: flags.FlagValues) -> None:
+def _warn_of_cuts(outputs: list["Output"]) -> None:
+    cut = sum(output.finish_reason == "length" for output in outputs)
+    if cut:
+        log.warning(f"{cut:,} of {len(outputs):,} replies were cut off by max_new_tokens.")
+
+
+def _one_by_one(
+    lm: "LanguageModel", prompts: list[Any], options: dict[str, Any], values: flags.FlagValues
+) -> Iterator["Output"]:
     from diffusiongemma_jax.cli.watch import watched
     from diffusiongemma_jax.lm import prepare
     from diffusiongemma_jax.sampling import Until
@@ -93,6 +119,7 @@ def _one_by_one(lm: "LanguageModel", prompts: list[Any], options: dict[str, Any]
         if values.watch:
             *_, last = watched(generator.follow(one, index, Until.PASS), spell)
             _print(lm, prompt, last.so_far, values)
+            yield last.so_far
             continue
         if not values.json:
             print(_heading(prompt, values), end="")
@@ -108,20 +135,26 @@ def _one_by_one(lm: "LanguageModel", prompts: list[Any], options: dict[str, Any]
             _print(lm, prompt, chunk.output, values)
         else:
             print("" if values.prompts is None else "\n")
+        yield chunk.output
 
 
 def _heading(prompt: Any, values: flags.FlagValues) -> str:
     return "" if values.prompts is None else f"> {printable(str(for_display(prompt)))}\n"
 
 
+def _as_json(prompt: Any, output: "Output") -> dict[str, Any]:
+    return {"prompt": for_display(prompt), **dataclasses.asdict(output)}
+
+
 def _print(lm: "LanguageModel", prompt: Any, output: "Output", values: flags.FlagValues) -> None:
     if values.json:
-        print(json.dumps({"prompt": for_display(prompt), **dataclasses.asdict(output)}), flush=True)
+        print(json.dumps(_as_json(prompt, output)), flush=True)
         return
     if output.thought:
         log.info(f"Thought: {printable(output.thought)}")
     reply = printable(output.text) if lm.tokenizer else output.tokens
-    print(f"{_heading(prompt, values)}{reply}" + ("" if values.prompts is None else "\n"), flush=True)
+    cut = " [cut off by max_new_tokens]" if output.finish_reason == "length" and values.prompts else ""
+    print(f"{_heading(prompt, values)}{reply}{cut}" + ("" if values.prompts is None else "\n"), flush=True)
 
 
 COMMAND = Command(

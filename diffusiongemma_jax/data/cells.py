@@ -4,6 +4,9 @@ import re
 from typing import Any, NamedTuple
 
 from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.data.columns import Cells
+from diffusiongemma_jax.data.delimited import ErrorValue
+from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.tables import AMBIGUOUS, JSON_DECODER, column_name
 from diffusiongemma_jax.hub.messages import IMAGE_TYPES, source_of, text_of
 
@@ -15,6 +18,12 @@ _ROLES = {
 # Leaving these out would train the model on a turn that says something else.
 _UNSUPPORTED = ("tool_calls", "function_call")
 _THOUGHTS = ("reasoning", "reasoning_content", "thinking")
+# How other trainers say whether a turn is trained on. torchtune's `masked` says the opposite.
+_TRAINED = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")
+_MASKED = "masked"
+_FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_LIKE_A_MASK = re.compile("loss|train|mask|weight|learn|ignore|skip|supervis|label")
+_PART_KEYS = {"type", "text", "image", "image_url", "path", "url"}
 _OPENS_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
@@ -28,6 +37,8 @@ class Turn(NamedTuple):
 def as_text(place: str, name: str, value: Any) -> str:
     if value is AMBIGUOUS:
         raise UsageError(f"{place}: {name} has two values. Remove one.")
+    if isinstance(value, ErrorValue):
+        raise UsageError(f"{place}: {name} is {value}, a spreadsheet's mark of a failed formula. Mend or remove it.")
     if isinstance(value, int | float):  # From Parquet. In JSON, numbers are text already.
         if value != value:
             raise UsageError(f"{place}: {name} must be text, not NaN.")
@@ -37,6 +48,10 @@ def as_text(place: str, name: str, value: Any) -> str:
     if not value.isascii() and value != value.encode(errors="replace").decode():
         raise UsageError(f"{place}: {name} holds half of a Unicode surrogate pair. Remove it.")
     return str(value)
+
+
+def role_of(name: Any) -> str | None:
+    return _ROLES.get(column_name(str(name)))
 
 
 def holds_turns(value: Any) -> bool:
@@ -54,34 +69,64 @@ def parsed_turns(value: Any) -> Any:
     return parsed if parsed[0].keys() >= {"role", "content"} or parsed[0].keys() >= {"from", "value"} else value
 
 
-def as_turns(place: str, name: str, value: Any) -> list[Turn]:
+def as_turns(place: str, name: str, value: Any, notes: Notes) -> list[Turn]:
     """ShareGPT's `from` and `value` work too."""
     if not isinstance(value, list) or not value or not all(isinstance(message, dict) for message in value):
         raise UsageError(f'{place}: {name} must be a list of messages, such as [{{"role": "user", "content": "…"}}].')
-    return [_turn(f"{place}, message {number}", message) for number, message in enumerate(value, 1)]
+    return [_turn(f"{place}, message {number}", message, notes) for number, message in enumerate(value, 1)]
 
 
-def _turn(place: str, message: dict[str, Any]) -> Turn:
-    message = {column_name(key): value for key, value in message.items() if value is not None}
-    named, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
-    if (role := _ROLES.get(column_name(str(named)))) is None:
+def _turn(place: str, given: dict[str, Any], notes: Notes) -> Turn:
+    # In Parquet, each message has the keys of all the others, with no value.
+    message = Cells({column_name(key): value for key, value in given.items() if value is not None}, set())
+    named = message.get("role" if "role" in message else "from")
+    role = role_of(named)
+    if role is None:
         raise UsageError(f"{place}: the role must be system, user or assistant, not {named!r:.40}.")
     for key in _UNSUPPORTED:
         if message.get(key):
             raise UsageError(f"{place}: {key} is not supported. Remove it, to train on the content alone.")
-    content = _parts(place, role, content) if isinstance(content, list) else as_text(place, "content", content)
+    content = message.get("content" if "content" in message else "value")
+    content = _parts(place, role, content, notes) if isinstance(content, list) else as_text(place, "content", content)
     thoughts = {as_text(place, key, message[key]) for key in _THOUGHTS if message.get(key)}
     if len(thoughts) > 1 or (thoughts and role != "assistant"):
         raise UsageError(f"{place}: only the assistant has a thought, and only one, in {' or '.join(_THOUGHTS)}.")
-    if (weight := as_text(place, "weight", message.get("weight", 1))) not in ("0", "1", "0.0", "1.0"):
-        raise UsageError(f"{place}: weight must be 1, or 0 for a turn that is not trained on.")
-    return Turn(role, content, role == "assistant" and float(weight) == 1, min(thoughts, default=None))
+    is_trained = _is_trained(place, message)
+    if is_trained and role != "assistant":
+        notes.add("a turn that is not the assistant's is marked for training, and is only context")
+    _name_unread(place, message.keys() - message.read, notes)
+    return Turn(role, content, role == "assistant" and is_trained is not False, min(thoughts, default=None))
 
 
-def _parts(place: str, role: str, content: list[Any]) -> Any:
+def _is_trained(place: str, message: Cells) -> bool | None:
+    """None if the message does not say."""
+    verdicts = set()
+    for key in (*_TRAINED, _MASKED):
+        if key in message:
+            flag = _FLAGS.get(as_text(place, key, message[key]).lower())
+            if flag is None:
+                raise UsageError(f"{place}: {key} must be 1 or 0, or true or false. A turn is trained on or is not.")
+            verdicts.add(flag != (key == _MASKED))
+    if len(verdicts) > 1:
+        raise UsageError(f"{place}: its keys disagree on whether it is trained on. Keep one, such as weight.")
+    return verdicts.pop() if verdicts else None
+
+
+def _name_unread(place: str, keys: set[str], notes: Notes) -> None:
+    for key in sorted(keys):
+        if _LIKE_A_MASK.search(key):
+            raise UsageError(
+                f"{place}: the key {key!r:.40} may say what is trained on, and is not known here. "
+                'Mask a whole turn with "weight": 0, or remove the key.'
+            )
+        notes.add_name("these keys of messages are not read", key)
+
+
+def _parts(place: str, role: str, content: list[Any], notes: Notes) -> Any:
     kinds = ("text", *IMAGE_TYPES) if role == "user" else ("text",)
     if not all(isinstance(part, dict) and part.get("type") in kinds for part in content):
         raise UsageError(f"{place}: only text is supported in a message's content, and images in a user's.")
+    _name_unread(place, {key for part in content for key in part.keys() - _PART_KEYS if part[key] is not None}, notes)
     parts = [
         {"type": "text", "text": as_text(place, "text", part.get("text"))}
         if part["type"] == "text"

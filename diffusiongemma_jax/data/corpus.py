@@ -95,4 +95,6 @@ def corpus_rows(
     )
     # Each document after a row's first brings one token of prompt.
     layout = limits._replace(prompt_tokens=max(limits.prompt_tokens, len(opening) + 1) + limits.canvases - 1)
-    return Part(train, counts["tokens"] * cut / total / len(train), heldout, layout)
+    last_trained = bisect.bisect_left(packer.ends, cut)
+    hashes = [entries["question"][numbers <= last_trained] for numbers, entries in tokens.scan()]
+    return Part(train, counts["tokens"] * cut / total / len(train), heldout, layout, hashes=hashes)

@@ -6,7 +6,7 @@ import json
 import logging
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,16 +19,15 @@ from diffusiongemma_jax.data.corpus import corpus_rows
 from diffusiongemma_jax.data.encoding import Encoder
 from diffusiongemma_jax.data.generated import generated_rows
 from diffusiongemma_jax.data.notes import Notes
-from diffusiongemma_jax.data.pairs import heldout_topics, pair_rows
+from diffusiongemma_jax.data.pairs import pair_rows, split_keys
 from diffusiongemma_jax.data.parts import Part, Rows
-from diffusiongemma_jax.data.records import Columns, from_each_file, read_problems
-from diffusiongemma_jax.data.token_cache import Tokens, token_file
+from diffusiongemma_jax.data.sources import TEXT_KEYS, DataSources
+from diffusiongemma_jax.data.token_cache import TokenFile, Tokens, token_file
+from diffusiongemma_jax.data.trained_on import Generated, TrainedOn
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.model import ModelConfig, VisionConfig
-from diffusiongemma_jax.tasks import GeneratedTask, Problem, Task
+from diffusiongemma_jax.tasks import Problem, Task
 
-TEXT_KEYS = ("text_prompt_tokens", "text_canvases")
-_COLUMN_KEYS = ("prompt_column", "response_column", "text_column", "thought_column", "image_column")
 _AUTOMATIC_PROMPT_TOKENS, _AUTOMATIC_REPLY_TOKENS = 1024, 2048
 _MANY_FILES = 2000
 
@@ -45,6 +44,7 @@ class Dataset(NamedTuple):
     fingerprint: str  # of the content, so that the files may move
     task: Task | None
     problems: Sequence[Problem]  # the held-out ones, for `task` to score
+    trained_on: TrainedOn
     vision: VisionConfig | None = None  # if some rows have images
 
 
@@ -56,28 +56,22 @@ class DatasetBuilder:
     heldout_count: int
     seed: int
     vision: Callable[[], VisionConfig] = VisionConfig  # called only for an image
+    inherited: Callable[[], TrainedOn] = TrainedOn  # what `init` was trained on
 
     def build(self) -> Dataset:
         return self._from_files() if self.sources else self._generated()
 
     @functools.cached_property
-    def task(self) -> Task | None:
-        data = self.settings
-        if not data.task:
-            self.refuse_idle("without data.task", "task_args")
-        return registry.build("task", data.task, data.task_args, "data.task_args") if data.task else None
-
-    @functools.cached_property
-    def sources(self) -> Sequence[SourceSettings]:
-        data = self.settings
-        if data.sources:
-            self.refuse_idle("beside data.sources, whose entries have their own", "path", *_COLUMN_KEYS)
-        single = [SourceSettings(data.path, 1.0, *(getattr(data, key) for key in _COLUMN_KEYS))] if data.path else []
-        return data.sources or single
+    def data(self) -> DataSources:
+        return DataSources(self.settings, self.heldout_count, "sft")
 
     @property
-    def weights(self) -> list[float]:
-        return [source.weight / sum(other.weight for other in self.sources) for source in self.sources]
+    def sources(self) -> Sequence[SourceSettings]:
+        return self.data.sources
+
+    @property
+    def task(self) -> Task | None:
+        return self.data.task
 
     @property
     def limits(self) -> Layout:
@@ -88,63 +82,50 @@ class DatasetBuilder:
         return Layout(prompt_tokens, canvases, size, self.tokenizer.stop_tokens[0])
 
     def encoder(self, source: SourceSettings) -> Encoder:
-        if source.text_column and (source.prompt_column or source.response_column):
-            raise UsageError("text_column is for documents, and prompt_column and response_column for records. Choose.")
-        columns = Columns(source.prompt_column, source.response_column, True, source.text_column)
-        columns = replace(columns, thought=source.thought_column, image=source.image_column)
-        return Encoder(self.tokenizer, columns, self.task, self.vision)
-
-    def refuse_idle(self, where: str, *keys: str) -> None:
-        for key in keys:
-            if (value := getattr(self.settings, key)) and value != getattr(DataSettings(), key):
-                raise UsageError(f"data.{key} does not apply {where}. Leave it at its default.")
-
-    def generator(self) -> tuple[GeneratedTask, set[str]]:
-        """The task that makes the problems, and the prompts that it must not train on."""
-        data, task = self.settings, self.task
-        if not isinstance(task, GeneratedTask):
-            raise UsageError("There is nothing to train on. Give a file with --config.data.path=FILE.")
-        self.refuse_idle("to generated problems", "heldout_fraction", *_COLUMN_KEYS[2:], *TEXT_KEYS)
-        columns = Columns(data.prompt_column, data.response_column)
-        return task, {
-            problem.prompt for problem in read_problems(data.exclude, task, columns)
-        } if data.exclude else set()
+        return Encoder(self.tokenizer, self.data.reader(source), self.vision)
 
     def _generated(self) -> Dataset:
-        (task, excluded), tokenizer = self.generator(), self.tokenizer.for_plain_text(False)
-        part = generated_rows(task, tokenizer, self.limits, excluded, self.heldout_count, self.seed)
-        return self._combine([part], [1.0], tokenizer, digest(sorted(excluded)))
+        tokenizer = self.tokenizer.for_plain_text(False)
+        excluded = self.data.excluded()
+        part = generated_rows(self.data.generator(), tokenizer, self.limits, excluded, self.heldout_count, self.seed)
+        trained_on = self.inherited().plus(generator=Generated.of(self.settings, excluded))
+        return self._combine([part], [1.0], tokenizer, digest(sorted(excluded)), trained_on)
 
     def _from_files(self) -> Dataset:
-        data = self.settings
-        self.refuse_idle("to a file of your own", "exclude")
+        data, weights = self.settings, self.data.weights
         tokenised = [self._tokenise(source) for source in self.sources]
         records = [tokens for tokens in tokenised if not tokens.files[0].holds_documents]
         if not records:
-            self.refuse_idle("to plain text", "task", "max_prompt_tokens", "max_canvases")
+            self.data.refuse_idle("to plain text", "task", "max_prompt_tokens", "max_canvases")
         elif len(records) == len(tokenised):
-            self.refuse_idle("to records", *TEXT_KEYS)
-        held = heldout_topics(records, self.limits, data.heldout_fraction, self.heldout_count)
+            self.data.refuse_idle("to records", *TEXT_KEYS)
+        inherited = self.inherited()
+        sides = self.data.split.sides(lambda: split_keys(records, self.limits), inherited.hashes)
 
         def part(source: SourceSettings, tokens: Tokens) -> Part:
             if tokens in records:
-                return pair_rows(source.path, tokens, self.encoder(source), self.limits, held, self._cache)
+                return pair_rows(source.path, tokens, self.data.reader(source), self.limits, sides, self._cache)
             limits = self.limits._replace(prompt_tokens=data.text_prompt_tokens, canvases=data.text_canvases)
             opening, most = self.tokenizer.for_plain_text(True).prompt(""), -(-self.heldout_count // len(tokenised))
             return corpus_rows(
                 source.path, tokens, limits, opening, data.heldout_fraction, most, self.seed, self._cache
             )
 
-        fingerprint = digest([[[file.fingerprint for file in tokens.files] for tokens in tokenised], self.weights])
+        fingerprint = digest([[[file.fingerprint for file in tokens.files] for tokens in tokenised], weights])
         parts = list(map(part, self.sources, tokenised))
-        return self._combine(parts, self.weights, self.tokenizer.for_plain_text(not records), fingerprint)
+        trained_on = inherited.plus(hashes for part in parts for hashes in part.hashes)
+        return self._combine(parts, weights, self.tokenizer.for_plain_text(not records), fingerprint, trained_on)
 
     def _tokenise(self, source: SourceSettings) -> Tokens:
         data, encoder = self.settings, self.encoder(source)
         task = [data.task, data.task_args, registry.source_fingerprint("task", data.task)] if data.task else None
-        rules = json.dumps([self.tokenizer.cache_key(), repr(encoder.columns), task])
+        rules = json.dumps([self.tokenizer.cache_key(), repr(encoder.reader.columns), encoder.reader.encoding, task])
         files, notes = [], Notes()
-        for file in from_each_file(source.path, lambda name: [token_file(name, encoder, rules, self._cache)], notes):
+
+        def tokenised(name: str) -> list[TokenFile]:
+            return [token_file(name, encoder, self.data.split, rules, self._cache)]
+
+        for file in encoder.reader.each_file(source.path, tokenised, notes):
             files.append(file)
             notes.update(file.notes)
             if file.holds_documents != files[0].holds_documents:
@@ -173,7 +154,9 @@ class DatasetBuilder:
             ) from error
         return folder
 
-    def _combine(self, parts: list[Part], weights: list[float], tokenizer: Tokenizer, fingerprint: str) -> Dataset:
+    def _combine(
+        self, parts: list[Part], weights: list[float], tokenizer: Tokenizer, fingerprint: str, trained_on: TrainedOn
+    ) -> Dataset:
         largest = {
             key: max(getattr(part.layout, key) for part in parts) for key in ("prompt_tokens", "canvases", "images")
         }
@@ -187,6 +170,7 @@ class DatasetBuilder:
             fingerprint=fingerprint,
             task=self.task,
             problems=[problem for part in parts for problem in part.problems],
+            trained_on=trained_on,
             vision=self.vision() if largest["images"] else None,
         )
 

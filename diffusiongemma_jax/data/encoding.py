@@ -1,8 +1,6 @@
 """Turns a file's records or documents into tokens."""
 
-import hashlib
 import itertools
-import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,14 +9,15 @@ import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data.batches import Example
-from diffusiongemma_jax.data.images import by_content
 from diffusiongemma_jax.data.notes import Notes
-from diffusiongemma_jax.data.records import Columns, Document, Record, read_file
-from diffusiongemma_jax.hub.messages import as_messages, images_in, text_of
+from diffusiongemma_jax.data.reader import Reader
+from diffusiongemma_jax.data.records import Document, Record
+from diffusiongemma_jax.data.split import text_hash
+from diffusiongemma_jax.hub.messages import as_messages, text_of
 from diffusiongemma_jax.hub.prompts import tokenise_prompt
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer, Tokenizer
 from diffusiongemma_jax.model import VisionConfig
-from diffusiongemma_jax.tasks import Problem, Task
+from diffusiongemma_jax.tasks import Problem
 
 _CHARACTERS_AT_ONCE = 1 << 20
 _CHANGED = "the template or tokenizer changes a response, as by dropping a thought, before it is trained on"
@@ -27,14 +26,12 @@ _CHANGED = "the template or tokenizer changes a response, as by dropping a thoug
 class Reply(NamedTuple):
     """A record's tokens."""
 
-    place: str
-    problem: Problem  # with a hash for each image
+    record: Record
     example: Example
-    thought: str | None = None
 
     @property
     def has_blank(self) -> bool:
-        prompt, answer = self.problem
+        prompt, answer = self.record.problem
         return not (answer or "").strip() or not text_of(as_messages(prompt)[-1]["content"], "image").strip()
 
 
@@ -50,21 +47,21 @@ class Passage(NamedTuple):
 @dataclass(frozen=True)
 class Encoder:
     tokenizer: Tokenizer
-    columns: Columns
-    task: Task | None
+    reader: Reader
     vision: Callable[[], VisionConfig]  # called only for an image
 
     def encode(self, file: str, notes: Notes) -> Iterator[Reply | Passage]:
-        items: Iterator[Any] = read_file(file, self.columns, notes)
+        items: Iterator[Any] = self.reader.read_file(file, notes)
         first = next(items)
         items = itertools.chain([first], items)
         return self._passages(items) if isinstance(first, Document) else self._replies(items, notes)
 
     def _replies(self, records: Iterable[Record], notes: Notes) -> Iterator[Reply]:
         tokenizer = self.tokenizer.for_plain_text(False)
+        task = self.reader.task
         for record in records:
-            problem = record.problem(self.task)
-            if self.task is not None and not self.task.is_correct(problem, problem.answer or ""):
+            problem = record.problem
+            if task is not None and not task.is_correct(problem, problem.answer or ""):
                 raise UsageError(f"{record.place}: the task rejects this record's own response. Mend or remove it.")
             try:
                 example = tokenise(tokenizer, problem, record.thought, self.vision)
@@ -73,7 +70,7 @@ class Encoder:
             response = (problem.answer or "").strip()
             if isinstance(tokenizer, HubTokenizer) and response not in tokenizer.spell(example.reply):
                 notes.add(_CHANGED)
-            yield Reply(record.place, problem._replace(prompt=by_content(problem.prompt)), example, record.thought)
+            yield Reply(record, example)
 
     def _passages(self, documents: Iterable[Document]) -> Iterator[Passage]:
         opening, ending = self.tokenizer.for_plain_text(True).prompt(""), self.tokenizer.stop_tokens[:1]
@@ -101,17 +98,9 @@ def tokenise(
     return Example(np.array(prompt.tokens, np.int32), np.array(reply, np.int32), prompt.images)
 
 
-def topic_hash(prompt: Any) -> int:
-    """Decides what is held out."""
-    return int(hashlib.sha256(_topic(prompt).encode()).hexdigest()[:16], 16)
-
-
-def _topic(prompt: Any) -> str:
-    """What all the turns of a conversation share: the messages up to its first question."""
-    if isinstance(prompt, str):
-        return prompt
-    asked = next(index for index, message in enumerate(prompt) if message["role"] == "user")
-    return json.dumps(prompt[: asked + 1]) if asked or images_in(prompt[:1]) else prompt[0]["content"]
+def document_hash(text: str) -> int:
+    """Of its first piece, which is all of any but a very long document."""
+    return text_hash(next(_pieces([text]))[0].strip())
 
 
 def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:

@@ -4,7 +4,7 @@ import contextlib
 import glob
 import gzip
 import io
-import logging
+import itertools
 import os
 import re
 import zlib
@@ -13,18 +13,23 @@ from pathlib import Path
 from typing import Any
 
 from diffusiongemma_jax.core.errors import UsageError, brief
-from diffusiongemma_jax.core.files import user_path
+from diffusiongemma_jax.core.files import read_optional, user_path
+from diffusiongemma_jax.data.notes import Notes, some_of
 
-JSON, DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
-_READ_IN_FOLDERS = (*JSON, *DELIMITED, ".parquet", ".txt")
+JSON = (".jsonl", ".ndjson", ".json")
+DELIMITED = (".csv", ".tsv")
+ARROW = (".arrow", ".feather")
+_RECORDS = (*JSON, *DELIMITED, *ARROW, ".parquet")
+_MARKDOWN = (".md", ".markdown")
 _PACKED = (".gz", ".zst", ".zstd")
-_GZIP, _ZSTD = b"\x1f\x8b", re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
+_GZIP = b"\x1f\x8b"
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
+_WILDCARD = re.compile(r"[*?\[]")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice)(\..*)?|(dataset_(infos?|dict)|state)\.json", re.IGNORECASE)
-_TRAINING, _HELD_OUT = (
-    re.compile(rf"(?<![a-z])({names})(?![a-z])") for names in ("train|training", "test|val|valid|validation|dev|eval")
+_SPLIT_NAME = re.compile(
+    r"(?<![a-z])(train(?:ing)?|test(?:s|ing)?|val(?:id|idate|idation)?|dev|eval(?:s|uation)?|h[eo]ld[-_ ]?out)"
+    r"(?:set|data|split)?(?![a-z])"
 )
-
-log = logging.getLogger(__name__)
 
 
 def extension(file: str) -> str:
@@ -33,36 +38,78 @@ def extension(file: str) -> str:
     return (Path(name.stem.strip()) if name.suffix in _PACKED else name).suffix.strip()
 
 
-def find_files(pattern: str) -> list[str]:
-    """A file; the data files in a folder and below it; or the files that a glob matches. They are sorted by path."""
+def splits_named(name: str) -> set[str]:
+    """The splits that a name mentions, as `gsm8k_test` and `TestSet` do. Each spelling of training is `train`."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return {"train" if split.startswith("train") else split for split in _SPLIT_NAME.findall(words)}
+
+
+def find_files(pattern: str, notes: Notes, for_training: bool) -> list[str]:
+    """A file; the data files in a folder and below it; or the files that a glob matches. They are sorted by path.
+
+    Training leaves out the test and validation files that `pattern` does not itself ask for.
+    """
     path = user_path(pattern)
     if path.is_dir():
-        return _in_folder(path)
-    if path.exists() or not re.search(r"[*?\[]", pattern):
+        folder = path
+        names = _in_folder(path, notes)
+    elif path.exists() or not _WILDCARD.search(pattern):
         return [pattern]
-    matches = sorted(match for match in glob.glob(str(path), recursive=True) if not os.path.isdir(match))
-    if not matches:
-        raise UsageError(f"No file matches {pattern}. Check the pattern; ** reaches into folders.")
-    return matches
+    else:
+        folder = Path(*itertools.takewhile(lambda part: not _WILDCARD.search(part), path.parts))
+        matches = [match for match in glob.glob(str(path), recursive=True) if not os.path.isdir(match)]
+        names = sorted(os.path.relpath(match, folder) for match in matches)
+        if not names:
+            raise UsageError(f"No file matches {pattern}. Check the pattern; ** reaches into folders.")
+    asked = splits_named(os.path.relpath(path, folder))
+    return [str(folder / name) for name in _of_one_split(pattern, names, asked, notes, for_training)]
 
 
-def _in_folder(folder: Path) -> list[str]:
+def _of_one_split(pattern: str, names: list[str], asked: set[str], notes: Notes, for_training: bool) -> list[str]:
+    splits = {name: splits_named(name) for name in names}
+    training = [name for name in names if "train" in splits[name]]
+    # A word that every file has, as `eval` in eval_train.csv and eval_test.csv, names the data set.
+    shared = set.intersection(*splits.values()) if training else set()
+    held_out = [name for name in names if splits[name] - {"train"} - shared - asked]
+    if not for_training:
+        if held_out and set(training) - set(held_out):
+            raise UsageError(
+                f"{pattern} holds more than one split, such as {training[0]} and {held_out[0]}. "
+                "Choose the files with a glob, such as '*test*'."
+            )
+        return names
+    if len(held_out) == len(names):
+        raise UsageError(
+            f"{pattern} holds only test or validation data, going by names such as {held_out[0]}. "
+            "To train on it even so, name the file, or its split in a glob."
+        )
+    if held_out:
+        notes.add(f"left out of training, as test or validation data: {some_of(held_out)}")
+    return sorted(set(names) - set(held_out))
+
+
+def _in_folder(folder: Path, notes: Notes) -> list[str]:
     # As in a shell, the pattern passes over hidden files and folders.
     names = sorted(glob.glob("**", root_dir=folder, recursive=True))
     names = [name for name in names if not (folder / name).is_dir() and not re.search(r"__MACOSX|~\$", name)]
-    read = [name for name in names if extension(name) in _READ_IN_FOLDERS]
-    read = [name for name in read if not _ABOUT_THE_DATA.fullmatch(Path(name).name)]
+    names = [name for name in names if not _ABOUT_THE_DATA.fullmatch(Path(name).name)]
+    # Beside records, Markdown is about the data. Beside text, it is more text.
+    has_records = any(extension(name) in _RECORDS for name in names)
+    kinds = (*_RECORDS, ".txt", *(() if has_records else _MARKDOWN))
+    read = [name for name in names if extension(name) in kinds and not _is_leftover(folder / name)]
     if not read:
-        raise UsageError(f"{folder} holds no data files ({', '.join(_READ_IN_FOLDERS)}). For others, give a glob.")
-    training, held_out = ({name for name in read if split.search(name.lower())} for split in (_TRAINING, _HELD_OUT))
-    if training - held_out and held_out:
-        raise UsageError(
-            f"{folder} holds more than one split, such as {min(training - held_out)} and {min(held_out)}. "
-            f"Choose the files with a glob, such as '{folder}/**/*train*'."
-        )
+        raise UsageError(f"{folder} holds no data files ({', '.join(kinds)}). For others, give a glob.")
     if skipped := sorted({*names} - {*read}):
-        log.info(f"{folder}: {len(skipped):,} files are not read as data, such as {', '.join(skipped[:3])}.")
-    return [str(folder / name) for name in read]
+        notes.add(f"not read as data: {some_of(skipped)}")
+    return read
+
+
+def _is_leftover(file: Path) -> bool:
+    """`save_to_disk` lists its shards in state.json. `map` and `filter` then leave copies of them in the folder."""
+    if file.suffix != ".arrow":
+        return False
+    shards = read_optional(file.with_name("state.json")).get("_data_files")
+    return isinstance(shards, list) and {"filename": file.name} not in shards
 
 
 @contextlib.contextmanager

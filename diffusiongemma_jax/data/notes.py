@@ -2,8 +2,10 @@
 
 import collections
 import logging
+from collections.abc import Sequence
 
-_MOST_KINDS, _MOST_SHOWN = 100, 8
+_MOST_KINDS = 1000
+_SEPARATOR = "\0"
 
 log = logging.getLogger(__name__)
 
@@ -12,9 +14,24 @@ class Notes(collections.Counter[str]):
     """Each remark, and how often it applied."""
 
     def add(self, remark: str) -> None:
-        if remark in self or len(self) < _MOST_KINDS:
-            self[remark] += 1
+        self[remark if remark in self or len(self) < _MOST_KINDS else "there is more that is not used"] += 1
 
-    def report(self, name: str) -> None:
-        for remark, count in self.most_common(_MOST_SHOWN):
-            log.warning(f"{name}: {remark}" + (f" ({count:,} times)." if count > 1 else "."))
+    def add_name(self, remark: str, name: str) -> None:
+        """A remark about a column or a key. All the names that share one are reported in one line."""
+        self.add(f"{remark}{_SEPARATOR}{name[:60]!r}")
+
+    def report(self, path: str) -> None:
+        names = collections.defaultdict(list)
+        for note, count in self.items():
+            remark, _, name = note.partition(_SEPARATOR)
+            if name:
+                names[remark].append(name)
+            else:
+                log.warning(f"{path}: {remark}" + (f" ({count:,} times)." if count > 1 else "."))
+        for remark, listed in names.items():
+            log.warning(f"{path}: {remark}: {', '.join(listed)}.")
+
+
+def some_of(files: Sequence[str], most: int = 5) -> str:
+    """The first few names, and a count of the rest."""
+    return ", ".join(files[:most]) + (f" and {len(files) - most:,} more" if len(files) > most else "")

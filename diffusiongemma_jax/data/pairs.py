@@ -1,7 +1,6 @@
 """Rows from prompts and their responses: one example a row."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,35 +9,40 @@ import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data.batches import Example, Layout, Row
-from diffusiongemma_jax.data.encoding import Encoder
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.parts import Part, Rows
-from diffusiongemma_jax.data.records import Record, read_file
+from diffusiongemma_jax.data.reader import Reader
+from diffusiongemma_jax.data.records import Record
+from diffusiongemma_jax.data.split import Sides
 from diffusiongemma_jax.data.token_cache import DiskArray, Tokens
 from diffusiongemma_jax.tasks import Problem
 
 log = logging.getLogger(__name__)
 
 
-def heldout_topics(sources: Sequence[Tokens], limits: Layout, fraction: float, most: int) -> np.ndarray:
-    """The lowest hashes. So a repeated prompt, and every turn of a conversation, is on one side in all the sources."""
-    lowest, enough = np.zeros(0, np.uint64), math.ceil(most / fraction) + 1 if fraction else 0
+def split_keys(sources: Sequence[Tokens], limits: Layout) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Of the examples that fit, as `Split.sides` takes them."""
     for tokens in sources:
         for _, entries in tokens.scan():
-            lowest = np.union1d(lowest, entries["topic"][_fits(entries, limits)])[:enough]
-    return lowest[: min(int(fraction * len(lowest)), most)]
+            fitting = entries[_fits(entries, limits)]
+            yield fitting["key"], fitting["question"]
 
 
-def pair_rows(name: str, tokens: Tokens, encoder: Encoder, limits: Layout, held: np.ndarray, scratch: Path) -> Part:
+def pair_rows(name: str, tokens: Tokens, reader: Reader, limits: Layout, sides: Sides, scratch: Path) -> Part:
     room = limits.canvases * limits.canvas_length
-    counts, longest, heldout = Counter[str](), {"prompt": 0, "reply": 0}, dict[int, int]()
+    counts = Counter[str]()
+    longest = {"prompt": 0, "reply": 0}
+    heldout: dict[int, int] = {}  # one example's number for each scored key
+    hashes = []
 
     def training_numbers() -> Iterator[np.ndarray]:
         for numbers, entries in tokens.scan():
             fits = _fits(entries, limits)
             numbers, entries = numbers[fits], entries[fits]
-            is_held = np.isin(entries["topic"], held)
-            heldout.update(zip(entries["topic"][is_held].tolist(), numbers[is_held].tolist(), strict=True))
+            is_held = sides.is_held_out(entries["key"])
+            is_scored = np.isin(entries["key"], sides.scored)
+            heldout.update(zip(entries["key"][is_scored].tolist(), numbers[is_scored].tolist(), strict=True))
+            hashes.append(entries["question"][~is_held])
             longest.update({part: int(entries[part].max(initial=length)) for part, length in longest.items()})
             counts.update(dropped=int((~fits).sum()), cut=int((entries["reply"] > room).sum()))
             counts.update(tokens=int(np.minimum(entries["reply"][~is_held], room).sum()))
@@ -52,10 +56,9 @@ def pair_rows(name: str, tokens: Tokens, encoder: Encoder, limits: Layout, held:
     train = DiskArray(training_numbers(), scratch)
     counts["empty"] = sum(file.empty for file in tokens.files)
     report(name, counts, len(tokens), limits)
-    if not len(train):
-        why = "is held out" if heldout else "is too long. Raise --config.data.max_prompt_tokens"
-        raise UsageError(f"Every prompt in {name} {why}.")
     held_count = len(tokens) - counts["dropped"] - len(train)
+    if not len(train):
+        raise nothing_left(name, held_count)
     log.info(
         f"{name}: {len(train):,} examples to train on, with {counts['tokens']:,} reply tokens; {held_count:,} held out."
     )
@@ -67,8 +70,15 @@ def pair_rows(name: str, tokens: Tokens, encoder: Encoder, limits: Layout, held:
         layout=limits._replace(
             prompt_tokens=longest["prompt"], canvases=canvases, images=max(file.images for file in tokens.files)
         ),
-        problems=list(_problems(tokens, encoder, sorted(heldout.values()))) if encoder.task else (),
+        problems=list(_problems(tokens, reader, sorted(heldout.values()))) if reader.task else (),
+        hashes=hashes,
     )
+
+
+def nothing_left(name: str, held_count: int) -> UsageError:
+    if held_count:
+        return UsageError(f"Every prompt in {name} is held out. Add more, or set --config.data.heldout_fraction=0.")
+    return UsageError(f"Every prompt in {name} is empty or too long. Raise --config.data.max_prompt_tokens.")
 
 
 def report(name: str, counts: Counter[str], total: int, limits: Layout) -> None:
@@ -87,11 +97,11 @@ def _fits(entries: np.ndarray, limits: Layout) -> np.ndarray:
     return (entries["prompt"] > 0) & (entries["prompt"] <= limits.prompt_tokens)
 
 
-def _problems(tokens: Tokens, encoder: Encoder, numbers: Sequence[int]) -> Iterator[Problem]:
+def _problems(tokens: Tokens, reader: Reader, numbers: Sequence[int]) -> Iterator[Problem]:
     """A task scores text, and tokens do not always give it back, so the files are read for it."""
     places = {tokens.locate(number) for number in numbers}
     for file in tokens.files:
         if any(file is other for other, _ in places):
-            for offset, record in enumerate(read_file(file.file, encoder.columns, Notes())):
+            for offset, record in enumerate(reader.read_file(file.file, Notes())):
                 if (file, offset) in places and isinstance(record, Record):
-                    yield record.problem(encoder.task)
+                    yield record.problem

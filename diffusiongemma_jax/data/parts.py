@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from diffusiongemma_jax.data.batches import Layout, Row
 from diffusiongemma_jax.tasks import Problem
 
@@ -30,3 +32,4 @@ class Part(NamedTuple):
     heldout: list[Row]
     layout: Layout
     problems: Sequence[Problem] = ()  # the held-out ones, for a task to score
+    hashes: Sequence[np.ndarray] = ()  # of the questions or documents that are trained on

@@ -11,8 +11,7 @@ from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.data.encoding import Passage, Reply
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.pairs import report
-from diffusiongemma_jax.data.prompts import build_prompts, read_source
-from diffusiongemma_jax.data.records import from_each_file
+from diffusiongemma_jax.data.prompts import build_prompts, read_source, sources_of
 
 
 class Shown(NamedTuple):
@@ -28,7 +27,7 @@ def preview(builder: DatasetBuilder, limit: int) -> list[Shown]:
     shown: list[Shown] = []
     for source in builder.sources:
         encoder, counts, notes = builder.encoder(source), Counter[str](), Notes()
-        items = from_each_file(source.path, functools.partial(encoder.encode, notes=notes), notes)
+        items = encoder.reader.each_file(source.path, functools.partial(encoder.encode, notes=notes), notes)
         shown += itertools.islice(_kept(items, builder, counts), limit)
         notes.report(source.path)
         report(source.path, counts, counts["read"], builder.limits)
@@ -37,10 +36,13 @@ def preview(builder: DatasetBuilder, limit: int) -> list[Shown]:
 
 def preview_prompts(builder: DatasetBuilder, limit: int, most_tokens: int) -> list[Shown]:
     """Stage two's, in which nothing is supervised."""
-    if builder.sources:
-        each = (itertools.islice(read_source(builder, source, most_tokens), limit) for source in builder.sources)
-        prompts = [prompt for source in each for prompt, _ in source]
-    else:
+    data = sources_of(builder)
+    prompts = []
+    for source in data.sources:
+        notes = Notes()
+        prompts += [one for one, _ in itertools.islice(read_source(builder, data, source, most_tokens, notes), limit)]
+        notes.report(source.path)
+    if not data.sources:
         (rows,) = build_prompts(builder, most_tokens).sources
         prompts = [rows[index] for index in range(limit)]
     return [Shown(prompt.place, Example(prompt.tokens, ())) for prompt in prompts]
@@ -58,7 +60,7 @@ def _kept(items: Iterator[Reply | Passage], builder: DatasetBuilder, counts: Cou
         counts.update(read=1, dropped=example is None, empty=item.has_blank)
         if example is not None:
             counts.update(cut=len(example.reply) < len(item.example.reply))
-            yield Shown(item.place, example)
+            yield Shown(item.record.place, example)
 
 
 def _within(limits: Layout, example: Example) -> Example | None:

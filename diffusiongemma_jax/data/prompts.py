@@ -1,9 +1,9 @@
 """Stage two's data: prompts, each with the record that its rewards see. No response is ever tokenised."""
 
 import hashlib
+import itertools
 import json
 import logging
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +11,15 @@ import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import SourceSettings
-from diffusiongemma_jax.data.datasets import TEXT_KEYS, DatasetBuilder, digest
-from diffusiongemma_jax.data.encoding import topic_hash
+from diffusiongemma_jax.data.datasets import DatasetBuilder, digest
 from diffusiongemma_jax.data.generated import ENDLESS_ROWS, SIZING_EXAMPLES
-from diffusiongemma_jax.data.pairs import report
+from diffusiongemma_jax.data.notes import Notes
+from diffusiongemma_jax.data.pairs import nothing_left
 from diffusiongemma_jax.data.parts import Rows
-from diffusiongemma_jax.data.records import Columns, stream_prompts
+from diffusiongemma_jax.data.records import Record
+from diffusiongemma_jax.data.sources import TEXT_KEYS, DataSources
+from diffusiongemma_jax.data.split import question_hash
+from diffusiongemma_jax.data.trained_on import Generated, TrainedOn
 from diffusiongemma_jax.hub.messages import images_in
 from diffusiongemma_jax.hub.prompts import checked_ids
 from diffusiongemma_jax.tasks import Problem
@@ -46,11 +49,25 @@ class Prompts(NamedTuple):
     problems: list[Problem]  # the held-out ones, for a task to score
     longest: int  # in tokens; a generator may make a longer one
     fingerprint: str
+    trained_on: TrainedOn
+
+
+class _Entry(NamedTuple):
+    prompt: Prompt
+    answer: str | None
+    key: int  # decides the side of the split
+    question: int
+
+
+def sources_of(builder: DatasetBuilder) -> DataSources:
+    data = DataSources(builder.settings, builder.heldout_count, "rl")
+    data.refuse_idle("in stage two, which reads prompts", "max_canvases", "text_column", "cache", *TEXT_KEYS)
+    return data
 
 
 def build_prompts(builder: DatasetBuilder, most_tokens: int) -> Prompts:
-    builder.refuse_idle("in stage two, which reads prompts", "max_canvases", "text_column", "cache", *TEXT_KEYS)
-    return _from_files(builder, most_tokens) if builder.sources else _generated(builder, most_tokens)
+    data = sources_of(builder)
+    return _from_files(builder, data, most_tokens) if data.sources else _generated(builder, data, most_tokens)
 
 
 def for_rewards(problem: Problem, columns: dict[str, Any]) -> str:
@@ -70,8 +87,9 @@ def _prompt(builder: DatasetBuilder, place: str, problem: Problem, columns: dict
     return Prompt(place, tokens, for_rewards(problem, columns))
 
 
-def _generated(builder: DatasetBuilder, most_tokens: int) -> Prompts:
-    task, excluded = builder.generator()
+def _generated(builder: DatasetBuilder, data: DataSources, most_tokens: int) -> Prompts:
+    task = data.generator()
+    excluded = data.excluded()
 
     def checked(place: str, problem: Problem) -> Prompt:
         prompt = _prompt(builder, place, problem, {})
@@ -89,56 +107,60 @@ def _generated(builder: DatasetBuilder, most_tokens: int) -> Prompts:
     problems = heldout_problems(task, "validation", builder.heldout_count, excluded)
     heldout = [checked(f"held-out problem {number}", problem) for number, problem in enumerate(problems, 1)]
     longest = max(len(generate(index).tokens) for index in range(SIZING_EXAMPLES))
-    return Prompts([Rows(ENDLESS_ROWS, generate)], [1.0], heldout, problems, longest, digest(sorted(excluded)))
+    trained_on = builder.inherited().plus(generator=Generated.of(data.settings, excluded))
+    sources = [Rows(ENDLESS_ROWS, generate)]
+    return Prompts(sources, [1.0], heldout, problems, longest, digest(sorted(excluded)), trained_on)
 
 
-def read_source(builder: DatasetBuilder, source: SourceSettings, most_tokens: int) -> Iterator[tuple[Prompt, Problem]]:
+def read_source(
+    builder: DatasetBuilder, data: DataSources, source: SourceSettings, most_tokens: int, notes: Notes
+) -> Iterator[tuple[Prompt, Record]]:
     """Those that fit, in file order."""
-    for key in ("text_column", "thought_column", "image_column"):
-        if getattr(source, key):
-            raise UsageError(f"{key} does not apply in stage two, which reads prompts as text. Use prompt_column.")
-    counts = Counter[str]()
-    for record in stream_prompts(source.path, Columns(source.prompt_column, source.response_column, keep_rows=True)):
-        problem = record.problem(builder.task)
-        prompt = _prompt(builder, record.place, problem, record.row or {})
-        fits = 0 < len(prompt.tokens) <= most_tokens and problem.prompt != ""
-        counts.update(read=1, dropped=not fits)
-        if fits:
-            yield prompt, problem
-    report(source.path, counts, counts["read"], builder.limits._replace(prompt_tokens=most_tokens))
+    for record in data.reader(source).records(source.path, notes):
+        prompt = _prompt(builder, record.place, record.problem, record.row or {})
+        if 0 < len(prompt.tokens) <= most_tokens and record.prompt != "":
+            yield prompt, record
+        else:
+            notes.add(f"a prompt is dropped, as it is empty or passes {most_tokens} tokens (data.max_prompt_tokens)")
 
 
-def _from_files(builder: DatasetBuilder, most_tokens: int) -> Prompts:
-    builder.refuse_idle("to a file of your own", "exclude")
-    read: list[list[tuple[int, Prompt, str | None]]] = [[] for _ in builder.sources]
-    content, size = hashlib.sha256(), 0
-    for source, entries in zip(builder.sources, read, strict=True):
-        for prompt, problem in read_source(builder, source, most_tokens):
-            entries.append((topic_hash(problem.prompt), prompt, problem.answer))
+def _from_files(builder: DatasetBuilder, data: DataSources, most_tokens: int) -> Prompts:
+    read: list[list[_Entry]] = [[] for _ in data.sources]
+    content = hashlib.sha256()
+    size = 0
+    for source, entries in zip(data.sources, read, strict=True):
+        notes = Notes()
+        for prompt, record in read_source(builder, data, source, most_tokens, notes):
+            entries.append(_Entry(prompt, record.response, data.split.key(record), question_hash(record.as_asked)))
             content.update(prompt.problem.encode(errors="surrogatepass"))
-            size += len(prompt.problem) + prompt.tokens.nbytes + len(problem.answer or "") + _BYTES_BESIDE_EACH
+            size += len(prompt.problem) + prompt.tokens.nbytes + len(record.response or "") + _BYTES_BESIDE_EACH
             if size > MAX_BYTES:
                 raise UsageError(
                     f"{prompt.place}: stage two holds its prompts and records in memory, up to {MAX_BYTES >> 30} GiB, "
                     "and these pass that. Use fewer, or leave out the columns that no reward reads."
                 )
+        notes.report(source.path)
 
-    # The lowest hashes, as in SFT, so that what is held out here was held out there.
-    topics = sorted({topic for entries in read for topic, _, _ in entries})
-    held = set(topics[: min(int(builder.settings.heldout_fraction * len(topics)), builder.heldout_count)])
-    heldout = {topic: (prompt, answer) for entries in read for topic, prompt, answer in entries if topic in held}
+    keys = [np.array([entry.key for entry in entries], np.uint64) for entries in read]
+    questions = [np.array([entry.question for entry in entries], np.uint64) for entries in read]
+    inherited = builder.inherited()
+    sides = data.split.sides(lambda: zip(keys, questions, strict=True), inherited.hashes)
+    is_trained = [~sides.is_held_out(some) for some in keys]
     sources = []
-    for source, entries in zip(builder.sources, read, strict=True):
-        if not (train := [prompt for topic, prompt, _ in entries if topic not in held]):
-            why = "is held out" if entries else "is empty or too long. Raise --config.data.max_prompt_tokens"
-            raise UsageError(f"Every prompt in {source.path} {why}.")
+    for source, entries, chosen in zip(data.sources, read, is_trained, strict=True):
+        train = [entry.prompt for entry in itertools.compress(entries, chosen)]
+        if not train:
+            raise nothing_left(source.path, len(entries))
         log.info(f"{source.path}: {len(train):,} prompts to train on; {len(entries) - len(train):,} held out.")
         sources.append(Rows(len(train), train.__getitem__))
+    scored = set(sides.scored.tolist())
+    heldout = {entry.key: entry for entries in read for entry in entries if entry.key in scored}.values()
     return Prompts(
         sources=sources,
-        weights=builder.weights,
-        heldout=[prompt for prompt, _ in heldout.values()],
-        problems=[Problem(prompt.text, answer) for prompt, answer in heldout.values()],
-        longest=max(len(prompt.tokens) for entries in read for _, prompt, _ in entries),
-        fingerprint=digest([content.hexdigest(), list(map(len, read)), builder.weights]),
+        weights=data.weights,
+        heldout=[entry.prompt for entry in heldout],
+        problems=[Problem(entry.prompt.text, entry.answer) for entry in heldout],
+        longest=max(len(entry.prompt.tokens) for entries in read for entry in entries),
+        fingerprint=digest([content.hexdigest(), list(map(len, read)), data.weights]),
+        trained_on=inherited.plus(some[chosen] for some, chosen in zip(questions, is_trained, strict=True)),
     )

@@ -1,65 +1,34 @@
-"""Prompts with their responses, conversations and documents, from a user's files."""
+"""From one row of a file to its prompts and responses."""
 
-import itertools
-import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.files import user_path
-from diffusiongemma_jax.data import files, tables, text_files
-from diffusiongemma_jax.data.cells import Turn, as_text, as_turns, holds_turns, parsed_turns
+from diffusiongemma_jax.data.cells import Turn, as_text, as_turns, holds_turns, parsed_turns, role_of
+from diffusiongemma_jax.data.columns import NO_PASSAGE, PASSAGES, SYSTEM, Cells, Columns, Found
 from diffusiongemma_jax.data.images import illustrated
 from diffusiongemma_jax.data.notes import Notes
-from diffusiongemma_jax.data.tables import AMBIGUOUS, Number, Row, as_written, column_name
-from diffusiongemma_jax.hub.messages import images_in, text_of
-from diffusiongemma_jax.tasks import ExactMatch, Gsm8k, MultipleChoice, Problem, Task
+from diffusiongemma_jax.data.tables import Number
+from diffusiongemma_jax.hub.messages import text_of
+from diffusiongemma_jax.tasks import Problem
 
-# In order of preference.
-_PROMPTS = ("prompt", "question", "puzzle", "instruction", "input")
-_RESPONSES = ("response", "completion", "answer", "solution", "output")
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_SYSTEM = ("system", "system_prompt")
-_TEXT = "text"
-_TITLE_LINES = 2
-_IMAGE = "\ufffc"  # holds an image's place while a task rewrites the text around it
-_HINTS = dict.fromkeys(("thought", "thinking", "reasoning"), " unless thought_column names it")
-_HINTS |= dict.fromkeys(("image", "images"), " unless image_column names it")
-
-_Item = TypeVar("_Item")
+MAX_TURN_CHARACTERS = 16 << 20  # Each is tokenised whole.
 
 
 class Record(NamedTuple):
-    """One reply. A conversation gives a record for each of the assistant's turns."""
+    """One reply. In SFT, a conversation gives a record for each of the assistant's turns."""
 
     place: str  # the file and line, for messages
     prompt: Any  # text, or a list of messages; for sampling, also a list of token ids
     response: str | None
-    row: dict[str, Any] | None = None  # every column, if `Columns.keep_rows`
+    as_asked: Any  # the prompt before a task put it in its own form
     thought: str | None = None  # Empty says that thinking is off, and None says nothing.
+    row: dict[str, Any] | None = None  # every column, where a reward may read any
 
-    def problem(self, task: Task | None) -> Problem:
-        """The record, checked and tidied by `task` if there is one."""
-        if isinstance(task, Gsm8k | MultipleChoice) and holds_turns(self.prompt) and images_in(self.prompt[-1:]):
-            *before, last = self.prompt
-            text = self._replace(prompt=text_of(last["content"], _IMAGE)).problem(task)
-            if len(pieces := text.prompt.split(_IMAGE)) != len(images := images_in([last])) + 1:
-                raise UsageError(f"{self.place}: the text holds U+FFFC, which stands for a lost picture. Remove it.")
-            parts = [{"type": "text", "text": pieces[0]}]
-            for image, piece in zip(images, pieces[1:], strict=True):
-                parts += [{"type": "image", "image": image}, {"type": "text", "text": piece}]
-            content = [part for part in parts if part.get("text") != ""]
-            return self._replace(prompt=[*before, {**last, "content": content}], response=text.answer).problem(None)
-        if not isinstance(self.prompt, str) and not (holds_turns(self.prompt) and isinstance(task, ExactMatch | None)):
-            raise UsageError(f"{self.place}: the prompt must be text here, and not ids, images or a conversation.")
-        problem = Problem(self.prompt, self.response)
-        try:
-            if self.row is not None and hasattr(task, "read_row"):
-                problem = task.read_row(problem, self.row)  # type: ignore[union-attr]
-            return problem if task is None else task.read(problem)
-        except ValueError as error:
-            raise UsageError(f"{self.place}: {error}.") from error
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.prompt, self.response)
 
 
 class Document(NamedTuple):
@@ -67,223 +36,168 @@ class Document(NamedTuple):
     chunks: Iterable[str]  # A plain text file is one document, of any size. Read it before asking for the next.
 
 
-class _Found(NamedTuple):
-    prompt: str = ""
-    response: str = ""
-    conversation: str = ""
-    text: str = ""
-
-
 @dataclass(frozen=True)
-class Columns:
-    """Which columns to read. One that is not named is recognised by its usual names."""
+class RowParser:
+    place: str
+    cells: Cells
+    found: Found
+    columns: Columns
+    folder: str  # from which the paths of images count
+    notes: Notes
 
-    prompt: str = ""
-    response: str = ""
-    needs_response: bool = False  # for training, which also takes documents
-    text: str = ""
-    keep_rows: bool = False  # for rewards, which may read any column
-    # These two are read only if they are named.
-    thought: str = ""
-    image: str = ""
+    def supervised(self) -> Iterator[Record]:
+        """Each of the assistant's turns that is trained on, after the turns before it."""
+        if self.found.response == "completion" and dict.get(self.cells, "label") is False:
+            raise UsageError(f"{self.place}: label is false, as for a completion to avoid. Remove those records.")
+        turns = self._turns(needs_response=True)
+        # An opening line by the assistant answers nothing, and generation never starts there.
+        first_question = next((index for index, turn in enumerate(turns) if turn.role == "user"), len(turns))
+        replies = [index for index, turn in enumerate(turns) if turn.supervised and index > first_question]
+        if not replies:
+            raise UsageError(
+                f"{self.place}: this conversation has no reply by the assistant to train on. Mend or remove it."
+            )
+        if replies[-1] < len(turns) - 1:
+            self.notes.add("the turns after a conversation's last trained reply are not used")
+        for index in replies:
+            prompt = _prompt(turns[:index])
+            yield Record(self.place, prompt, turns[index].content, prompt, turns[index].thought)
 
-    def find(self, names: Iterable[str]) -> _Found | None:
-        present = set(names)
+    def question(self) -> Record:
+        """All but a last turn by the assistant, which is the expected response."""
+        cell = self.cells[self._prompt_column]
+        if self.found.prompt and isinstance(cell, list) and not holds_turns(cell):
+            if self.cells.get(self.columns.image):
+                raise UsageError(f"{self.place}: token ids are used as given, and take no image. Give it as text.")
+            ids = [int(id) if isinstance(id, Number) and id.isdecimal() else id for id in cell]
+            return Record(self.place, ids, None, ids)
+        turns = self._turns(needs_response=False)
+        response = turns.pop() if turns[-1].role == "assistant" and len(turns) > 1 else None
+        if response and not response.supervised:
+            self.notes.add("a masked last turn is not taken as the expected response")
+        prompt = _prompt(turns)
+        return Record(self.place, prompt, response.content if response and response.supervised else None, prompt)
 
-        def first(named: str, usual: Collection[str]) -> str:
-            return next((name for name in ([column_name(named)] if named else usual) if name in present), "")
+    @property
+    def _prompt_column(self) -> str:
+        return self.found.prompt or self.found.conversation
 
-        if self.text:
-            return _Found(text=text) if (text := first(self.text, ())) else None
-        prompt, response = first(self.prompt, _PROMPTS), first(self.response, _RESPONSES)
-        conversation = first("", _CONVERSATIONS)
-        if conversation and not self.response and (not self.prompt or prompt == conversation):
-            return _Found(response=response, conversation=conversation)
-        if prompt and (response or not (self.needs_response or self.response)):
-            return _Found(prompt, response)
-        if prompt and self.prompt and not self.response:
-            return _Found(conversation=prompt)
-        is_document = self.needs_response and _TEXT in present and not (response or self.prompt or self.response)
-        return _Found(text=_TEXT) if is_document else None
+    def _turns(self, needs_response: bool) -> list[Turn]:
+        turns = self._asked()
+        if self.found.response and turns[-1].role != "assistant":
+            turns = self._answered(turns, needs_response)
+        turns = self._with_passage(self._with_system(turns))
+        images = (self.cells.get(self.columns.image) or []) if self.columns.image else None
+        turns = illustrated(self.place, turns, images, self.folder)
+        last = max((index for index, turn in enumerate(turns) if turn.role == "assistant"), default=-1)
+        if self.columns.thought and turns[last].thought is None:
+            is_empty = self.cells.get(self.columns.thought) is None
+            turns[last] = turns[last]._replace(thought="" if is_empty else self._text(self.columns.thought))
+        if any(len(text_of(turn.content)) > MAX_TURN_CHARACTERS for turn in turns):
+            raise UsageError(f"{self.place}: a prompt or a response may have {MAX_TURN_CHARACTERS:,} characters.")
+        return turns
 
-    def may_read(self, name: str) -> bool:
-        named = map(column_name, (self.prompt, self.response, self.text, self.thought, self.image))
-        return self.keep_rows or name in (*named, *_PROMPTS, *_RESPONSES, *_CONVERSATIONS, *_SYSTEM, _TEXT)
+    def _asked(self) -> list[Turn]:
+        name = self._prompt_column
+        cell = parsed_turns(self.cells[name])
+        if self.found.conversation or holds_turns(cell):
+            turns = as_turns(self.place, name, cell, self.notes)
+            is_replaced = self.columns.response and turns[-1].role == "assistant" and len(turns) > 1
+            return turns[:-1] if is_replaced else turns
+        text = self._text(name)
+        if name == "instruction" and not self.columns.prompt and self.cells.get("input") not in (None, ""):  # Alpaca
+            text += "\n\n" + self._text("input")
+        return [Turn("user", text)]
 
-    def missing(self, place: str, found: str) -> UsageError:
-        wanted = f"a prompt column ({self.prompt or ', '.join(_PROMPTS)})"
-        if self.needs_response or self.response:
-            wanted += f" and a response column ({self.response or ', '.join(_RESPONSES)})"
-        if not (self.prompt or self.response):
-            wanted += ", or messages" + (", or text" if self.needs_response else "")
-        keys = "data.prompt_column and data.response_column, or data.text_column"
-        return UsageError(
-            f"{place}: expected {f'the column {self.text}' if self.text else wanted}, but found {found[:120]}. "
-            f"Rename them, or set {keys if self.needs_response else 'prompt_column and response_column'}."
+    def _answered(self, asked: list[Turn], needs_response: bool) -> list[Turn]:
+        name = self.found.response
+        cell = self.cells[name]
+        # After a prompt of plain text, JSON may be the very text to write, unless it ends in the assistant's turn.
+        if _ends_in_a_reply(parsed_turns(cell)) or holds_turns(parsed_turns(self.cells[self._prompt_column])):
+            cell = parsed_turns(cell)
+        if holds_turns(cell):
+            return self._joined(asked, as_turns(self.place, name, cell, self.notes))
+        if isinstance(cell, list) and cell and self.columns.response:
+            cell = self._only_answer(name, cell)
+        if needs_response or (self.columns.response and cell is not None) or isinstance(cell, str | int | float):
+            return [*_as_context(asked), Turn("assistant", as_text(self.place, name, cell), supervised=True)]
+        self.cells.read.discard(name)  # It is no text, though a task or a reward may still read it.
+        return asked
+
+    def _joined(self, asked: list[Turn], answer: list[Turn]) -> list[Turn]:
+        """Preference data often repeats the prompt at the start of each response."""
+        if answer[0].role == "assistant" and asked[0].role != "assistant":
+            return [*_as_context(asked), *answer]
+        system = [turn for turn in asked if turn.role == "system"]
+        wanted = [turn[:2] for turn in asked if turn.role != "system"]
+        for end in range(len(wanted), len(answer) + 1):
+            if [turn[:2] for turn in answer[end - len(wanted) : end]] == wanted:
+                if system and answer[0].role == "system" and answer[0][:2] != system[0][:2]:
+                    break
+                return [*_as_context((system if answer[0].role != "system" else []) + answer[:end]), *answer[end:]]
+        if answer[0].role == "assistant":
+            return [*_as_context(asked), *answer]
+        raise UsageError(
+            f"{self.place}: {self.found.response} is a whole conversation, and the prompt is not its start. "
+            f"To read it alone, set prompt_column to {self.found.response}, and no response_column."
         )
 
+    def _only_answer(self, name: str, answers: list[Any]) -> str:
+        """SQuAD lists an answer once for each person who gave it."""
+        different = {as_text(self.place, name, answer) for answer in answers}
+        if len(different) > 1:
+            raise UsageError(f"{self.place}: {name} lists {len(different)} answers. Name one, as {name}.0 does.")
+        return different.pop()
 
-def read_file(file: str, columns: Columns, notes: Notes) -> Iterator[Record | Document]:
-    """Streams one file, which holds records or documents and never both."""
-    with files.open_bytes(file) as stream:
-        rows: Iterator[Row] | str
-        if stream.peek(5).startswith(b"PAR1\x15") or files.extension(file) == ".parquet":
-            rows = tables.parquet_rows(stream, file, columns.may_read)
-        else:
-            chunks = text_files.text_chunks(stream, file)
-            start = next(chunks)
-            chunks = itertools.chain([start], chunks)
-            if files.extension(file) in files.JSON or _looks_like_json_records(start, columns):
-                rows = tables.json_rows(chunks, file)
-            elif files.extension(file) in files.DELIMITED or _looks_like_a_table(start, columns):
-                lines = text_files.lines(chunks, file)
-                rows = tables.delimited_rows(lines, file, lambda names: bool(columns.find(names)), notes)
-            elif named := columns.image or columns.thought:
-                raise UsageError(f"{file} is plain text, and so has no column {named!r}. Give records, as CSV or JSON.")
-            else:
-                yield Document(file, chunks)
-                return
-        if isinstance(rows, str):
-            raise columns.missing(file, f"the header {rows!r}")
-        yield from _from_rows(rows, file, columns, notes)
+    def _with_system(self, turns: list[Turn]) -> list[Turn]:
+        given = {self._text(name) for name in SYSTEM if self.cells.get(name)}
+        if len(given | {turn.content for turn in turns[:1] if turn.role == "system"}) > 1:
+            raise UsageError(f"{self.place}: this record has two different system prompts. Remove one.")
+        return [Turn("system", given.pop()), *turns] if given and turns[0].role != "system" else turns
 
+    def _with_passage(self, turns: list[Turn]) -> list[Turn]:
+        """The passage goes before the first question, unless the prompt quotes it already."""
+        first = next((index for index, turn in enumerate(turns) if turn.role == "user"), None)
+        if first is None or self.columns.context == NO_PASSAGE:
+            return turns
+        usual = [name for name in PASSAGES if name not in (*self.found, *self.columns.named)]
+        names = [self.columns.context] if self.columns.context else usual
+        passages = {self._passage(name) for name in names} - {""}
+        if len(passages) > 1:
+            listed = " and ".join(name for name in names if name in self.cells)
+            raise UsageError(f"{self.place}: {listed} could each be the passage. Set context_column to one, or none.")
+        passage = passages.pop() if passages else ""
+        if any(passage in text_of(turn.content) for turn in turns[: first + 1]):
+            return turns
+        opening = passage + "\n\n"
+        content = turns[first].content
+        content = opening + content if isinstance(content, str) else [{"type": "text", "text": opening}, *content]
+        return [*turns[:first], turns[first]._replace(content=content), *turns[first + 1 :]]
 
-def from_each_file(path: str, read: Callable[[str], Iterable[_Item]], notes: Notes) -> Iterator[_Item]:
-    """What `read` gives for each file that `path` means. Empty files are refused only if there is no other."""
-    names, empty = files.find_files(path), 0
-    for name in names:
-        try:
-            yield from read(name)
-        except text_files.EmptyFileError:
-            if (empty := empty + 1) == len(names):
-                raise
-            notes.add("an empty file is skipped")
+    def _passage(self, name: str) -> str:
+        cell = self.cells.get(name)
+        paragraphs = [] if cell is None else cell if isinstance(cell, list) else [cell]
+        if any(isinstance(paragraph, dict | list) for paragraph in paragraphs):
+            raise UsageError(
+                f"{self.place}: {name} is not text. Set context_column to the passage inside it, as in {name}.text, "
+                "or to none."
+            )
+        return "\n\n".join(as_text(self.place, name, paragraph) for paragraph in paragraphs).strip()
 
-
-def stream_prompts(path: str, columns: Columns) -> Iterator[Record]:
-    """Records, or text with one prompt a line. Blank lines are skipped."""
-    notes = Notes()
-    for item in from_each_file(path, lambda file: read_file(file, columns, notes), notes):
-        if isinstance(item, Record):
-            yield item
-        else:
-            lines = enumerate(text_files.lines(item.chunks, item.place), 1)
-            yield from (Record(f"{item.place}, line {n}", line.rstrip("\n"), None) for n, line in lines if line.strip())
-    notes.report(path)
+    def _text(self, name: str) -> str:
+        return as_text(self.place, name, self.cells[name])
 
 
-def read_prompts(path: str, columns: Columns) -> list[Record]:
-    return list(stream_prompts(path, columns))
+def _ends_in_a_reply(cell: Any) -> bool:
+    return (
+        holds_turns(cell)
+        and isinstance(cell[-1], dict)
+        and role_of(cell[-1].get("role", cell[-1].get("from"))) == "assistant"
+    )
 
 
-def read_problems(path: str, task: Task, columns: Columns) -> list[Problem]:
-    return [record.problem(task) for record in read_prompts(path, columns)]
-
-
-def _looks_like_json_records(start: str, columns: Columns) -> bool:
-    """Under another name, such as `pairs.jsonl.txt`, they would pass for plain text."""
-    try:
-        first, _ = tables.JSON_DECODER.raw_decode(start.lstrip("[ \n\t"))
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(first, dict) and columns.find(first) is not None
-
-
-def _looks_like_a_table(start: str, columns: Columns) -> bool:
-    """A column is named, or a spreadsheet's `.txt` has its header on top or under a title."""
-    top = [line for line in start[:4000].split("\n") if line.strip(' \t,;"')]
-    for number, line in enumerate(top[: _TITLE_LINES + 1], 1):
-        for mark in "\t,;":
-            found = Columns(needs_response=True).find(column_name(cell.strip(' "')) for cell in line.split(mark))
-            if found and (found.prompt or (found.conversation and "[{" in "".join(top[number : number + 1]))):
-                return True
-    return bool(columns.prompt or columns.response or columns.text)
-
-
-def _from_rows(rows: Iterator[Row], file: str, columns: Columns, notes: Notes) -> Iterator[Record | Document]:
-    first_places, folder = dict[str, str](), os.path.dirname(user_path(file))
-    unseen = set(named := {column_name(name) for name in (columns.thought, columns.image) if name})
-    for place, row in rows:
-        # In a table of mixed records, a pair has an empty cell for its conversation.
-        found = columns.find(name for name in row if name not in _CONVERSATIONS or row[name]) or columns.find(row)
-        # A prompt column that the user named, with no response beside it, must hold conversations.
-        if found is None or (found.conversation not in ("", *_CONVERSATIONS) and not _is_chat(row[found.conversation])):
-            raise columns.missing(place, ", ".join(row) or "none")
-        first_places.setdefault(found.prompt or found.conversation, place)
-        if "" in first_places and len(first_places) > 1:
-            raise UsageError(f"{first_places['']}: this record has only text, and others have a prompt and a response.")
-        if {"instruction", "input"} <= first_places.keys():
-            raise UsageError(f"{first_places['input']}: this record lacks the instruction that others have.")
-        if found.text:  # A corpus's other columns are about its documents, and are not missed.
-            yield Document(place, ["" if (text := row[found.text]) is None else as_text(place, found.text, text)])
-            continue
-        read = {*found, *_SYSTEM, *(["input"] if found.prompt == "instruction" and not columns.prompt else [])}
-        read |= named
-        unseen -= row.keys()
-        records = _records(place, {name: row[name] for name in read & row.keys()}, found, columns, folder)
-        if columns.keep_rows:
-            yield from (record._replace(row=_whole(place, row)) for record in records)
-            continue
-        for name in sorted(row.keys() - read - {""}):
-            notes.add(f"the column {name[:60]!r} is not read" + _HINTS.get(name, ""))
-        yield from records
-    if not first_places:
-        raise text_files.EmptyFileError(f"{file} holds no records.")
-    if unseen:
-        raise UsageError(f"{file}: no record with a prompt has the column {min(unseen)!r}. Check its name.")
-
-
-def _whole(place: str, row: dict[str, Any]) -> dict[str, Any]:
-    if repeated := [name for name, value in row.items() if value is AMBIGUOUS]:
-        raise UsageError(f"{place}: {repeated[0]} has two values. Remove one.")
-    return {name: as_written(value) for name, value in row.items() if name}
-
-
-def _is_chat(cell: Any) -> bool:
-    return holds_turns(parsed_turns(cell))
-
-
-def _records(place: str, row: dict[str, Any], found: _Found, columns: Columns, folder: str) -> Iterator[Record]:
-    """Training takes each of the assistant's turns after the turns before it. Sampling takes only the last."""
-    prompt, response = parsed_turns(row[found.prompt or found.conversation]), row.get(found.response)
-    training = columns.needs_response
-    if found.conversation or holds_turns(prompt):
-        turns, response = as_turns(place, found.prompt or found.conversation, prompt), parsed_turns(response)
-        if columns.response and turns[-1].role == "assistant" and len(turns) > 1:
-            turns.pop()  # A response that the user named takes its place.
-    elif isinstance(prompt, list):
-        if columns.image and row.get(column_name(columns.image)):
-            raise UsageError(f"{place}: token ids are used as given, and take no image. Give the prompt as text.")
-        yield Record(place, [int(id) if isinstance(id, Number) and id.isdecimal() else id for id in prompt], None)
-        return
-    else:
-        more = found.prompt == "instruction" and row.get("input") not in (None, "")
-        text = as_text(place, found.prompt, prompt) + ("\n\n" + as_text(place, "input", row["input"]) if more else "")
-        turns = [Turn("user", text)]
-    if turns[0].role != "system":
-        turns = [Turn("system", as_text(place, name, row[name])) for name in _SYSTEM if row.get(name)][:1] + turns
-    if found.response and turns[-1].role != "assistant":
-        turns = [turn._replace(supervised=False) for turn in turns]  # They are the prompt.
-        if holds_turns(response):
-            turns += as_turns(place, found.response, response)
-        elif training or isinstance(response, str | int | float):
-            turns.append(Turn("assistant", as_text(place, found.response, response), supervised=True))
-    turns = illustrated(place, turns, (row.get(column_name(columns.image)) or []) if columns.image else None, folder)
-    last = max((index for index, turn in enumerate(turns) if turn.role == "assistant"), default=-1)
-    if columns.thought and turns[last].thought is None:
-        thought = row.get(column_name(columns.thought))
-        turns[last] = turns[last]._replace(thought="" if thought is None else as_text(place, columns.thought, thought))
-    if not training:
-        answered = turns[-1].role == "assistant" and len(turns) > 1
-        yield Record(place, _prompt(turns[:-1] if answered else turns), turns[-1].content if answered else None)
-        return
-    # An opening line by the assistant answers nothing, and generation never starts there.
-    first_question = next((index for index, turn in enumerate(turns) if turn.role == "user"), len(turns))
-    replies = [index for index, turn in enumerate(turns) if turn.supervised and index > first_question]
-    if not replies:
-        raise UsageError(f"{place}: this conversation has no reply by the assistant to train on. Mend or remove it.")
-    for index in replies:
-        yield Record(place, _prompt(turns[:index]), turns[index].content, thought=turns[index].thought)
+def _as_context(turns: list[Turn]) -> list[Turn]:
+    return [turn._replace(supervised=False) for turn in turns]
 
 
 def _prompt(turns: list[Turn]) -> str | list[dict[str, Any]]:

@@ -1,16 +1,14 @@
-"""Decodes a user's file piece by piece, however their editor or spreadsheet saved it."""
+"""Decodes a user's file piece by piece: as its byte order mark says, or as the user says, or as UTF-8."""
 
 import codecs
 import functools
 import io
 import itertools
-import logging
-import re
 from collections.abc import Iterable, Iterator
 
 from diffusiongemma_jax.core.errors import UsageError
 
-MAX_RECORD_CHARACTERS = 16 << 20
+MAX_RECORD_CHARACTERS = 1 << 28  # LiveCodeBench keeps tens of megabytes of tests beside a question.
 CHUNK_BYTES = 1 << 18
 
 # UTF-32's marks start with UTF-16's, so they come first.
@@ -28,13 +26,7 @@ _BINARY = {
     b"BZh91AY": "compressed with bzip2",
     b"%PDF-": "a PDF",
 }
-_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte that is not UTF-8
-_BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# An accented capital before a curly quote, as in CAFÉ”, happens to be valid UTF-8 for a character in this range.
-_BY_CHANCE = re.compile("[\u0180-\u07ff]")
-_NOT_WINDOWS_1252 = re.compile("[\udc81\udc8d\udc8f\udc90\udc9d]")
-
-log = logging.getLogger(__name__)
+_ADVICE = "Save it as UTF-8, or name its encoding, such as cp1252, in data.encoding (--encoding in sample and eval)."
 
 
 class EmptyFileError(UsageError):
@@ -48,22 +40,42 @@ def too_large(place: str) -> UsageError:
     )
 
 
-def text_chunks(stream: io.BufferedReader, file: str) -> Iterator[str]:
+def check_encoding(name: str) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+    except LookupError as error:
+        raise UsageError(
+            f"Unknown encoding {name!r}. Use Python's name for it, such as cp1252 or utf-16-le."
+        ) from error
+
+
+def text_chunks(stream: io.BufferedReader, file: str, encoding: str) -> Iterator[str]:
     """The text in pieces of bounded size, with "\\n" for every line ending."""
-    first = stream.read(max(CHUNK_BYTES, 512))
+    first = stream.read(max(CHUNK_BYTES, 8))
     for signature, kind in _BINARY.items():
         if first.startswith(signature):
             raise UsageError(f"{file} is {kind}. Unpack it, or save it as JSONL, CSV, Parquet or plain text.")
     mark = next((mark for mark in _MARKS if first.startswith(mark)), b"")
-    blocks = itertools.chain([first.removeprefix(mark)], iter(functools.partial(stream.read, CHUNK_BYTES), b""))
-    is_blank, held = True, ""
-    for text in _decode(blocks, _MARKS.get(mark) or _unmarked_utf16(first), file):
+    encoding = _MARKS.get(mark) or encoding or "utf-8"
+    blocks = itertools.chain([first], iter(functools.partial(stream.read, CHUNK_BYTES), b""), [b""])
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    line = 1
+    is_blank = True
+    for block in blocks:
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeError as error:
+            before = getattr(error, "object", b"")[: getattr(error, "start", 0)]
+            line += before.decode(encoding, "ignore").count("\n")
+            raise UsageError(f"{file}, line {line}: this is not valid {encoding}. {_ADVICE}") from error
         if "\0" in text:
-            raise UsageError(f"{file} is not text: it holds NUL bytes. Save it as UTF-8.")
-        text = held + (text.lstrip("\ufeff") if is_blank else text)
-        held = "\x1a" if text.endswith("\x1a") else ""  # DOS's end-of-file mark, unless more follows
-        if text := text.removesuffix(held):
-            is_blank = is_blank and text.isspace()
+            line += text.count("\n", 0, text.index("\0"))
+            raise UsageError(f"{file}, line {line}: this holds NUL bytes, and so is not {encoding} text. {_ADVICE}")
+        line += text.count("\n")
+        if is_blank:
+            text = text.lstrip("\ufeff")
+            is_blank = not text.strip()
+        if text:
             yield text
     if is_blank:
         raise EmptyFileError(f"{file} is empty.")
@@ -80,45 +92,3 @@ def lines(chunks: Iterable[str], file: str) -> Iterator[str]:
         number += len(whole)
     if rest:
         yield rest
-
-
-def _decode(blocks: Iterable[bytes], declared: str | None, file: str) -> Iterator[str]:
-    """With no `declared` encoding, a file is UTF-8 or Windows-1252 throughout. Its first byte past ASCII says which."""
-    encoding = declared or "utf-8"
-    characters = codecs.getincrementaldecoder(encoding)("surrogateescape" if encoding == "utf-8" else "strict")
-    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
-    line, is_windows = 1, False if declared else None
-
-    def damaged(before: str) -> UsageError:
-        place = line + before.count("\n")
-        return UsageError(f"{file}, line {place}: this is not valid {encoding}. Save the file as UTF-8.")
-
-    for block in itertools.chain(blocks, [None]):
-        try:
-            text = decoder.decode(block or b"", final=block is None)
-        except UnicodeDecodeError as error:
-            raise damaged(error.object[: error.start].decode(encoding, "ignore")) from error
-        if not text.isascii():
-            escaped = _ESCAPED_BYTE.search(text)
-            if is_windows is None and (is_windows := bool(escaped) and not _sure_utf8(text)):
-                log.warning(f"{file} is not UTF-8, so it is read as Windows-1252. If it is not that, save it as UTF-8.")
-            # Windows-1252 text hardly ever holds valid UTF-8 beyond ASCII, so a file with both is damaged or mixed.
-            if wrong := (_sure_utf8(text) or _NOT_WINDOWS_1252.search(text)) if is_windows else escaped:
-                raise damaged(text[: wrong.start()])
-            text = text.encode(errors="surrogateescape").decode("cp1252") if is_windows else text
-        line += text.count("\n")
-        yield text
-
-
-def _sure_utf8(text: str) -> re.Match[str] | None:
-    """The first character beyond ASCII, unless all could be chance pairs among more bytes that are not UTF-8."""
-    valid = len(_BEYOND_ASCII.findall(text))
-    by_chance = valid == len(_BY_CHANCE.findall(text)) and valid < len(_ESCAPED_BYTE.findall(text))
-    return None if by_chance else _BEYOND_ASCII.search(text)
-
-
-def _unmarked_utf16(data: bytes) -> str | None:
-    even, odd = data[0:512:2], data[1:512:2]
-    if odd.count(0) > len(odd) / 2 and 0 not in even:
-        return "utf-16-le"
-    return "utf-16-be" if even.count(0) > len(even) / 2 and 0 not in odd else None

@@ -20,16 +20,20 @@ from typing import Any
 import filelock
 import numpy as np
 
-from diffusiongemma_jax import __version__
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import user_path, write_atomically
-from diffusiongemma_jax.data.encoding import Encoder, Passage, Reply, topic_hash
+from diffusiongemma_jax.core.identity import package_fingerprint
+from diffusiongemma_jax.data import checksums
+from diffusiongemma_jax.data.encoding import Encoder, Passage, Reply, document_hash
 from diffusiongemma_jax.data.files import extension
+from diffusiongemma_jax.data.images import by_content
 from diffusiongemma_jax.data.notes import Notes
+from diffusiongemma_jax.data.split import Split, question_hash
 from diffusiongemma_jax.model.pictures import Placed
 
-# One entry for each reply or document. A document's prompt is its first token.
-ENTRY = np.dtype([("start", "<i8"), ("prompt", "<i8"), ("reply", "<i8"), ("topic", "<u8")])
+# One entry for each reply or document. A document's prompt is its first token. `key` decides the side of the split.
+ENTRY = np.dtype([("start", "<i8"), ("prompt", "<i8"), ("reply", "<i8"), ("key", "<u8"), ("question", "<u8")])
+_SUMMARY, _CHECKED = "summary", "checked-"
 _FILES = ("tokens", "index", "images", "image_index")
 _TOKEN = np.dtype("<i4")
 _ENTRIES_AT_ONCE = 1 << 16
@@ -87,7 +91,7 @@ class Tokens:
 
     def read(self, number: int, start: int, stop: int) -> np.ndarray:
         """Some of an entry's tokens, counted from the start of its prompt."""
-        first, prompt, reply, _ = self.entry(number)
+        first, prompt, reply, *_ = self.entry(number)
         path = self.locate(number)[0].folder / "tokens"
         return _read(path, _TOKEN, first + start, min(stop, prompt + reply) - start)
 
@@ -113,23 +117,29 @@ class DiskArray:
 
 
 def _read(path: Path, dtype: np.dtype, start: int, count: int) -> np.ndarray:
-    return np.fromfile(path, dtype, count, offset=start * dtype.itemsize)
+    try:
+        return checksums.read(path, dtype, start, count)
+    except checksums.DamagedError as error:  # A disk can decay without changing a file's times.
+        for mark in path.parent.glob(_CHECKED + "*"):
+            mark.unlink(missing_ok=True)
+        raise OSError(f"The token cache is damaged: {error}. Run the same command again to rebuild it.") from error
 
 
-def token_file(file: str, encoder: Encoder, rules: str, cache: Path) -> TokenFile:
+def token_file(file: str, encoder: Encoder, split: Split, rules: str, cache: Path) -> TokenFile:
     """From `cache` if it is there. `rules` stands for all that `encoder` would do differently."""
-    key = _digest(json.dumps([__version__, rules, extension(file), _content_digest(file, cache)]).encode())
+    identity = [package_fingerprint(), rules, split.is_version_1, extension(file), _content_digest(file, cache)]
+    key = _digest(json.dumps(identity).encode())
     folder = cache / key
     with filelock.FileLock(cache / f"{key}.lock"):
         if not _is_whole(folder):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             try:
-                _write(file, encoder, folder)
+                _write(file, encoder, split, folder)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
-        summary = json.loads((folder / "summary.json").read_text())
+        summary = json.loads((folder / _SUMMARY).read_text())
         if summary["images"]:
             # Images can change under a file that has not, so this key finds nothing, and each launch reads them.
             named = cache / _digest(json.dumps([key, summary["fingerprint"], summary["placed"]]).encode())
@@ -143,11 +153,29 @@ def token_file(file: str, encoder: Encoder, rules: str, cache: Path) -> TokenFil
 
 
 def _is_whole(folder: Path) -> bool:
-    try:
-        sizes = json.loads((folder / "summary.json").read_text())["sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError, KeyError):
+    """Checks every byte, unless no file has been written to since the last check. Each read checks its own too."""
+    if not (folder / f"{_SUMMARY}.crc").exists():
         return False
+    try:
+        statuses = [(folder / f"{name}{suffix}").stat() for name in (*_FILES, _SUMMARY) for suffix in ("", ".crc")]
+        mark = folder / (_CHECKED + _digest(ascii(list(map(_stamp, statuses))).encode()))
+        is_settled = all(map(_is_settled, statuses))
+        for name in [_SUMMARY] if mark.exists() else [_SUMMARY, *_FILES]:
+            checksums.verify(folder / name)
+    except (FileNotFoundError, checksums.DamagedError) as error:
+        log.warning(f"The token cache is damaged, and is made again: {error}.")
+        return False
+    if is_settled:
+        mark.touch()
+    return True
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _is_settled(status: os.stat_result) -> bool:
+    return time.time() - max(status.st_mtime, status.st_ctime) > _SETTLED_SECONDS
 
 
 def _content_digest(file: str, cache: Path) -> str:
@@ -157,11 +185,11 @@ def _content_digest(file: str, cache: Path) -> str:
         status = path.stat()
         if not path.is_file():
             raise UsageError(f"{file} is a pipe or a device, and a run must be able to read its data again. Save it.")
-        stamp = (os.fspath(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        stamp = (os.fspath(path.resolve()), *_stamp(status))
         note = cache / f"{_digest(ascii(stamp).encode())}.digest"
-        if note.exists() and (remembered := note.read_text()):
-            return remembered
-        is_settled = time.time() - max(status.st_mtime, status.st_ctime) > _SETTLED_SECONDS
+        if note.exists() and (remembered := note.read_bytes()):
+            return remembered.decode(errors="replace")  # If it is damaged, it finds no tokens.
+        is_settled = _is_settled(status)
         with path.open("rb") as stream:
             digest = hashlib.file_digest(stream, "sha256").hexdigest()
     except OSError as error:
@@ -172,7 +200,7 @@ def _content_digest(file: str, cache: Path) -> str:
     return digest
 
 
-def _write(file: str, encoder: Encoder, folder: Path) -> None:
+def _write(file: str, encoder: Encoder, split: Split, folder: Path) -> None:
     content, entries, empty, highest = hashlib.sha256(), 0, 0, 0
     start, written, last_line, notes = 0, 0, time.monotonic(), Notes()
     images, placed = 0, hashlib.sha256()
@@ -182,24 +210,28 @@ def _write(file: str, encoder: Encoder, folder: Path) -> None:
         for item in encoder.encode(file, notes):
             if isinstance(item, Reply):
                 tokens, prompt, is_last = np.concatenate(item.example[:2]), len(item.example.prompt), True
-                label = topic_hash(item.problem.prompt)
-                content.update(
-                    json.dumps(item.problem if item.thought is None else [item.problem, item.thought]).encode()
-                )
+                record = item.record
+                question = question_hash(record.as_asked)
+                key = split.key(record)
+                problem = record.problem._replace(prompt=by_content(record.prompt))
+                content.update(json.dumps(problem if record.thought is None else [problem, record.thought]).encode())
                 listed, images = json.dumps(item.example.images).encode(), max(images, len(item.example.images))
                 placed.update(listed + tokens.tobytes() if item.example.images else b"")
                 image_index_file.write(np.array([images_file.tell(), images_file.write(listed)], "<i8").tobytes())
                 empty += item.has_blank
             else:
-                tokens, prompt, is_last, label = item.tokens, 1, item.is_last, 0
+                tokens, prompt, is_last = item.tokens, 1, item.is_last
                 if is_last and written == start and (len(tokens) < 2 or not item.text.strip()):
                     empty += 1
                     continue
+                if written == start:
+                    key = question = document_hash(item.text)
                 content.update(json.dumps([item.text, is_last]).encode())
             tokens_file.write(tokens.astype(_TOKEN).tobytes())
             written, highest = written + len(tokens), max(highest, int(tokens.max(initial=0)))
             if is_last:
-                index_file.write(np.array((start, prompt, written - start - prompt, label), ENTRY).tobytes())
+                entry = (start, prompt, written - start - prompt, key, question)
+                index_file.write(np.array(entry, ENTRY).tobytes())
                 start, entries = written, entries + 1
             if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 log.info(f"Tokenising {file}: {written:,} tokens so far.")
@@ -214,11 +246,12 @@ def _write(file: str, encoder: Encoder, folder: Path) -> None:
         "highest_token": highest,
         "fingerprint": content.hexdigest(),
         "notes": notes,
-        "sizes": {name: (folder / name).stat().st_size for name in _FILES},
         "images": images,
         "placed": placed.hexdigest(),
     }
-    write_atomically(folder / "summary.json", json.dumps(summary))  # Last: it marks the folder as whole.
+    write_atomically(folder / _SUMMARY, json.dumps(summary))
+    for name in (*_FILES, _SUMMARY):  # The summary is last: its checksums mark the folder as whole.
+        checksums.seal(folder / name)
     if written >= _TOKENS_WORTH_A_LINE:
         log.info(f"Tokenised {file}: {written:,} tokens.")
 

@@ -23,7 +23,7 @@ def open_benchmark(settings: EvalSettings, source: Source) -> Benchmark:
         return open_text(settings, source)
     if settings.judge:
         raise UsageError("--judge applies only to the task text. For a checker of your own, use --verifier.")
-    return open_problems(settings, source.data)
+    return open_problems(settings, source.data).for_model(source)
 
 
 def check_benchmark(settings: EvalSettings, trained_on: DataSettings) -> None:

@@ -1,27 +1,37 @@
 """A benchmark of problems: where they come from, and who says whether a reply is right."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, brief
-from diffusiongemma_jax.core.settings import DataSettings, EvalSettings
+from diffusiongemma_jax.core.settings import DataSettings, EvalSettings, SamplerSettings
+from diffusiongemma_jax.data.columns import Columns
 from diffusiongemma_jax.data.images import by_content
+from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.prompts import for_rewards
-from diffusiongemma_jax.data.records import Columns, stream_prompts
+from diffusiongemma_jax.data.reader import Reader
+from diffusiongemma_jax.data.split import question_hash
 from diffusiongemma_jax.data.tables import column_name
+from diffusiongemma_jax.data.trained_on import trained_on
 from diffusiongemma_jax.evaluation import scores
 from diffusiongemma_jax.hub.messages import for_display
+from diffusiongemma_jax.hub.prompts import encode_prompts
 from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.rewards import calls
+from diffusiongemma_jax.sampling.outputs import Output, Timing
+from diffusiongemma_jax.store.sources import Source
 from diffusiongemma_jax.tasks import GeneratedTask, LiveCodeBench, Problem, Task
 from diffusiongemma_jax.tasks.task import heldout_problems
 
 GENERATED_PROBLEMS = 512
 _VERIFIER_SECONDS = 60.0
+_VERIFIED_TOKENS = 1024  # for a verifier with no task to say how long a reply may be
+_THINKING_SWITCH = 16  # tokens that --think may add to a prompt
 
 
 class Evaluation(NamedTuple):
@@ -36,6 +46,7 @@ class Case(NamedTuple):
     problem: Problem
     difficulty: float | str | None
     columns: dict[str, Any]  # kept only for a verifier
+    question: int  # its hash
 
 
 @dataclass(frozen=True)
@@ -45,24 +56,60 @@ class Problems:
     cases: Sequence[Case]
     samples: int
     verifier: str
+    sampler_defaults: dict[str, Any] = field(default_factory=dict)
+    trained_on: int | None = None  # how many of the cases the model's run was trained on, if that is known
 
     @property
     def prompts(self) -> list[Any]:
         return [case.problem.prompt for case in self.cases]
 
     @property
-    def sampler_defaults(self) -> dict[str, Any]:
-        return {}
+    def requests(self) -> list[Any]:
+        """Every problem's first sample, then every second one, and so on."""
+        return self.prompts * self.samples
+
+    def for_model(self, source: Source) -> "Problems":
+        known = trained_on(source)
+        questions = [case.question for case in self.cases]
+        count = known.count(questions, [case.problem for case in self.cases]) if known else None
+        return replace(self, sampler_defaults=self._room_to_reason(source), trained_on=count)
+
+    def _room_to_reason(self, source: Source) -> dict[str, int]:
+        """The task's own `max_new_tokens`, as far as the context allows, unless the run chose one for this task."""
+        wanted = getattr(self.task, "max_new_tokens", 0) if self.task else _VERIFIED_TOKENS
+        usual = source.sampler.max_new_tokens
+        is_chosen = source.is_run and source.data.task == self.task_name and usual != SamplerSettings.max_new_tokens
+        if is_chosen or wanted <= usual:
+            return {}
+        encoded = encode_prompts(self.prompts, source.tokenizer, source.config, 1, functools.cache(source.vision))
+        room = source.config.max_context - max(len(prompt.tokens) for prompt in encoded) - _THINKING_SWITCH
+        return {"max_new_tokens": max(usual, min(wanted, room))}
 
     def identity(self) -> Any:
         """All that the scores depend on, besides the model and the sampler."""
         sources = registry.source_fingerprints([("task", self.task_name), ("reward", self.verifier)])
         arguments = self.task and asdict(self.task)  # type: ignore[call-overload]
         cases = [((by_content(one.prompt), one.answer), *rest) for _, one, *rest in self.cases]
-        return [self.task_name, arguments, self.verifier, sources, self.samples, cases]
+        return [self.task_name, arguments, self.verifier, sources, self.samples, cases, self.trained_on]
+
+    def line(self, index: int, output: Output, is_correct: bool | None = None) -> dict[str, Any]:
+        """The reply to `requests[index]`, as `--replies` saves it."""
+        sample, number = divmod(index, len(self.cases))
+        case = self.cases[number]
+        return {
+            "problem": number,
+            "sample": sample,
+            "prompt": for_display(case.problem.prompt),
+            "answer": case.problem.answer,
+            "difficulty": case.difficulty,
+            "correct": is_correct,
+            **asdict(output),
+        }
 
     def run(self, lm: LanguageModel, **options: Any) -> Evaluation:
-        outputs, timing = lm.generate_timed(self.prompts * self.samples, **options)
+        return self.score(lm, *lm.generate_timed(self.requests, **options))
+
+    def score(self, lm: LanguageModel, outputs: Sequence[Output], timing: Timing, **options: Any) -> Evaluation:
         cases, size = [*self.cases] * self.samples, lm.config.canvas_length
         is_judged = self.verifier or not isinstance(self.task, LiveCodeBench)
         verdicts = self._judge(cases, [output.text for output in outputs]) if is_judged else None
@@ -70,19 +117,12 @@ class Problems:
         found = {
             "n": len(self.cases),
             **({"accuracy": None, "accuracy_ci95": None} if table is None else scores.quality(table)),
+            **({} if self.trained_on is None else {"trained_on": self.trained_on}),
             **scores.speed(outputs, timing, size, self.samples),
             "by_difficulty": scores.by_difficulty([case.difficulty for case in self.cases], outputs, table, size),
         }
         replies = [
-            {
-                "problem": index % len(self.cases),
-                "sample": index // len(self.cases),
-                **case.problem._replace(prompt=for_display(case.problem.prompt))._asdict(),
-                "difficulty": case.difficulty,
-                "correct": verdicts and verdicts[index],
-                **asdict(output),
-            }
-            for index, (case, output) in enumerate(zip(cases, outputs, strict=True))
+            self.line(index, output, verdicts[index] if verdicts else None) for index, output in enumerate(outputs)
         ]
         return Evaluation(found, replies, *(("", []) if table is None else ("accuracy", table.mean(0).tolist())))
 
@@ -100,29 +140,29 @@ class Problems:
         return verdicts
 
 
-def open_problems(settings: EvalSettings, trained_on: DataSettings) -> Problems:
+def open_problems(settings: EvalSettings, training: DataSettings) -> Problems:
     if settings.verifier:
         calls.checked_reward(settings.verifier)
-    name, task = _task(settings, trained_on)
+    name, task = _task(settings, training)
     cases = _read(settings, task) if settings.data else _generate(settings, task)
     if isinstance(task, LiveCodeBench) and len({case.problem.answer for case in cases}) < len(cases):
         raise UsageError(f"{settings.data} has a question_id twice. Remove the repeats.")
     return Problems(name, task, cases, settings.samples, settings.verifier)
 
 
-def _task(settings: EvalSettings, trained_on: DataSettings) -> tuple[str, Task | None]:
+def _task(settings: EvalSettings, training: DataSettings) -> tuple[str, Task | None]:
     name, arguments = settings.task, settings.task_args
     if settings.verifier and settings.data and not (name or arguments):
         return "", None
-    if not (name := name or trained_on.task):
+    if not (name := name or training.task):
         raise UsageError(f"This checkpoint has no task of its own. Give --task: {', '.join(registry.names('task'))}.")
     if arguments and settings.data and name.startswith("sudoku"):
         raise UsageError("--task_args shapes generated puzzles, so it does not apply with --data.")
     # A run's own task also answers to the name of its family, as `sudoku4` does to `sudoku`.
-    if trained_on.task in registry.names("task") and issubclass(
-        registry.lookup("task", trained_on.task), registry.lookup("task", name)
+    if training.task in registry.names("task") and issubclass(
+        registry.lookup("task", training.task), registry.lookup("task", name)
     ):
-        name, arguments = trained_on.task, trained_on.task_args | arguments
+        name, arguments = training.task, training.task_args | arguments
     return name, registry.build("task", name, arguments, "task_args")
 
 
@@ -130,27 +170,34 @@ def _read(settings: EvalSettings, task: Task | None) -> list[Case]:
     if settings.split != "test":
         raise UsageError("--split chooses among generated problems, so it does not apply with --data.")
     level = column_name(settings.difficulty_column)
-    needs_rows = bool(settings.verifier or level or hasattr(task, "read_row"))
-    prompt_column, cases = settings.prompt_column or getattr(task, "prompt_column", ""), []
-    columns = Columns(prompt_column, settings.response_column, keep_rows=needs_rows, image=settings.image_column)
-    for record in stream_prompts(settings.data, columns):
-        problem, row = record.problem(task), record.row or {}
+    columns = Columns.of(settings)
+    columns = replace(columns, prompt=columns.prompt or getattr(task, "prompt_column", ""))
+    reader = Reader("eval", columns, settings.encoding, task, keep_rows=bool(settings.verifier or level))
+    cases = []
+    notes = Notes()
+    for record in reader.records(settings.data, notes):
+        row = record.row or {}
         if level and level not in row:
             raise UsageError(f"{record.place} has no column {settings.difficulty_column}.")
-        difficulty = _as_level(row[level]) if level else _difficulty(task, problem)
-        cases.append(Case(record.place, problem, difficulty, row if settings.verifier else {}))
+        difficulty = _as_level(row[level]) if level else _difficulty(task, record.problem)
+        kept = row if settings.verifier else {}
+        cases.append(Case(record.place, record.problem, difficulty, kept, question_hash(record.as_asked)))
+    notes.report(settings.data)
     if not cases:
         raise UsageError(f"{settings.data} holds no problems.")
     return cases[: settings.limit]
 
 
 def _generate(settings: EvalSettings, task: Task | None) -> list[Case]:
-    if settings.prompt_column or settings.response_column or settings.difficulty_column or settings.image_column:
-        raise UsageError("--prompt_column and the other flags that name a column apply only to --data=FILE.")
+    if Columns.of(settings) != Columns() or settings.difficulty_column or settings.encoding:
+        raise UsageError("--encoding and the flags that name a column apply only to --data=FILE.")
     if not isinstance(task, GeneratedTask):
         raise UsageError("This task generates no problems. Give them with --data=FILE.")
     problems = heldout_problems(task, settings.split, settings.limit or GENERATED_PROBLEMS)
-    return [Case(f"problem {number}", one, _difficulty(task, one), {}) for number, one in enumerate(problems, 1)]
+    return [
+        Case(f"problem {number}", one, _difficulty(task, one), {}, question_hash(one.prompt))
+        for number, one in enumerate(problems, 1)
+    ]
 
 
 def _difficulty(task: Any, problem: Problem) -> float | str | None:

@@ -13,8 +13,11 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import bounded, parse
 from diffusiongemma_jax.core.settings import EvalSettings
 from diffusiongemma_jax.data.batches import Example
+from diffusiongemma_jax.data.encoding import document_hash
 from diffusiongemma_jax.data.notes import Notes
-from diffusiongemma_jax.data.records import Columns, Document, from_each_file, read_file
+from diffusiongemma_jax.data.reader import Reader
+from diffusiongemma_jax.data.records import Document
+from diffusiongemma_jax.data.trained_on import trained_on
 from diffusiongemma_jax.evaluation import scores
 from diffusiongemma_jax.evaluation.intervals import mean_interval, ratio_interval
 from diffusiongemma_jax.evaluation.likelihood import likelihoods
@@ -22,6 +25,7 @@ from diffusiongemma_jax.evaluation.problems import Evaluation
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.lm import LanguageModel, from_source
+from diffusiongemma_jax.sampling.outputs import Output, Timing
 from diffusiongemma_jax.store.sources import Source, open_source
 
 MAX_CHARACTERS = 64 << 20
@@ -51,10 +55,15 @@ class Text:
     denoises: bool
     judge: Source | None
     dtype: str
+    trained_on: int | None  # the windows from documents that the model's run was trained on, if that is known
 
     @property
     def prompts(self) -> list[Any]:
         return [window.example.prompt for window in self._continued]
+
+    @property
+    def requests(self) -> list[Any]:
+        return self.prompts
 
     @property
     def sampler_defaults(self) -> dict[str, Any]:
@@ -62,29 +71,52 @@ class Text:
 
     def identity(self) -> Any:
         judge = self.judge and self.judge.fingerprint()
-        return [dataclasses.asdict(self.arguments), judge, [window.example[:2] for window in self.windows]]
+        return [
+            dataclasses.asdict(self.arguments),
+            judge,
+            [window.example[:2] for window in self.windows],
+            self.trained_on,
+        ]
 
-    def run(self, lm: LanguageModel, seed: int = 0, batch_size: int = 8, **options: Any) -> Evaluation:
-        outputs, timing = lm.generate_timed(self.prompts, seed=seed, batch_size=batch_size, **options)
+    def line(self, index: int, output: Output) -> dict[str, Any]:
+        window = self._continued[index]
+        return {
+            "problem": index,
+            "sample": 0,
+            "prompt": window.context,
+            "answer": window.text,
+            **dataclasses.asdict(output),
+        }
+
+    def run(self, lm: LanguageModel, **options: Any) -> Evaluation:
+        return self.score(lm, *lm.generate_timed(self.requests, **options), **options)
+
+    def score(
+        self,
+        lm: LanguageModel,
+        outputs: Sequence[Output],
+        timing: Timing,
+        seed: int = 0,
+        batch_size: int = 8,
+        **options: Any,
+    ) -> Evaluation:
         is_diffusion = self.denoises and (options.get("mode") or lm.sampler_defaults.mode) == "diffusion"
         examples, sizes = [one.example for one in self.windows], np.array([one.size for one in self.windows])
         nats = likelihoods(lm, examples, self.arguments.draws * is_diffusion, seed, batch_size)
         bits = {"ar_bits_per_byte": nats.exact / math.log(2)}
         bits["bits_per_byte"] = nats.bound / math.log(2) if is_diffusion else bits["ar_bits_per_byte"]
         found: dict[str, Any] = {"n": len(examples), "accuracy": None, "accuracy_ci95": None}
+        found |= {} if self.trained_on is None else {"trained_on": self.trained_on}
         for name, values in bits.items():
             found |= {name: float(values.sum() / sizes.sum()), f"{name}_ci95": ratio_interval(values, sizes)}
         for kind, texts in (("sample", outputs), ("reference", self._continued)):
             found |= self._judged(kind, lm, [one.text for one in texts], batch_size)
-        replies = [
-            {"problem": index, "sample": 0, "prompt": window.context, "answer": window.text, **dataclasses.asdict(one)}
-            for index, (window, one) in enumerate(zip(self._continued, outputs, strict=True))
-        ]
+        replies = [self.line(index, output) for index, output in enumerate(outputs)]
         each = found["bits_per_byte"] + (bits["bits_per_byte"] - found["bits_per_byte"] * sizes) / sizes.mean()
         found |= scores.speed(outputs, timing, lm.config.canvas_length)
         return Evaluation(found, replies, "bits_per_byte", each.tolist())
 
-    @property
+    @functools.cached_property
     def _continued(self) -> Sequence[Window]:
         count = min(self.arguments.continuations, len(self.windows))
         return [self.windows[number * len(self.windows) // count] for number in range(count)]
@@ -118,14 +150,18 @@ def unigram_entropy(tokens: Sequence[int]) -> float:
 
 def read_text(settings: EvalSettings) -> tuple[TextArguments, Source | None, list[str]]:
     """The arguments, the judge and the documents: all that does not depend on the model."""
-    columns = (f"{kind}_column" for kind in ("difficulty", "prompt", "response", "image"))
+    columns = (f"{kind}_column" for kind in ("difficulty", "prompt", "response", "image", "context"))
     for name in ("verifier", "samples", "split", *columns):
         if getattr(settings, name) != getattr(EvalSettings, name):
             raise UsageError(f"--{name} does not apply to the task text. Leave it out.")
     if not settings.data:
         raise UsageError("The task text needs documents. Give them with --data=FILE.")
     arguments = parse(TextArguments, settings.task_args, "task_args.")
-    return arguments, open_source(settings.judge) if settings.judge else None, list(_documents(settings.data))
+    return (
+        arguments,
+        open_source(settings.judge) if settings.judge else None,
+        list(_documents(settings.data, settings.encoding)),
+    )
 
 
 def open_text(settings: EvalSettings, source: Source) -> Text:
@@ -133,17 +169,21 @@ def open_text(settings: EvalSettings, source: Source) -> Text:
     if source.tokenizer is None or (judge and judge.tokenizer is None):
         raise UsageError("The task text needs a tokenizer, in the model and in any judge.")
     tokenizer, windows = source.tokenizer.for_plain_text(True), list[Window]()
+    hashes: list[int] = []  # of each window's document
     for text in documents:
         if len(windows) < (settings.limit or math.inf):
             windows += _windows(text, tokenizer, arguments)
+            hashes += [document_hash(text)] * (len(windows) - len(hashes))
     if not windows:
         raise UsageError(f"{settings.data} holds no text.")
-    return Text(windows[: settings.limit], arguments, source.denoises, judge, settings.dtype)
+    known = trained_on(source)
+    count = int(known.has(hashes[: settings.limit]).sum()) if known else None
+    return Text(windows[: settings.limit], arguments, source.denoises, judge, settings.dtype, count)
 
 
-def _documents(path: str) -> Iterator[str]:
+def _documents(path: str, encoding: str) -> Iterator[str]:
     notes, room = Notes(), MAX_CHARACTERS
-    for item in from_each_file(path, lambda file: read_file(file, Columns(needs_response=True), notes), notes):
+    for item in Reader("text", encoding=encoding).read(path, notes):
         if not isinstance(item, Document):
             raise UsageError(f"{item.place} is a prompt with a response. The task text takes plain text, or `text`.")
         chunks = []

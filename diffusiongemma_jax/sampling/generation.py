@@ -71,31 +71,49 @@ class Generator:
     sight: Sight
 
     def generate(self, prompts: Sequence[Encoded], batch_size: int) -> tuple[list[Output], Timing]:
-        outputs, timing = dict[int, Output](), Timing()
+        timing = Timing()
+        outputs = dict(self.as_finished(prompts, batch_size, timing, [range(len(prompts))]))
+        return [outputs[index] for index in range(len(prompts))], timing
+
+    def as_finished(
+        self, prompts: Sequence[Encoded], batch_size: int, timing: Timing, groups: Iterable[Iterable[int]]
+    ) -> Iterator[tuple[int, Output]]:
+        """The replies to the prompts in `groups`, with their indices. Each group is finished before the next begins.
+
+        A prompt's padding depends on all of `prompts`, and not on which are asked for, so neither does its rounding.
+        `timing` is brought up to date before each reply, and leaves out the caller's own time.
+        """
         by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index].tokens))
-        by_shape = collections.defaultdict(list)
-        for first in range(0, len(prompts), batch_size):
-            indices = by_length[first : first + batch_size]
+        shapes: dict[int, _Shape] = {}
+        for indices in _in_batches(by_length, batch_size):
             shape = self._shape(min(batch_size, bucket(len(prompts), 1)), [prompts[index] for index in indices])
-            by_shape[shape].append(indices)
+            shapes |= dict.fromkeys(indices, shape)
 
         def encode(shape: _Shape, indices: list[int]) -> Prefilled:
             began = time.perf_counter()
             state = jax.block_until_ready(self._start(shape, [prompts[index] for index in indices], indices))
-            timing.prefill_seconds += time.perf_counter() - began
+            seconds = time.perf_counter() - began
+            timing.prefill_seconds += seconds
+            timing.decode_seconds -= seconds  # It runs inside `serve`.
             return Prefilled(state, indices)
 
-        for shape, batches in by_shape.items():
-            began = time.perf_counter()
-            self._compile(shape, refills=len(batches) > 1 and shape.rows > 1)
-            timing.compile_seconds += (compiled := time.perf_counter()) - began
-            # A lone row has no other to wait for, and so no cache is held beside its own.
-            for queue in [batches] if shape.rows > 1 else [[batch] for batch in batches]:
-                encoded = map(functools.partial(encode, shape), queue)
-                outputs.update(serve(self.model, encoded, self._run, self._finished, timing))
-            timing.decode_seconds += time.perf_counter() - compiled
-        timing.decode_seconds -= timing.prefill_seconds
-        return [outputs[index] for index in range(len(prompts))], timing
+        for group in groups:
+            by_shape = collections.defaultdict(list)
+            for index in sorted(group, key=lambda index: len(prompts[index].tokens)):
+                by_shape[shapes[index]].append(index)
+            for shape, indices in by_shape.items():
+                batches = _in_batches(indices, batch_size)
+                began = time.perf_counter()
+                self._compile(shape, refills=len(batches) > 1 and shape.rows > 1)
+                timing.compile_seconds += time.perf_counter() - began
+                # A lone row has no other to wait for, and so no cache is held beside its own.
+                for queue in [batches] if shape.rows > 1 else [[batch] for batch in batches]:
+                    encoded = map(functools.partial(encode, shape), queue)
+                    began = time.perf_counter()
+                    for finished in serve(self.model, encoded, self._run, self._finished, timing):
+                        timing.decode_seconds += time.perf_counter() - began
+                        yield finished
+                        began = time.perf_counter()
 
     def follow(self, prompt: Encoded, index: int, until: Until, rows: int = 1) -> Iterator[Moment]:
         """Request `index`, each time that `until` is met. With `rows` as in `generate`, nothing new compiles."""
@@ -156,6 +174,10 @@ class Generator:
 
     def _run(self, state: State, until: Until) -> State:
         return run(self.model, self.params, self.sampler, state, int(until))
+
+
+def _in_batches(indices: list[int], size: int) -> list[list[int]]:
+    return [indices[first : first + size] for first in range(0, len(indices), size)]
 
 
 def see_prompts(sight: Sight, prompts: Sequence[Encoded], rows: int, images: int) -> SoftTokens | None:

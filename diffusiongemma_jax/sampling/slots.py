@@ -36,7 +36,9 @@ def serve(
     while owners:
         state = run(state, Until.ROW)
         for slot, output in finished(state, owners).items():
-            passes = max(passes, began[slot] + output.forwards)
+            further = max(0, began[slot] + output.forwards - passes)
+            passes += further
+            timing.computed_rows += further * rows
             timing.live_rows += output.forwards
             yield owners.pop(slot), output
         while free := [slot for slot in range(rows) if slot not in owners]:
@@ -50,7 +52,6 @@ def serve(
                 row, owners[slot] = queue.pop(0)
                 moves[number], began[slot] = (slot, row), passes
             state = refill(model, state, waiting, moves, len(free))
-    timing.computed_rows += passes * rows
 
 
 @functools.partial(jax.jit, static_argnames="model", donate_argnames="state")

@@ -8,6 +8,7 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import check, flatten, parse
 from diffusiongemma_jax.core.settings import SamplerSettings, Settings
 from diffusiongemma_jax.data.datasets import DatasetBuilder
+from diffusiongemma_jax.data.trained_on import TrainedOn, trained_on
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.prompts import with_thinking
 from diffusiongemma_jax.model import ModelConfig, VisionConfig
@@ -33,6 +34,8 @@ def sampler_for(settings: Settings, inherited: SamplerSettings, converting: bool
         sampler = dataclasses.replace(sampler, corruption=noise.corruption, corruption_args=noise.corruption_args)
     elif noise.corruption_args:
         raise UsageError("noise.corruption_args does not apply without noise.corruption. Name one.")
+    # Prompts are read in generation as they were in training.
+    sampler = dataclasses.replace(sampler, special_tokens=settings.data.special_tokens)
     return apply_options(sampler, settings.sampler, "sampler.")
 
 
@@ -55,9 +58,14 @@ def dataset_builder(settings: Settings, source: Source | None) -> DatasetBuilder
     think = check("sampler.think", settings.sampler.get("think", source and source.sampler.think), bool | None)
     # SFT's data decides whether there is a template, whatever `init` was trained on.
     with_thinking(tokenizer.for_plain_text(False) if settings.objective == "sft" else tokenizer, think)
-    tokenizer = tokenizer.for_training().for_thinking(think)
+    data = settings.data
+    tokenizer = tokenizer.for_training().for_thinking(think).on_date(data.date).with_special_tokens(data.special_tokens)
     vision = functools.cache(lambda: vision_for(settings.vision, source))
-    return DatasetBuilder(settings.data, tokenizer, config, settings.train.eval_examples, settings.seed, vision)
+
+    def inherited() -> TrainedOn:
+        return trained_on(source if settings.init_weights else None) or TrainedOn()
+
+    return DatasetBuilder(data, tokenizer, config, settings.train.eval_examples, settings.seed, vision, inherited)
 
 
 def vision_for(given: dict[str, Any], source: Source | None) -> VisionConfig:

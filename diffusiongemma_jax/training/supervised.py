@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import flax.struct
 import jax
@@ -50,6 +51,7 @@ class Supervised:
         self._settings, self.dataset = settings, builder.build()
         self.tokenizer, self.fingerprint = self.dataset.tokenizer, self.dataset.fingerprint
         self.task, self.problems = self.dataset.task, self.dataset.problems
+        self.trained_on = self.dataset.trained_on
         self.has_heldout = bool(self.dataset.heldout)
         self.rows_at_once = settings.train.batch_size // settings.train.microbatches
 
@@ -89,6 +91,12 @@ class Supervised:
     def rank(self, heldout: dict[str, float]) -> tuple[float, ...]:
         """Accuracy if there is one, and then a low loss."""
         return heldout.get("heldout/accuracy", 0.0), -heldout["heldout/loss"]
+
+    def memory(self) -> dict[str, Any]:
+        return {}
+
+    def recall(self, memory: Mapping[str, Any]) -> None:
+        """It remembers nothing."""
 
     def close(self) -> None:
         """It holds nothing open."""

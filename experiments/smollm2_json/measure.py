@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 import diffusiongemma_jax as dg
-from diffusiongemma_jax.data.records import Columns, read_problems
+from diffusiongemma_jax.data.reader import Reader
 from diffusiongemma_jax.evaluation.scores import evaluate
 from diffusiongemma_jax.tasks import ExactMatch
 
@@ -48,7 +48,8 @@ def main() -> None:
     # A model that has not been converted has no canvas of its own.
     lm = dataclasses.replace(lm, model=lm.model.clone(config=dataclasses.replace(lm.config, canvas_length=CANVAS)))
     for split in arguments.splits:
-        problems = read_problems(str(arguments.data / f"{split}.jsonl"), ExactMatch(), Columns())[: arguments.limit]
+        records = Reader("eval", task=ExactMatch()).all_records(str(arguments.data / f"{split}.jsonl"))
+        problems = [record.problem for record in records[: arguments.limit]]
         for mode in arguments.modes:
             scores = evaluate(lm, ExactMatch(), problems, mode=mode, max_new_tokens=CANVAS)
             (example,) = lm.generate([problem.prompt for problem in problems[:8]], mode=mode, max_new_tokens=CANVAS)[:1]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.core.registry import run_user_file
-from diffusiongemma_jax.data.records import Columns, read_prompts
+from diffusiongemma_jax.data.reader import Reader
 from diffusiongemma_jax.sampling.statistics import summarise
 
 SENTENCES, STEPS = 96, 4
@@ -18,7 +18,7 @@ SENTENCES, STEPS = 96, 4
 
 def main(folder: str, *sources: str) -> None:
     grounded = run_user_file(str(Path(__file__).with_name("stage_two.py"))).grounded
-    records = read_prompts(f"{folder}/test_new_words.jsonl", Columns())[:SENTENCES]
+    records = Reader("eval").all_records(f"{folder}/test_new_words.jsonl")[:SENTENCES]
     for source in sources:
         lm = dg.load(source)
         outputs = lm.generate([record.prompt for record in records], max_steps=STEPS)

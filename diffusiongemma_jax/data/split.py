@@ -1,0 +1,90 @@
+"""The one split of a user's records into training and held-out, which every stage shares."""
+
+import hashlib
+import json
+import logging
+import math
+import unicodedata
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diffusiongemma_jax.data.images import by_content
+from diffusiongemma_jax.data.records import Record
+from diffusiongemma_jax.hub.messages import as_messages, images_in, text_of
+
+NO_HASHES = np.zeros(0, np.uint64)
+
+log = logging.getLogger(__name__)
+
+
+def text_hash(text: str) -> int:
+    return int(hashlib.sha256(text.encode()).hexdigest()[:16], 16)
+
+
+def question_hash(prompt: Any) -> int:
+    """Of the first user turn with its images, whatever the system prompt, the letter case and the white space."""
+    turns = as_messages(prompt)
+    question = next((turn for turn in turns if turn["role"] == "user"), turns[0])
+    words = unicodedata.normalize("NFKC", text_of(question["content"], " ")).casefold().split()
+    return text_hash(" ".join([*words, *images_in(by_content([question]))]))
+
+
+class Sides(NamedTuple):
+    limit: int  # Keys below this are held out.
+    scored: np.ndarray  # the held-out keys that training reports on
+
+    def is_held_out(self, keys: np.ndarray) -> np.ndarray:
+        return keys < np.uint64(self.limit)
+
+
+@dataclass(frozen=True)
+class Split:
+    """A record is held out if the hash of its question is in the lowest `fraction` of all possible hashes.
+
+    So its side depends on no other record, seed or stage. A run that was stored in format version 1 held out the
+    lowest hashes that its data happened to have, of the system prompt and the question. It keeps that split, or it
+    would report on what it has trained on.
+    """
+
+    fraction: float
+    most_scored: int
+    is_version_1: bool = False
+
+    def key(self, record: Record) -> int:
+        if not self.is_version_1:
+            return question_hash(record.as_asked)
+        turns = as_messages(by_content(record.prompt))
+        asked = next((index for index, turn in enumerate(turns) if turn["role"] == "user"), 0)
+        return text_hash(json.dumps(turns[: asked + 1]) if asked or images_in(turns[:1]) else turns[0]["content"])
+
+    def sides(
+        self, batches: Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]], seen: np.ndarray = NO_HASHES
+    ) -> Sides:
+        """From batches of keys with their questions' hashes. Nothing is scored that `init` has `seen` in training."""
+        limit = self._limit_in_version_1(batches()) if self.is_version_1 else int(self.fraction * 2**64)
+        scored = NO_HASHES
+        passed_over = 0
+        for keys, questions in batches():
+            is_held_out = keys < np.uint64(limit)
+            is_new = ~is_among(questions[is_held_out], seen)
+            scored = np.union1d(scored, keys[is_held_out][is_new])[: self.most_scored]
+            passed_over += int((~is_new).sum())
+        if passed_over:
+            log.warning(f"{passed_over:,} held-out records are not scored, as init was trained on their questions.")
+        return Sides(limit, scored)
+
+    def _limit_in_version_1(self, batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> int:
+        enough = math.ceil(self.most_scored / self.fraction) + 1 if self.fraction else 0
+        lowest = NO_HASHES
+        for keys, _ in batches:
+            lowest = np.union1d(lowest, keys)[:enough]
+        count = min(int(self.fraction * len(lowest)), self.most_scored)
+        return int(lowest[count]) if count else 0
+
+
+def is_among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """`np.isin`, without sorting `ordered` again."""
+    return np.searchsorted(ordered, hashes, "right") > np.searchsorted(ordered, hashes)

@@ -1,0 +1,83 @@
+import hashlib
+import json
+import random
+import re
+
+import numpy as np
+import pytest
+
+from diffusiongemma_jax.core.settings import DataSettings
+from diffusiongemma_jax.data.datasets import DatasetBuilder
+from diffusiongemma_jax.data.prompts import build_prompts
+from diffusiongemma_jax.data.split import question_hash
+from diffusiongemma_jax.data.trained_on import TrainedOn
+from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
+from diffusiongemma_jax.model import ModelConfig
+
+BYTES = ByteTokenizer()
+
+
+def builder(path, records, scored=1000, inherited=TrainedOn, **settings):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    data = DataSettings(str(path), **{"heldout_fraction": 0.25} | settings)
+    return DatasetBuilder(data, BYTES, ModelConfig(), scored, 0, inherited=inherited)
+
+
+def numbers(prompts):
+    return {int(re.search(r"(?i)item\s+(\d+)", BYTES.spell(list(map(int, tokens))))[1]) for tokens in prompts}
+
+
+def sft_sides(builder):
+    dataset = builder.build()
+    return tuple(numbers(row[0].prompt for row in rows) for rows in (dataset.sources[0], dataset.heldout))
+
+
+def rl_sides(builder):
+    prompts = build_prompts(builder, 200)
+    return tuple(numbers(prompt.tokens for prompt in rows) for rows in (prompts.sources[0], prompts.heldout))
+
+
+def pairs(count):
+    return [{"prompt": f"item {number}", "response": "a"} for number in range(count)]
+
+
+def lowest_64_bits(number):
+    return int.from_bytes(hashlib.sha256(f"item {number}".encode()).digest()[:8])
+
+
+def asked_anyhow(rng, number):
+    question = rng.choice(["item {}", "Item  {} ", "ITEM\xa0{}\n"]).format(number)
+    parts = [{"type": "text", "text": question}]
+    turns = [("system", "Be kind.")] * rng.randint(0, 1) + [("user", parts), ("assistant", "a")]
+    turns += [("user", "More?"), ("assistant", "b")] * rng.randint(0, 1)
+    chat = {"messages": [{"role": role, "content": content} for role, content in turns]}
+    return rng.choice([chat, {"question": question, "answer": "a", "system": rng.choice(["", "Be brief."])}])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_records_side_depends_on_its_question_alone_in_every_stage(tmp_path, seed):
+    rng = random.Random(seed)
+    for sides in (sft_sides, rl_sides):
+        present = set(rng.choices(range(300), k=rng.randint(20, 200)))
+        records = [asked_anyhow(rng, number) for number in [*present] * 2]
+        most = rng.choice([3, 1000])
+        trained, scored = sides(builder(tmp_path / "a.jsonl", records, most))
+        held_out = {number for number in present if lowest_64_bits(number) < 2**62}
+        assert trained == present - held_out
+        assert scored == set(sorted(held_out, key=lowest_64_bits)[:most])
+
+
+def test_a_later_stage_scores_nothing_that_an_earlier_one_trained_on(tmp_path):
+    first = builder(tmp_path / "a.jsonl", pairs(200), heldout_fraction=0.1)
+    second = builder(tmp_path / "a.jsonl", pairs(200), inherited=lambda: first.build().trained_on, heldout_fraction=0.5)
+    trained, scored = sft_sides(first)
+    assert rl_sides(second)[1] == sft_sides(second)[1] == scored
+    known = build_prompts(second, 200).trained_on.has([question_hash(f"item {number}") for number in range(200)])
+    assert set(np.flatnonzero(known)) == trained
+
+
+@pytest.mark.parametrize(("count", "held"), [(3, 0), (20, 5), (200, 8)])
+def test_a_run_of_format_version_1_keeps_the_lowest_hashes_of_its_data(tmp_path, count, held):
+    lowest = set(sorted(range(count), key=lowest_64_bits)[:held])
+    old = builder(tmp_path / "a.jsonl", pairs(count), 8, split="version_1")
+    assert sft_sides(old) == rl_sides(old) == (set(range(count)) - lowest, lowest)
