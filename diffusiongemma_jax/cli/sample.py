@@ -14,6 +14,7 @@ from diffusiongemma_jax.cli import generation_flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides
 from diffusiongemma_jax.cli.display import printable
 from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.data.notes import some_of
 from diffusiongemma_jax.hub.messages import for_display
 
 if TYPE_CHECKING:
@@ -99,9 +100,11 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
 
 
 def _warn_of_cuts(outputs: list["Output"]) -> None:
-    cut = sum(output.finish_reason == "length" for output in outputs)
-    if cut:
-        log.warning(f"{cut:,} of {len(outputs):,} replies were cut off by max_new_tokens.")
+    cut = [str(number) for number, output in enumerate(outputs, 1) if output.finish_reason == "length"]
+    if cut and len(outputs) == 1:
+        log.warning("The reply was cut off by max_new_tokens.")
+    elif cut:
+        log.warning(f"{len(cut):,} of {len(outputs):,} replies were cut off by max_new_tokens: {some_of(cut, 10)}.")
 
 
 def _one_by_one(
@@ -153,8 +156,7 @@ def _print(lm: "LanguageModel", prompt: Any, output: "Output", values: flags.Fla
     if output.thought:
         log.info(f"Thought: {printable(output.thought)}")
     reply = printable(output.text) if lm.tokenizer else output.tokens
-    cut = " [cut off by max_new_tokens]" if output.finish_reason == "length" and values.prompts else ""
-    print(f"{_heading(prompt, values)}{reply}{cut}" + ("" if values.prompts is None else "\n"), flush=True)
+    print(f"{_heading(prompt, values)}{reply}" + ("" if values.prompts is None else "\n"), flush=True)
 
 
 COMMAND = Command(

@@ -32,6 +32,6 @@ class Notes(collections.Counter[str]):
             log.warning(f"{path}: {remark}: {', '.join(listed)}.")
 
 
-def some_of(files: Sequence[str], most: int = 5) -> str:
-    """The first few names, and a count of the rest."""
-    return ", ".join(files[:most]) + (f" and {len(files) - most:,} more" if len(files) > most else "")
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    """The first few, and a count of the rest."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
