@@ -12,7 +12,7 @@ import pytest
 
 from diffusiongemma_jax import UsageError, load_config, register, rewards
 from diffusiongemma_jax.core.registry import run_user_file
-from diffusiongemma_jax.core.settings import RewardSettings
+from diffusiongemma_jax.core.settings import DataSettings, RewardSettings
 from diffusiongemma_jax.data.prompts import Prompt
 from diffusiongemma_jax.rewards.calls import RewardError
 from diffusiongemma_jax.rewards.scorer import Scorer
@@ -144,7 +144,7 @@ def test_generated_countdown_has_true_working_of_several_lengths():
         ("a loss of -$5", "5", 0),
         ("1,2,3", "3", 1),
         ("about .5", "1/2", 1),
-        ("1/0", "0", 1),
+        ("1/0", "0", 0),
         ("0.00001", "1e-05", 1),
         ("5", "1e-05", 0),
         (r"\boxed{-\frac{1}{2}}", "-0.5", 1),
@@ -257,3 +257,39 @@ def test_a_worker_runs_the_config_as_it_was_loaded(scorer, tmp_path):
     load_config(f"{path}:5")
     path.write_text("This is no longer Python.")
     assert scorer({"scaled": 1}, workers=1).score(PROMPTS[:1], ["a"]).total.tolist() == [[5]]
+
+
+TASK_PLUGIN = """
+import dataclasses
+import diffusiongemma_jax as dg
+
+@dg.register("task", "shout")
+@dataclasses.dataclass(frozen=True)
+class Shout:
+    end: str = "!"
+
+    def read(self, problem):
+        return problem._replace(answer=problem.answer + self.end)
+
+    def is_correct(self, problem, reply):
+        return reply == problem.answer and reply.endswith(self.end)
+"""
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_any_task_is_a_reward_by_its_name(scorer, tmp_path, workers):
+    (tmp_path / "shout.py").write_text(TASK_PLUGIN)
+    run_user_file(tmp_path / "shout.py")
+    prompts = [Prompt("line 1", np.ones(1), json.dumps([[{"role": "user", "content": "2³?"}], {"response": "8"}]))]
+    scores = scorer({"shout": 1, "math": 2}, workers=workers).score(prompts, ["8!", r"\boxed{2^3}", "9^9^9^9"])
+    assert scores.by_name["shout"].tolist() == [[1, 0, 0]] and scores.by_name["math"][0, 1:].tolist() == [1, 0]
+
+
+def test_the_runs_own_task_rewards_with_its_arguments_and_reads_nothing_twice(scorer, tmp_path):
+    (tmp_path / "shout.py").write_text(TASK_PLUGIN)
+    run_user_file(tmp_path / "shout.py")
+    own = Scorer(RewardSettings({"shout": 1}), DataSettings(task="shout", task_args={"end": "?"}))
+    prompts = [Prompt("line 1", np.ones(1), json.dumps(["Say it.", {"response": "hi?"}]))]
+    assert own.score(prompts, ["hi?", "hi??", "hi?!"]).total.tolist() == [[1, 0, 0]]
+    with pytest.raises(UsageError, match="never run"):
+        scorer({"livecodebench": 1})

@@ -60,3 +60,26 @@ def test_a_malformed_puzzle_is_refused(puzzle, message):
 def test_impossible_settings_are_refused(arguments):
     with pytest.raises(dg.UsageError):
         Sudoku(*arguments)
+
+
+PUZZLE, SOLUTION = "0234341.21434321", "1234341221434321"
+
+
+@pytest.mark.parametrize(
+    "line", [f"7f3a09c1 {PUZZLE}  2.5", f"12,{PUZZLE},{SOLUTION}", f"9876543210987654\t{PUZZLE}", "0234 341. 2143 4321"]
+)
+def test_the_puzzle_is_found_among_a_lines_fields(line):
+    assert Sudoku().read(Problem(line)).prompt == "0234341021434321"
+
+
+@pytest.mark.parametrize("line", [f"{PUZZLE} {PUZZLE}", f"{PUZZLE[1:]} {SOLUTION}"])
+def test_a_line_without_exactly_one_puzzle_is_refused(line):
+    with pytest.raises(ValueError, match=r"2 puzzles|leading zeros"):
+        Sudoku().read(Problem(line))
+
+
+def test_a_grid_may_be_marked_or_in_rows():
+    problem = Sudoku().read(Problem(PUZZLE))
+    for reply in (f"Let me see.\n<answer>\n{SOLUTION}\n</answer>", rf"\boxed{{{SOLUTION}}}", "1234\n3412\n2143\n4321"):
+        assert Sudoku().is_correct(problem, reply)
+    assert [Sudoku(*task).can_generate(problem) for task in ((4, 1, 2), (4, 3, 5), (6, 1, 2))] == [True, False, False]

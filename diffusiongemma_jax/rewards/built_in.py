@@ -1,43 +1,41 @@
-"""The built-in rewards. Each gives 1 or 0, and raises if the record is not a problem of its kind."""
+"""Each task's judge as a reward. It gives 1 or 0, and raises if the record is not a problem of its kind."""
 
-import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from diffusiongemma_jax.core.registry import register
-from diffusiongemma_jax.tasks import Countdown, ExactMatch, Problem, Sudoku, Task
-from diffusiongemma_jax.tasks.countdown import reaches
-from diffusiongemma_jax.tasks.numbers import last_number
+from diffusiongemma_jax.tasks import Countdown, ExactMatch, Gsm8k, Math, MultipleChoice, Problem, Sudoku, Task
+
+# Their `read` only checks a problem and words its prompt, which a reply has already answered.
+_JUDGED_BY_THE_ANSWER = (Gsm8k, Math, MultipleChoice)
 
 
-@register("reward", "sudoku")
-def sudoku(prompt: str, reply: str, record: Mapping[str, Any]) -> float:
-    """Checks the rules and the clues. It never looks at a solution."""
-    return _verdict(Sudoku(), Problem(prompt), reply)
+@dataclass(frozen=True)
+class TaskReward:
+    """1 if `task` judges the reply right. `is_read` says that the prompt and the response have been through it."""
+
+    task: Task
+    is_read: bool = False
+
+    def __call__(self, prompt: Any, reply: str, record: Mapping[str, Any]) -> float:
+        response = record.get("response")
+        problem = Problem(prompt, None if response is None else str(response))
+        if not self.is_read and type(self.task) not in _JUDGED_BY_THE_ANSWER:
+            if not isinstance(prompt, str):  # A task reads text, so it gets a conversation's last turn.
+                problem = problem._replace(prompt=prompt[-1]["content"])
+            if hasattr(self.task, "read_row"):
+                problem = self.task.read_row(problem, record)
+            problem = self.task.read(problem)
+        return float(bool(self.task.is_correct(problem, reply)))
 
 
-@register("reward", "countdown")
-def countdown(prompt: str, reply: str, record: Mapping[str, Any]) -> float:
-    """The problem is the record's `nums` and `target` if it has them, so that the prompt may be in any words."""
-    if "nums" in record and "target" in record:
-        numbers = re.findall("[0-9]+", record["nums"]) if isinstance(record["nums"], str) else record["nums"]
-        return float(reaches([int(number) for number in numbers], int(record["target"]), reply))
-    return _verdict(Countdown(), Problem(prompt, record.get("response")), reply)
+sudoku = register("reward", "sudoku")(TaskReward(Sudoku()))
+countdown = register("reward", "countdown")(TaskReward(Countdown()))
+exact_match = register("reward", "exact_match")(TaskReward(ExactMatch()))
+final_number = register("reward", "final_number")(TaskReward(Gsm8k()))
 
-
-@register("reward", "exact_match")
-def exact_match(prompt: Any, reply: str, record: Mapping[str, Any]) -> float:
-    """Whether the reply is the record's response, apart from white space at the ends."""
-    return _verdict(ExactMatch(), Problem(prompt, record.get("response")), reply)
-
-
-@register("reward", "final_number")
-def final_number(prompt: Any, reply: str, record: Mapping[str, Any]) -> float:
-    """Whether the last number of the reply has the value of the last number of the record's response."""
-    if (expected := last_number(str(record.get("response", "")))) is None:
-        raise ValueError("final_number needs a response that holds a number beside each prompt")
-    return float(last_number(reply) == expected)
-
-
-def _verdict(task: Task, problem: Problem, reply: str) -> float:
-    return float(task.is_correct(task.read(problem), reply))
+# These are found as any task is, by its name, so a user's own reward may have the same one.
+gsm8k = final_number
+math = TaskReward(Math())
+multiple_choice = TaskReward(MultipleChoice())

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.data.tables import column_name
+from diffusiongemma_jax.rewards.built_in import TaskReward
+from diffusiongemma_jax.tasks import LiveCodeBench
 
 Reward = Callable[..., Any]
 Outcome = list[float] | str
@@ -40,7 +42,16 @@ def is_batched(function: Reward) -> bool:
     return getattr(function, "is_batched", False)
 
 
-def checked_reward(name: str) -> Reward:
+def checked_reward(name: str, task: str = "", task_args: Mapping[str, Any] | None = None) -> Reward:
+    """The reward `name`, or else the judge of the task `name`.
+
+    `task` and `task_args` are those that have read the problems, if any have.
+    """
+    if name not in registry.names("reward") and name in registry.names("task"):
+        judge = registry.build("task", name, (task_args or {}) if name == task else {}, "task_args")
+        if isinstance(judge, LiveCodeBench):
+            raise UsageError("livecodebench cannot be a reward, as code is never run here. Write a reward of your own.")
+        return TaskReward(judge, is_read=name == task)
     reward = registry.lookup("reward", name)
     try:
         inspect.signature(reward).bind("prompt", "reply", {})
@@ -77,6 +88,8 @@ def call(function: Reward, cases: Sequence[Case]) -> Outcome:
                     return f"returned {score!r:.60}, and not a finite number"
             return [float(score) for score in scores]
     except (Exception, SystemExit) as error:
+        if isinstance(function, TaskReward):
+            function = function.task.is_correct
         own = getattr(getattr(function, "__code__", None), "co_filename", None)
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == own]
         is_built_in = getattr(function, "__module__", "").startswith("diffusiongemma_jax.")

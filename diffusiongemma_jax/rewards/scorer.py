@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from diffusiongemma_jax.core.schema import check
-from diffusiongemma_jax.core.settings import RewardSettings
+from diffusiongemma_jax.core.settings import DataSettings, RewardSettings
 from diffusiongemma_jax.data.prompts import Prompt
 from diffusiongemma_jax.rewards.calls import (
     Case,
@@ -41,10 +41,13 @@ class _Job(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, settings: RewardSettings) -> None:
+    def __init__(self, settings: RewardSettings, data: DataSettings | None = None) -> None:
+        """`data` names the task that has read the prompts, if one has."""
+        data = data or DataSettings()
         weights = {name: check(f"reward.weights.{name}", weight, float) for name, weight in settings.weights.items()}
         self.weights = {name: weight for name, weight in weights.items() if weight}
-        self._settings, self._rewards = settings, {name: checked_reward(name) for name in self.weights}
+        self._settings = settings
+        self._rewards = {name: checked_reward(name, data.task, data.task_args) for name in self.weights}
         count = settings.workers or int(not can_interrupt())
         packed = pack(self._rewards) if count and self._rewards else ""
         self._workers = [Worker(packed) for _ in range(count) if packed]

@@ -19,6 +19,7 @@ import cloudpickle
 
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, brief
+from diffusiongemma_jax.rewards.built_in import TaskReward
 from diffusiongemma_jax.rewards.calls import Case, Outcome, Reward, RewardError, call, overran
 
 _SECONDS_TO_START, _SECONDS_OF_GRACE = 600, 5
@@ -27,8 +28,9 @@ _PROGRAM = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {__na
 
 def pack(rewards: Mapping[str, Reward]) -> str:
     """What a worker needs first. It runs the user's files as this process did, so what they load is never pickled."""
+    parts = [reward.task if isinstance(reward, TaskReward) else reward for reward in rewards.values()]
     try:
-        return json.dumps([registry.user_files(rewards.values()), cloudpickle.dumps(dict(rewards)).hex()])
+        return json.dumps([registry.user_files(parts), cloudpickle.dumps(dict(rewards)).hex()])
     except (pickle.PicklingError, TypeError) as error:
         raise UsageError(
             f"The rewards cannot be sent to a worker ({brief(error)}). Define them at the top level of a file."

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
+from diffusiongemma_jax.tasks.numbers import TEXT_COMMAND, tidy
+
 LONGEST = 200  # characters, which also bounds the depth of brackets and the size of any value
 
 _SPELLINGS = str.maketrans("×x·÷−–", "***/--")
+_INNERMOST_FRACTION = re.compile(r"\\frac ?\{([^{}]*)\} ?\{([^{}]*)\}")
 _SUMS = {"+": operator.add, "-": operator.sub}
 _PRODUCTS = {"*": operator.mul, "/": operator.truediv}
 
@@ -16,6 +19,18 @@ _PRODUCTS = {"*": operator.mul, "/": operator.truediv}
 class Calculation(NamedTuple):
     value: Fraction
     numbers: list[int]  # as written, in order
+
+
+def from_latex(text: str) -> str:
+    """An expression in LaTeX or Markdown, as `calculate` reads it."""
+    text = re.sub(rf"{TEXT_COMMAND}|&", "", tidy(text))
+    text = re.sub(r"\\(?:times|cdot|ast)|\\\*|[⋅∗]", "*", text).replace("\\div", "/")
+    while (plainer := _INNERMOST_FRACTION.sub(r"((\1)/(\2))", text)) != text:
+        text = plainer
+    text = text.replace("\\{", "(").replace("\\}", ")").translate(str.maketrans("[]{}", "()()"))
+    if not re.search("[/÷]", text):  # People disagree about 6/2(1+2).
+        text = re.sub(r"(?<=[0-9)]) ?(?=\()|(?<=\)) ?(?=[0-9])", "*", text)
+    return text.strip()
 
 
 def calculate(expression: str) -> Calculation | None:

@@ -3,12 +3,14 @@
 import itertools
 import random
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from diffusiongemma_jax.core.registry import register
 from diffusiongemma_jax.core.schema import bounded
-from diffusiongemma_jax.tasks.arithmetic import calculate
+from diffusiongemma_jax.tasks.arithmetic import calculate, from_latex
+from diffusiongemma_jax.tasks.marks import LONGEST_ANSWER, marked_answers
 from diffusiongemma_jax.tasks.task import Problem
 
 _PROMPT = re.compile(r"\[?([0-9]{1,9}(?:[, ]+[0-9]{1,9})+)\]?\s*=\s*(-?[0-9]{1,9})")
@@ -44,12 +46,31 @@ class Countdown:
         tries.append(next(expression for expression, value in values.items() if value == target))
         return Problem(_prompt(numbers, target), "\n".join(f"{one}={values[one]}" for one in tries))
 
+    def read_row(self, problem: Problem, row: Mapping[str, Any]) -> Problem:
+        """With the columns `nums` and `target`, the prompt may be in any words. The problem becomes its last line."""
+        column = next((name for name in ("nums", "numbers") if name in row), None)
+        if column is None or "target" not in row:
+            return problem
+        numbers = re.sub(r"""[\s'"()\[\]]+""", " ", str(row[column])).strip()
+        line = _prompt(*_parse(f"{numbers}={str(row['target']).removesuffix('.0')}"))
+        if not re.search(r"[^\W\d]", problem.prompt):
+            return Problem(line, problem.answer if "=" in problem.prompt else None)
+        return (
+            problem if problem.prompt.endswith(f"\n{line}") else Problem(f"{problem.prompt}\n\n{line}", problem.answer)
+        )
+
     def read(self, problem: Problem) -> Problem:
         """Also takes the numbers alone as the prompt, with the target as the answer."""
         prompt, answer = problem
         if "=" not in prompt:
             prompt, answer = f"{prompt}={answer}", None
-        return Problem(_prompt(*_parse(prompt)), answer)
+        words, newline, _ = prompt.strip().rpartition("\n")
+        return Problem(words + newline + _prompt(*_parse(prompt)), answer)
+
+    def can_generate(self, problem: Problem) -> bool:
+        """By its numbers and its target."""
+        numbers, target = _parse(problem.prompt)
+        return len(numbers) == 3 and all(1 <= number <= self.largest for number in (*numbers, target))
 
     def is_correct(self, problem: Problem, reply: str) -> bool:
         return reaches(*_parse(problem.prompt), reply)
@@ -64,15 +85,30 @@ class Countdown:
 
 
 def reaches(numbers: list[int], target: int, reply: str) -> bool:
-    """The answer is in the last <answer> tags, or else on the last line. What follows an `=` is not believed."""
-    _, opened, tagged = reply.rpartition("<answer>")
-    answer = tagged.partition("</answer>")[0] if opened else reply.strip().rpartition("\n")[2]
-    found = calculate(answer.partition("=")[0])
+    """Whether the reply's last expression uses each number once and has the value `target`."""
+    found = calculate(_last_expression(reply))
     return found is not None and found.value == target and sorted(found.numbers) == sorted(numbers)
 
 
+def _last_expression(reply: str) -> str:
+    """It is in the last box or <answer> tags, or else on the last line. The value that it claims is not believed."""
+    for answer in itertools.chain(marked_answers(reply, hashes=False), [reply]):
+        lines = (line for line in reversed(answer.splitlines()) if any(map(str.isalnum, line)))  # not a closing `$$`
+        line = next(lines, "")
+        if len(line) > LONGEST_ANSWER:
+            break
+        line = re.split(r":|\bis\b|<answer>|####", line.partition("</answer>")[0])[-1]
+        for side in line.split("="):
+            expression = from_latex(side)
+            # A lone number is the claimed value, as in `23 = 93+30-100` and `93+30-100 = \boxed{23}`.
+            if not re.fullmatch(r"-?[0-9]+|[A-Za-z]+", expression):
+                return expression
+    return ""
+
+
 def _parse(prompt: str) -> tuple[list[int], int]:
-    if not (match := _PROMPT.fullmatch(prompt.strip())):
+    """The numbers and the target, from the prompt's last line."""
+    if not (match := _PROMPT.fullmatch(prompt.strip().rpartition("\n")[2])):
         raise ValueError(f"a Countdown problem is numbers and a target, as in 100,93,30=23, and not {prompt[:90]!r}")
     return [int(number) for number in re.findall("[0-9]+", match[1])], int(match[2])
 

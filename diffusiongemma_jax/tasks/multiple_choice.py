@@ -1,78 +1,78 @@
-"""Questions with lettered choices, from GPQA's columns or from a list."""
+"""Questions with lettered choices."""
 
-import json
 import random
 import re
-import string
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from diffusiongemma_jax.core.registry import register
+from diffusiongemma_jax.tasks.choices import LETTERS, AnswerFormat, as_list, as_texts, read_choices, right_choice
+from diffusiongemma_jax.tasks.letters import chosen_letter
 from diffusiongemma_jax.tasks.task import Problem
 
-_LETTERS = list(string.ascii_uppercase)
-_STATED = re.compile(
-    r"(?:(?i:answer)\W{0,8}(?:(?i:is)\W{1,8})?(?:(?i:option|choice)\W{1,4})?|\\boxed\{(?:\\text\w*\{)?\(?)"
-    r"(?!I[ '’])([A-Z])(?![\w-])"
-)
-_OPENING = re.compile(r"\W*([A-Z])(?:[).:*]|\s*$)")
+_WRONG_CHOICE = re.compile(r"incorrect_answer_\d+|distractor_?\d+")
+_LISTS_ITS_CHOICES = re.compile(r"(?:^|\s)\(?A[).:] .{1,2000}?\s\(?B[).:] ", re.DOTALL)
 
 
 @register("task", "multiple_choice")
 @dataclass(frozen=True)
 class MultipleChoice:
+    """The choices are listed after the question as A), B)…, and a problem's `answer` is the right one's letter."""
+
     instruction: str = "End your reply with a line of the form `Answer: X`, where X is the letter of your choice."
     shuffle_seed: int = 0  # GPQA stores the right answer first.
+    answer_format: AnswerFormat = "auto"  # how a record names the right choice; auto refuses what could mean two
 
     max_new_tokens: ClassVar[int] = 2048
 
     def read_row(self, problem: Problem, row: Mapping[str, Any]) -> Problem:
-        if not problem.prompt.strip():
+        question = problem.prompt.strip()
+        if not question:
             raise ValueError("the question is empty")
-        if "correct_answer" in row:
-            wrong = [row[name] for name in sorted(row) if re.fullmatch(r"incorrect_answer_\d+", name)]
-            choices = [row["correct_answer"], *(one for one in wrong if one not in (None, ""))]
-            question = " ".join(unicodedata.normalize("NFKC", problem.prompt).split())  # however it was saved
-            order = random.Random(f"{self.shuffle_seed} {question}").sample(range(len(choices)), len(choices))
-            choices, answer = [choices[place] for place in order], order.index(0)
-        elif column := next((name for name in ("choices", "options") if name in row), None):
-            choices, answer = _as_list(row[column]), _index(problem.answer)
-        else:
-            raise ValueError("multiple_choice needs Correct Answer and Incorrect Answer 1…, or choices and answer")
-        if not 2 <= len(choices) <= len(_LETTERS) or any(one in (None, "") for one in choices):
-            raise ValueError("a question needs 2 to 26 choices, and none may be empty")
-        if answer >= len(choices):
-            raise ValueError(f"the answer {problem.answer} is not among the {len(choices)} choices, counted from 0")
-        listed = "\n".join(f"{letter}) {str(one).strip()}" for letter, one in zip(_LETTERS, choices, strict=False))
-        return Problem("\n\n".join(filter(None, (problem.prompt.strip(), listed, self.instruction))), _LETTERS[answer])
+        wrong = _wrong_choices(row)
+        if wrong:
+            texts = as_texts([row["correct_answer"], *wrong])
+            key = " ".join(unicodedata.normalize("NFKC", question).split())  # however it was saved
+            order = random.Random(f"{self.shuffle_seed} {key}").sample(range(len(texts)), len(texts))
+            return self._asked(question, [texts[place] for place in order], order.index(0))
+        choices = read_choices(row)
+        if choices is not None:
+            return self._asked(question, choices.texts, right_choice(choices, problem.answer, row, self.answer_format))
+        if _LISTS_ITS_CHOICES.search(question):
+            return self._asked(question, [], LETTERS.index(_right_letter(problem)))
+        raise ValueError(
+            "multiple_choice needs its choices: a list in choices or options, the columns A, B…, "
+            "or Correct Answer and Incorrect Answer 1…"
+        )
 
     def read(self, problem: Problem) -> Problem:
-        if problem.answer not in _LETTERS:
-            raise ValueError("multiple_choice needs the letter of the right choice as its answer")
-        return problem
+        return Problem(problem.prompt, _right_letter(problem))
 
     def is_correct(self, problem: Problem, reply: str) -> bool:
-        """The last letter that is called the answer, or else one that opens the reply."""
-        stated, opening = _STATED.findall(reply), _OPENING.match(reply)
-        return (stated[-1] if stated else opening and opening[1]) == problem.answer
+        return _right_letter(problem) == chosen_letter(reply)
+
+    def _asked(self, question: str, texts: list[str], right: int) -> Problem:
+        listed = "\n".join(f"{letter}) {text}" for letter, text in zip(LETTERS, texts, strict=False))
+        return Problem("\n\n".join(filter(None, (question, listed, self.instruction))), LETTERS[right])
 
 
-def _as_list(cell: Any) -> list[Any]:
-    try:
-        choices = json.loads(cell) if isinstance(cell, str) else cell
-    except ValueError:
-        choices = None
-    if not isinstance(choices, list):
-        raise ValueError(f'the choices must be a list, written in a table as ["one", "two"], not {cell!r:.60}')
-    return choices
+def _wrong_choices(row: Mapping[str, Any]) -> list[Any]:
+    """Of a record that keeps them apart from the right one, as GPQA and SciQ do."""
+    if "correct_answer" not in row:
+        return []
+    if "incorrect_answers" in row:
+        return as_list(row["incorrect_answers"])
+    cells = [row[name] for name in sorted(row) if _WRONG_CHOICE.fullmatch(name)]
+    return [cell for cell in cells if cell not in (None, "")]
 
 
-def _index(answer: str | None) -> int:
-    text = (answer or "").strip().upper()
-    if text in _LETTERS:
-        return _LETTERS.index(text)
-    if not re.fullmatch("[0-9]{1,2}", text):
-        raise ValueError(f"the answer must be a letter, or a choice's number from 0, not {answer!r:.60}")
-    return int(text)
+def _right_letter(problem: Problem) -> str:
+    letter = (problem.answer or "").strip(" \n().").upper()
+    if letter not in LETTERS:
+        raise ValueError(
+            f"multiple_choice needs the letter of the right choice as its answer, not {problem.answer!r:.60}. "
+            "Choices in columns of their own are read when this is the task, as with data.task=multiple_choice"
+        )
+    return letter

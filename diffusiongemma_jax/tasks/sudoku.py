@@ -3,12 +3,14 @@
 import functools
 import math
 import random
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.registry import register
 from diffusiongemma_jax.core.schema import bounded
+from diffusiongemma_jax.tasks.marks import marked_answers
 from diffusiongemma_jax.tasks.task import Problem
 
 BOXES = {4: (2, 2), 6: (2, 3), 9: (3, 3)}  # rows and columns of a box, by the grid's size
@@ -98,6 +100,16 @@ def _has_repeats(grid: str) -> bool:
     return len(set(placed)) < len(placed)
 
 
+def _puzzle_in(line: str) -> str:
+    """The field that is a grid with blanks; a full grid beside it is its solution. Otherwise all of the line."""
+    fields = re.split(r"""[\s,;:|"]+""", line.replace(".", "0"))
+    grids = [field for field in fields if len(field) in (16, 36, 81) and field.isdecimal()]
+    puzzles = [grid for grid in grids if "0" in grid and int(max(grid)) ** 2 <= len(grid)]
+    if len(puzzles) > 1:
+        raise ValueError(f"{line[:90]!r} holds {len(puzzles)} puzzles. Give one a line")
+    return puzzles[0] if puzzles else "".join(line.split()).replace(".", "0")
+
+
 @register("task", "sudoku")
 @dataclass(frozen=True)
 class Sudoku:
@@ -126,7 +138,8 @@ class Sudoku:
                 return Problem(str(grid), solution)
 
     def read(self, problem: Problem) -> Problem:
-        puzzle = "".join(problem.prompt.split()).replace(".", "0")
+        """The prompt is the grid, or a line of fields of which one is the grid, such as `id puzzle rating`."""
+        puzzle = _puzzle_in(problem.prompt)
         size = math.isqrt(len(puzzle))
         if size not in BOXES or size * size != len(puzzle):
             raise ValueError(
@@ -141,13 +154,18 @@ class Sudoku:
 
     def is_correct(self, problem: Problem, reply: str) -> bool:
         """Checks the rules and the clues, never a stored answer: a puzzle from elsewhere may have several."""
-        puzzle, grid = problem.prompt, reply.strip()
+        puzzle = problem.prompt
+        grid = "".join(next(marked_answers(reply, hashes=False), reply).split())
         return (
             len(grid) == len(puzzle)
             and set(grid) <= set("123456789"[: math.isqrt(len(puzzle))])
             and all(clue in ("0", digit) for clue, digit in zip(puzzle, grid, strict=True))
             and not _has_repeats(grid)
         )
+
+    def can_generate(self, problem: Problem) -> bool:
+        """By its size and its blanks."""
+        return len(problem.prompt) == self.size**2 and self.min_blanks <= problem.prompt.count("0") <= self.max_blanks
 
     def difficulty(self, problem: Problem) -> int:
         """The blanks."""

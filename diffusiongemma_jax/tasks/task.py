@@ -18,7 +18,14 @@ class Problem(NamedTuple):
 
 
 class Task(Protocol):
-    """It may also have `difficulty(problem)`, and `read_row(problem, row)` to see a file's other columns first."""
+    """Reads problems and judges replies. Its name is also that of a reward, which is 1 where `is_correct`, or else 0.
+
+    It may also have:
+    - `read_row(problem, row)`, which sees a record's other columns before `read`;
+    - `difficulty(problem)`, by which scores are split;
+    - `can_generate(problem)`: whether `generate` could have made a problem that `read` returned;
+    - the class variables `prompt_column`, and `max_new_tokens` for the room that a reply needs.
+    """
 
     def read(self, problem: Problem) -> Problem:
         """A problem from a user's file, in the form that the model gets. Raises ValueError if it is not one."""

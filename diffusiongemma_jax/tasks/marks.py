@@ -1,0 +1,73 @@
+"""Finds what a reply marks as its answer: `\\boxed{…}`, `<answer>…</answer>` or GSM8K's `#### …`.
+
+The work is linear in the reply's length, whatever it holds.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+
+LONGEST_ANSWER = 1000  # characters
+
+_MOST_MARKS = 32
+_MARK = re.compile(r"(?P<box>\\(?:boxed|fbox)\b ?)|(?P<tag><answer>)|(?<!#)####(?!#)")
+_PLACEHOLDER = re.compile(r"\\boxed\{(?:[\s.…?]|\\l?dots){0,8}\}")
+_BRACE = re.compile(r"\\.|[{}]")
+_CLOSING_TAG = "</answer"
+_BETWEEN_BOXES = re.compile(
+    r"(?:[\s$]|\\[()\[\] ,;]|\\q?quad|\\text\{|\})*+(?:,|and|or)(?:and|or|\\text\{|\\q?quad|\W)*+"
+)
+_WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2}")
+_QUANTITY = re.compile(r"[-−$]*\d[\d,./]*+(?<!\.)(?: [a-z]+){1,2}\.?")
+
+
+def marked_answers(text: str, hashes: bool = True) -> Iterator[str]:
+    """The marked answers, from the last backwards. Boxes joined by a comma, "and" or "or" are one answer, a list.
+
+    Placeholders such as `\\boxed{...}` are passed over. An answer that is too long to judge is given as "".
+    `hashes` says whether `####` is a mark.
+    """
+    text = _PLACEHOLDER.sub("", text)
+    marks = deque(_MARK.finditer(text), _MOST_MARKS)
+    while marks:
+        mark = marks.pop()
+        if mark["box"]:
+            answer, _ = _box(text, mark.end())
+            while marks and marks[-1]["box"]:
+                earlier, end = _box(text, marks[-1].end())
+                if not _BETWEEN_BOXES.fullmatch(text, end, mark.start()):
+                    break
+                mark = marks.pop()
+                answer = answer if earlier == answer else f"{earlier}, {answer}"
+        elif mark["tag"]:
+            answer = text[mark.end() :].partition(_CLOSING_TAG)[0].strip()
+        else:
+            answer = _after_hashes(text[mark.end() :]) if hashes else ""
+        if len(answer) > LONGEST_ANSWER:
+            yield ""
+        elif any(map(str.isalnum, answer)):
+            yield answer
+
+
+def _box(text: str, start: int) -> tuple[str, int]:
+    """A box's content, and where it ends. One without a closing brace ends with its line."""
+    window = text[start : start + 2 * LONGEST_ANSWER].partition(_CLOSING_TAG)[0]
+    if not window.startswith("{"):
+        content = re.split(r"[\s$]", window, maxsplit=1)[0]
+        return content, start + len(content)
+    depth = 0
+    for brace in _BRACE.finditer(window):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return window[1 : brace.start()].strip(), start + brace.end()
+    content = window[1:].partition("\n")[0]
+    return content.strip(), start + 1 + len(content)
+
+
+def _after_hashes(rest: str) -> str:
+    """The rest of the line, unless that is a Markdown heading."""
+    line, _, below = rest.partition("\n")
+    line = line.strip()
+    ends_the_text = not below.strip() and any(map(str.isdigit, line))
+    is_heading = _WORD.search(line) and not _QUANTITY.fullmatch(line) and not ends_the_text
+    return "" if is_heading else line

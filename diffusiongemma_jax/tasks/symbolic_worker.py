@@ -1,0 +1,134 @@
+"""The process in which math-verify runs. It reads pairs of formulas as lines of JSON, and writes true or false.
+
+Only that process imports this module.
+"""
+
+import contextlib
+import faulthandler
+import json
+import logging
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import math_verify
+import sympy
+import sympy.physics.units  # `simplify` imports it, and it parses strings of its own, which is forbidden later.
+from sympy.parsing import sympy_parser
+
+CPU_SECONDS = 3.0  # for one comparison; time spent waiting for a core does not count
+MEMORY_BYTES = 1 << 30
+
+_LARGEST_EXPONENT = 100_000
+_LARGEST_FACTORIAL = 10_000
+# LaTeX alone: the other kind of extraction hands text to `parse_expr`. Its list of units would turn 2ab into 2.
+_LATEX = math_verify.LatexExtractionConfig(
+    boxed_match_priority=0,
+    normalization_config=math_verify.LatexNormalizationConfig(malformed_operators=True, nits=True, units=False),
+)
+
+
+def serve() -> None:
+    """Answers until its parent closes the pipe."""
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler signals the whole job, mid-step.
+    logging.disable()  # math-verify warns that its own time limit is off.
+    forbid_evaluating_text()
+    _limit_memory()
+    compare(r"\frac{x}{2}", r"\sqrt{x}")  # The first comparison imports much, which must not count against a reply.
+    for request in sys.stdin:
+        with _limit_time():
+            verdict = compare(*json.loads(request))
+        try:
+            print(json.dumps(verdict), file=answers)
+        except BrokenPipeError:
+            os._exit(0)
+
+
+def compare(expected: str, found: str) -> bool:
+    """math-verify's verdict, from the same state whatever was compared before."""
+    sympy.core.cache.clear_cache()
+    sympy.core.random.seed(0)
+    gold = _parse(expected)
+    given = _parse(found)
+    if any(map(_is_huge, given)):
+        return gold[:1] == given[:1]
+    if gold and given and "%" not in expected + found and _are_far_apart(gold[0], given[0]):
+        return False
+    return math_verify.verify(gold, given, allow_set_relation_comp=True, timeout_seconds=None)
+
+
+def forbid_evaluating_text() -> None:
+    """SymPy turns a string into an expression with Python's `eval`, and the LaTeX parser gives it every numeral.
+
+    `sympify` looks `parse_expr` up at each call, so it gets one that reads numerals and nothing else. Whatever
+    imported the original by name ends in `eval_expr`.
+    """
+
+    def numeral(text: str, *_: Any, **__: Any) -> sympy.Number:
+        if re.fullmatch(r"[-+]?[0-9]+(?:/[0-9]+)?", text):
+            return sympy.Rational(*map(int, text.split("/")))
+        if re.fullmatch(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,4})?", text):
+            return sympy.Float(text)
+        return refuse(text)
+
+    def refuse(text: Any, *_: Any, **__: Any) -> Any:
+        raise sympy.SympifyError(text)
+
+    sympy_parser.parse_expr = numeral
+    sympy_parser.eval_expr = refuse
+
+
+def _parse(formula: str) -> list[Any]:
+    """The expression if it parses, and then its normalised text."""
+    return math_verify.parse(f"\\boxed{{{formula}}}", [_LATEX], extraction_mode="first_match", parsing_timeout=None)
+
+
+def _is_huge(expression: Any) -> bool:
+    """Whether it holds a power or a factorial that is not worth working out. The inner ones are looked at first."""
+    if not isinstance(expression, sympy.Basic):
+        return False
+    for node in sympy.postorder_traversal(expression):
+        if isinstance(node, sympy.Pow | sympy.factorial):
+            limit = _LARGEST_EXPONENT if isinstance(node, sympy.Pow) else _LARGEST_FACTORIAL
+            with contextlib.suppress(Exception):  # It is no number.
+                if abs(node.args[-1].evalf(3)) > limit:
+                    return True
+    return False
+
+
+def _are_far_apart(gold: Any, given: Any) -> bool:
+    """math-verify rounds to a number of decimal places, and so takes 2^{-99} for 2^{-98}."""
+    if not all(isinstance(one, sympy.Expr) and one.is_number for one in (gold, given)):
+        return False
+    try:
+        return bool(gold != 0 and abs((given / gold).evalf() - 1) > 1e-3)
+    except Exception:  # It has no finite value.
+        return False
+
+
+def _limit_memory() -> None:
+    with contextlib.suppress(ImportError, ValueError):  # Windows has no such limit, and macOS may refuse it.
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+
+
+@contextlib.contextmanager
+def _limit_time() -> Iterator[None]:
+    """The kernel ends the process, whatever code it is in. Windows has only the wall clock for that."""
+    if hasattr(signal, "SIGPROF"):
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        yield
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    else:
+        faulthandler.dump_traceback_later(5 * CPU_SECONDS, exit=True)
+        yield
+        faulthandler.cancel_dump_traceback_later()
