@@ -91,7 +91,7 @@ def test_packing_trains_on_every_token_of_every_document_once_after_its_own_text
     monkeypatch.setattr("diffusiongemma_jax.data.encoding._CHARACTERS_AT_ONCE", 16)
     monkeypatch.setattr("diffusiongemma_jax.data.token_cache._ENTRIES_AT_ONCE", 3)
     rng = random.Random(seed)
-    texts = ["x" + "".join(rng.choices("abc de", k=rng.choice([0, 2, 3, 7, 60]))) for _ in range(20)]
+    texts = [first + "".join(rng.choices("abc de", k=rng.choice([0, 2, 3, 7, 60]))) for first in "ABCDEFGHIJKLMNOPQRST"]
     for shard in range(3):
         write(tmp_path / f"{shard}.jsonl", ({"text": text} for text in ["", *texts[7 * shard : 7 * shard + 7]]))
     dataset = build(tmp_path, text_canvases=3, text_prompt_tokens=6, heldout_fraction=rng.choice([0, 0.2]))
@@ -105,6 +105,12 @@ def test_packing_trains_on_every_token_of_every_document_once_after_its_own_text
     assert [decode(tokens[:-1]) for tokens in read[:-1]] == texts
     assert (collate(rows, dataset.layout).lengths == 0).any(1).sum() <= 2  # Only a split's last row has room left.
     assert dataset.tokenizer.prompt("(") == [BOS, 44]
+
+
+def test_a_held_out_document_is_not_scored_if_training_has_a_copy(tmp_path):
+    path = write(tmp_path / "a.jsonl", ({"text": text} for text in "abcdaexb"))
+    dataset = build(path, text_canvases=2, heldout_fraction=0.5)
+    assert [decode(example.reply[:-1]) for example in examples(dataset.heldout)] == ["e", "x"]
 
 
 def test_each_epoch_is_shuffled_anew_across_files_and_skipping_resumes_exactly(tmp_path):

@@ -5,7 +5,7 @@ import logging
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data.batches import Example, Layout, Row
 from diffusiongemma_jax.data.parts import Part, Rows
+from diffusiongemma_jax.data.split import NO_HASHES, is_among
 from diffusiongemma_jax.data.token_cache import DiskArray, Tokens
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class _Packer:
     limits: Layout
     opening: Sequence[int]
     seed: int
+    passed_over: np.ndarray = field(default_factory=lambda: NO_HASHES)  # documents' hashes, in order
 
     def rows(self, first: int, stop: int) -> Rows:
         """Of the canvases from `first` to `stop`."""
@@ -38,7 +40,8 @@ class _Packer:
             start = 1 + size * (canvas - self.first_canvas(document))
             count = min(stop, self.ends[document]) - canvas
             reply = self.tokens.read(document, start, start + count * size)
-            yield Example(self._prompt(document, start, canvas), reply)
+            if not len(self.passed_over) or not is_among(self.tokens.entry(document)["question"], self.passed_over):
+                yield Example(self._prompt(document, start, canvas), reply)
             canvas, document = canvas + count, document + 1
 
     def _prompt(self, document: int, start: int, canvas: int) -> Sequence[int]:
@@ -61,8 +64,12 @@ def corpus_rows(
     most: int,
     seed: int,
     scratch: Path,
+    seen: np.ndarray,
 ) -> Part:
-    """Holds out the end of the corpus: `held_share` of it, and about `most` rows at the most."""
+    """Holds out the end of the corpus: `held_share` of it, and about `most` rows at the most.
+
+    A document there is not scored if training has a copy of it, or if `init` has `seen` it.
+    """
     counts = Counter[str]()
 
     def ends() -> Iterator[np.ndarray]:
@@ -87,14 +94,18 @@ def corpus_rows(
         document = bisect.bisect_right(packer.ends, cut)
         bounds = (packer.first_canvas(document), packer.ends[document])
         cut = next((bound for bound in bounds if total - allowed <= bound < total), cut)
-    train, held = packer.rows(0, cut), packer.rows(cut, total)
-    heldout: list[Row] = [held[index] for index in range(max(0, len(held) - most), len(held))]
+    last_trained = bisect.bisect_left(packer.ends, cut)
+    hashes = np.concatenate([entries["question"][numbers <= last_trained] for numbers, entries in tokens.scan()])
+    not_new = np.union1d(hashes, seen)
+    if packer.ends[last_trained] > cut:  # The rest of this one is new.
+        not_new = not_new[not_new != hashes[-1]]
+    train = packer.rows(0, cut)
+    held = replace(packer, passed_over=not_new).rows(cut, total)
+    heldout: list[Row] = list(filter(None, (held[index] for index in range(max(0, len(held) - most), len(held)))))
     log.info(
         f"{name}: {len(tokens):,} documents of {counts['tokens']:,} tokens; "
         f"{len(train):,} rows to train on, and {len(held):,} held out."
     )
     # Each document after a row's first brings one token of prompt.
     layout = limits._replace(prompt_tokens=max(limits.prompt_tokens, len(opening) + 1) + limits.canvases - 1)
-    last_trained = bisect.bisect_left(packer.ends, cut)
-    hashes = [entries["question"][numbers <= last_trained] for numbers, entries in tokens.scan()]
-    return Part(train, counts["tokens"] * cut / total / len(train), heldout, layout, hashes=hashes)
+    return Part(train, counts["tokens"] * cut / total / len(train), heldout, layout, hashes=[hashes])

@@ -108,7 +108,15 @@ class DatasetBuilder:
             limits = self.limits._replace(prompt_tokens=data.text_prompt_tokens, canvases=data.text_canvases)
             opening, most = self.tokenizer.for_plain_text(True).prompt(""), -(-self.heldout_count // len(tokenised))
             return corpus_rows(
-                source.path, tokens, limits, opening, data.heldout_fraction, most, self.seed, self._cache
+                source.path,
+                tokens,
+                limits,
+                opening,
+                data.heldout_fraction,
+                most,
+                self.seed,
+                self._cache,
+                inherited.hashes,
             )
 
         fingerprint = digest([[[file.fingerprint for file in tokens.files] for tokens in tokenised], weights])
