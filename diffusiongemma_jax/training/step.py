@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from diffusiongemma_jax.diffusion.keys import fold
 from diffusiongemma_jax.model import Transformer
+from diffusiongemma_jax.model.layer_scalars import find_ties, tie_gradients, tie_weights
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import join, shardings_of
 from diffusiongemma_jax.objectives.objective import Metrics, Objective, Totals
@@ -119,11 +120,14 @@ class Trainer:
     ) -> tuple[TrainState, Metrics]:
         key = fold(jax.random.key(seed), step)
         gradients, metrics = self.gradients(state.weights, frozen, batch, totals, key, reference)
+        ties = find_ties(state.weights)
+        gradients = tie_gradients(gradients, ties)
         buffers = jax.tree.unflatten(jax.tree.structure(self._abstract_optimizer), state.optimizer)
         updates, buffers = self.optimizer.update(gradients, buffers, state.weights)
         # A batch can have no signal at all. Muon would turn the fading momentum into full steps, without end.
         grad_norm = optax.tree.norm(gradients)
         weights: Any = optax.apply_updates(state.weights, optax.tree.scale(grad_norm != 0, updates))
+        weights = tie_weights(weights, ties)
         averaged: Any = None
         if state.averaged is not None:
             # An exponential average over the steps so far, with no weight left on the starting point.
@@ -131,5 +135,6 @@ class Trainer:
                 step == 1, 1, (1 - self.average_decay) / -jnp.expm1(step * jnp.log1p(self.average_decay - 1))
             )
             averaged = optax.incremental_update(weights, state.averaged, rate)
+            averaged = tie_weights(averaged, ties)
         norms = {"grad_norm": grad_norm, "weight_norm": optax.tree.norm(weights)}
         return TrainState(weights, jax.tree.leaves(buffers), averaged), metrics | norms
