@@ -1,6 +1,7 @@
 """Submits a command to Slurm, with one process on each node. Before its time runs out, the job saves and requeues.
 
-Options that are not listed here go to sbatch, as `--name=value`.
+Options that are not listed here go to sbatch, as `--name=value`. The job takes whole nodes, with all their cores
+and memory. To share a node, give --cpus-per-task and --mem.
 
 example:
   python launch/slurm.py --nodes=2 --gpus-per-node=8 --time=04:00:00 -- diffusiongemma train --config=C --workdir=DIR
@@ -17,7 +18,7 @@ _SCRIPT = """\
 #!/bin/bash
 #SBATCH --job-name=diffusiongemma
 #SBATCH --ntasks-per-node=1
-#SBATCH --requeue
+{resources}#SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@{save_seconds}
 
@@ -46,11 +47,28 @@ exit "$code"
 """
 _TASK = 'export JAX_NUM_PROCESSES=$SLURM_NTASKS JAX_PROCESS_ID=$SLURM_PROCID; exec "$@"'
 _OURS = ("--signal", "--wrap")
+_SHARING = ("-c", "--cpus-per-", "-s", "--oversubscribe")
+_MEMORY = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
 
 
-def script(command: Sequence[str], save_seconds: int, requeues: int) -> str:
-    task = shlex.quote(_TASK)
-    return _SCRIPT.format(task=task, command=shlex.join(command), save_seconds=save_seconds, requeues=requeues)
+def default_resources(sbatch_options: Sequence[str]) -> list[str]:
+    """Whole nodes, unless the options ask for less. Slurm's own default is one core a task, whatever its GPUs."""
+    names = [option.partition("=")[0] for option in sbatch_options]
+    if any(name.startswith(_SHARING) for name in names):
+        return []
+    # --exclusive brings every core, but only the memory that is asked for. 0 is all of it.
+    return ["--exclusive"] if any(name in _MEMORY for name in names) else ["--exclusive", "--mem=0"]
+
+
+def script(command: Sequence[str], save_seconds: int, requeues: int, sbatch_options: Sequence[str] = ()) -> str:
+    """The batch script."""
+    return _SCRIPT.format(
+        resources="".join(f"#SBATCH {option}\n" for option in default_resources(sbatch_options)),
+        task=shlex.quote(_TASK),
+        command=shlex.join(command),
+        save_seconds=save_seconds,
+        requeues=requeues,
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -75,7 +93,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if option.partition("=")[0] in _OURS:
             parser.error(f"{option} would replace the launcher's own. Use --save_seconds, and a command after `--`.")
 
-    sbatch, text = ["sbatch", *sbatch_options], script(command, options.save_seconds, options.requeues)
+    sbatch = ["sbatch", *sbatch_options]
+    text = script(command, options.save_seconds, options.requeues, sbatch_options)
     if options.dry_run:
         ending = "END"
         while ending in text.splitlines():

@@ -111,6 +111,25 @@ def test_a_warned_slurm_job_saves_and_requeues_unless_it_has_finished(home, monk
     assert [path.read_text() for path in home.glob("scontrol")] == ["requeue 7\n"] * requeued
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (["--gpus-per-node=8"], ["--exclusive", "--mem=0"]),
+        (["--mem-bind=local", "--constraint=h100"], ["--exclusive", "--mem=0"]),
+        (["--mem-per-gpu=64G"], ["--exclusive"]),
+        (["--cpus-per-task=8"], []),
+        (["--cpus-per-gpu", "8"], []),
+        (["-c8"], []),
+        (["--oversubscribe"], []),
+    ],
+    ids=str,
+)
+def test_a_slurm_job_takes_whole_nodes_unless_it_asks_for_less(options, expected):
+    lines = run(command("slurm", SHOW, options=[*options, "--dry_run"])).stdout.splitlines()
+    directives = [line.split()[1] for line in lines if line.startswith("#SBATCH")]
+    assert [one for one in directives if one.startswith(("--exclusive", "--mem"))] == expected
+
+
 def test_a_slurm_job_that_fails_is_not_requeued(home):
     assert run(command("slurm", "raise SystemExit(2)")).returncode == 2 and not (home / "scontrol").exists()
 
