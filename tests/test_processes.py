@@ -4,11 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import pytest
 
 import diffusiongemma_jax as dg
+from diffusiongemma_jax.parallel import runtime
 from diffusiongemma_jax.store.checkpoints import saved_steps
 from tests.support import RL, assert_trees_close, metrics_of, tiny_train_flags
 
@@ -80,6 +82,18 @@ def test_two_processes_take_up_stage_two_and_share_a_failing_reward(
     code, _, err = launch(*stage_two_flags(run, RL | {"mesh.fsdp": 2, "mesh.tensor": 2}))
     assert code == 2 and err.count("'oh no'") == 2 and saved_steps(run) == [2, 3], err
     assert metrics_of(run)[-1] == pytest.approx(metrics_of(stage_two_run)[2], rel=2e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize(("platform", "count", "is_cached"), [("gpu", 2, False), ("gpu", 1, True), ("tpu", 2, True)])
+def test_several_gpu_processes_get_no_compilation_cache(monkeypatch, tmp_path, platform, count, is_cached):
+    chosen = []
+    stand_in = mock.Mock(process_count=lambda: count, default_backend=lambda: platform)
+    stand_in.config.jax_compilation_cache_dir = None
+    monkeypatch.setattr(runtime, "jax", stand_in)
+    monkeypatch.setattr(runtime, "compilation_cache", mock.Mock(set_cache_dir=chosen.append))
+    monkeypatch.setattr(runtime, "cache_folder", lambda name: tmp_path)
+    runtime.cache_compilations()
+    assert chosen == [str(tmp_path)] * is_cached
 
 
 @pytest.mark.parametrize(("count", "number"), [("two", "0"), ("2", "2"), ("2", "")])

@@ -29,8 +29,14 @@ def start_jax() -> None:
 
 
 def cache_compilations() -> None:
-    """Turns on JAX's disk cache of compiled programs, unless the user has placed it or turned it off."""
+    """Turns on JAX's disk cache of compiled programs, unless the user has placed it or turned it off.
+
+    Several GPU processes get none. Only process 0 writes to it, and XLA shares its autotuning out among all of them.
+    On hosts with homes of their own, process 0 would skip a compilation for which the others wait on its share.
+    """
     if jax.config.jax_compilation_cache_dir is not None or not jax.config.jax_enable_compilation_cache:  # type: ignore[attr-defined]
+        return
+    if jax.distributed.is_initialized() and jax.process_count() > 1 and jax.default_backend() == "gpu":
         return
     try:
         folder = cache_folder("xla")
