@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import types
 
 import jax
 import optax
@@ -15,7 +16,7 @@ from diffusiongemma_jax.hub.config import model_config
 from diffusiongemma_jax.hub.released import CONFIG_26B
 from diffusiongemma_jax.model import Transformer, abstract_params
 from diffusiongemma_jax.objectives import Sft
-from diffusiongemma_jax.parallel.mesh import Dimension, dividing_meshes
+from diffusiongemma_jax.parallel.mesh import Backend, Dimension, dividing_meshes
 from diffusiongemma_jax.training.step import Trainer
 from diffusiongemma_jax.training.tuning import Tuning
 from tests.support import MOE, assert_trees_close, backend, exhaustive, random_lm, random_params, random_tokens
@@ -85,3 +86,16 @@ def test_a_refused_mesh_comes_with_one_that_divides_everything():
         abstract_params(Transformer(config, backend(tensor=4)))
     meshes = dividing_meshes(6, [Dimension("batch", 3, ""), Dimension("width", 4, ""), Dimension("hidden", 2, "")])
     assert list(meshes) == [{"data": 3, "fsdp": 1, "tensor": 2, "expert": 1}]
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "hopper"), [("gpu", "9.0", True), ("gpu", "8.9", False), ("tpu", "", False)]
+)
+def test_a_model_built_by_hand_is_for_the_default_device(monkeypatch, platform, capability, hopper):
+    cpu = jax.devices()[0]
+    monkeypatch.setattr(
+        jax, "devices", lambda: [types.SimpleNamespace(platform=platform, compute_capability=capability)]
+    )
+    assert Transformer(MOE).backend == Backend(platform, None, hopper)
+    with jax.default_device(cpu):
+        assert Transformer(MOE).backend == Backend("cpu")

@@ -17,7 +17,7 @@ from diffusiongemma_jax.model.config import ModelConfig
 from diffusiongemma_jax.model.images import VisionConfig
 from diffusiongemma_jax.model.transformer import Params, Transformer
 from diffusiongemma_jax.model.vision import TOWER
-from diffusiongemma_jax.parallel.mesh import Dimension
+from diffusiongemma_jax.parallel.mesh import Backend, Dimension
 
 
 def _is_labelled(node: Any) -> bool:
@@ -36,7 +36,8 @@ def _labelled_params(model: Transformer, key: PRNGKeyArray) -> Params:
 @functools.lru_cache(maxsize=16)
 def _labelled_shapes(config: ModelConfig, vision: VisionConfig | None) -> Params:
     """Cached, because tracing a deep model takes seconds."""
-    return jax.eval_shape(functools.partial(_labelled_params, Transformer(config, vision=vision)), jax.random.key(0))
+    model = Transformer(config, Backend(), vision=vision)  # The shapes are the same anywhere, so no kernel is tried.
+    return jax.eval_shape(functools.partial(_labelled_params, model), jax.random.key(0))
 
 
 @functools.lru_cache(maxsize=16)

@@ -65,10 +65,14 @@ class Backend:
                 f"{_describe(sizes)} uses {needed} of the {len(devices)} devices, and several processes must use all "
                 "of theirs. Give the rest to an axis, as with mesh.data=-1."
             )
-        kernels = os.environ.get("DIFFUSIONGEMMA_KERNELS") or "auto"
-        check("DIFFUSIONGEMMA_KERNELS", kernels, Literal["auto", "portable"])
-        hopper = kernels == "auto" and getattr(devices[0], "compute_capability", "") == "9.0"
-        return cls(devices[0].platform, _arrange(devices[:needed], sizes), hopper)
+        return cls(devices[0].platform, _arrange(devices[:needed], sizes), _takes_hopper_kernels(devices[0]))
+
+    @classmethod
+    def default(cls) -> "Backend":
+        """That of JAX's default device, with no mesh."""
+        chosen = jax.config.jax_default_device  # type: ignore[attr-defined]  # None, a platform's name or a device
+        device = jax.devices(chosen)[0] if isinstance(chosen, str) else chosen or jax.devices()[0]
+        return cls(device.platform, None, _takes_hopper_kernels(device))
 
     @property
     def is_sharded(self) -> bool:
@@ -109,6 +113,12 @@ class Backend:
                     f"{keys} is {self.shards(axis)}, which does not divide {what} ({size}). "
                     f"This mesh would fit: {_describe(_nearest(dict(self.mesh.shape), dimensions))}."
                 )
+
+
+def _takes_hopper_kernels(device: Any) -> bool:
+    kernels = os.environ.get("DIFFUSIONGEMMA_KERNELS") or "auto"
+    check("DIFFUSIONGEMMA_KERNELS", kernels, Literal["auto", "portable"])
+    return kernels == "auto" and getattr(device, "compute_capability", "") == "9.0"
 
 
 def dividing_meshes(devices: int, dimensions: Sequence[Dimension]) -> Iterator[dict[str, int]]:
