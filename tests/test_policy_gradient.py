@@ -15,6 +15,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from diffusiongemma_jax.core.settings import RolloutSettings, Settings
+from diffusiongemma_jax.data.batches import Layout
 from diffusiongemma_jax.model import Block
 from diffusiongemma_jax.objectives.credit import Credit, Groups
 from diffusiongemma_jax.objectives.sdrl import SdRl, with_old_log_probs
@@ -58,15 +59,15 @@ def exact(through_conditioning):
 def estimates(count, prompts=1000, size=2):
     """As training makes them: groups of two, and two of a rollout's three states."""
     lm, objective = random_lm(CONFIG), SdRl()
-    settings = Settings(objective="rl", rollout=RolloutSettings(group_size=size, states=2))
+    settings = Settings(objective="rl", rollout=RolloutSettings(group_size=size, states=2, encoder_weight=0))
     gradient = jax.jit(jax.grad(lambda params, *rest: objective.loss(params, lm.model, *rest, None)[0]))
     for seed in range(count):
         state = prefill(lm.model, lm.params, SAMPLER, init(lm.model, Requests.of([PROMPT] * prompts, 2, seed=seed)), 3)
         result = jax.device_get(roll_out(lm.model, lm.params, SAMPLER, state, group_size=size, slots=500, kept=2))
         outputs = list(read_outputs(result.state, None))
         rewards = np.reshape([REWARDS[tuple(output.tokens)] for output in outputs], (prompts, size))
-        groups = Groups(outputs, rewards, np.zeros(rewards.shape, bool), np.ones(rewards.shape, bool))
-        (batch,) = Credit(settings, groups, 0.0, 2, 0).batches(result, 3, np.random.default_rng(seed))
+        groups = Groups(outputs, rewards, rewards > 0, np.zeros(rewards.shape, bool), np.ones(rewards.shape, bool))
+        (batch,) = Credit(settings, groups, 0.0, 2, 0).batches(result, Layout(3, 1, 2, 0), np.random.default_rng(seed))
         batch = with_old_log_probs(lm.model, lm.params, batch)
         # The loss is a mean over a canvas's positions.
         yield (

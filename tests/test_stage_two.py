@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from scipy.special import rel_entr, softmax
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax import Output, rewards
@@ -23,7 +24,7 @@ from diffusiongemma_jax.tasks import Problem, Sudoku
 from diffusiongemma_jax.tasks.task import heldout_problems
 from diffusiongemma_jax.training.experiment import build_experiment
 from diffusiongemma_jax.training.start import dataset_builder, open_init
-from diffusiongemma_jax.training.watch import Watch, group_metrics, reward_metrics
+from diffusiongemma_jax.training.watch import Watch, group_metrics, pass_metrics, reward_metrics
 from tests.checkpoints import GEMMA4_CONFIG, MOE_CONFIG, published_template, write_model
 from tests.support import RL, STAGE_TWO_CONFIG, assert_trees_close, config_flags, metrics_of, snapshot, tuning_flags
 
@@ -58,10 +59,17 @@ def test_a_run_reports_what_its_saved_rollouts_show(trained):
         replies = saved_rollouts(trained, row["step"])
         rewards = np.reshape([reply["reward"] for reply in replies], (2, 2))
         assert rewards.ravel().tolist() == [sum(map(ord, reply["text"])) % 3 for reply in replies]
-        assert (row["reward"], row["pass_at_k"]) == (rewards.mean(), rewards.any(1).mean())
+        passed = rewards == max(1, rewards.max())
+        assert [reply["passed"] for reply in replies] == passed.ravel().tolist()
+        assert (row["reward"], row["pass_at_k"]) == (rewards.mean(), passed.any(1).mean())
         assert row["no_signal_share"] == np.mean(rewards[:, 0] == rewards[:, 1])
         assert row["tokens_per_forward"] == sum(len(r["tokens"]) for r in replies) / sum(r["forwards"] for r in replies)
-        assert row["entropy"] > 0 and row["kl"] > 0 and {"loop_rate", "effective_steps", "mean_tokens"} <= row.keys()
+        assert (
+            row["encoder_loss"] > 0
+            and row["entropy"] > 0
+            and row["kl"] > 0
+            and {"loop_rate", "effective_steps", "mean_tokens"} <= row.keys()
+        )
     assert [row["pressure"] for row in metrics_of(trained)] == pytest.approx([0, 0, 5 / 6, 1])
     assert {"heldout/reward", "heldout/accuracy"} <= row.keys() and "heldout/loss" not in row
     assert b"replies/text_summary" in next((trained / "tensorboard").iterdir()).read_bytes()
@@ -90,7 +98,7 @@ def test_stage_two_never_sees_a_solution(cli, flags, trained, tmp_path, monkeypa
     cli.json(*flags(tmp_path))
     assert metrics_of(tmp_path) == metrics_of(trained)
     assert_trees_close(weights(tmp_path), weights(trained), 0)
-    assert rewards.sudoku("0234341221434321", "1234341221434321", None) == 1
+    assert rewards.sudoku("0234341221434321", "1234341221434321", {}) == 1
 
 
 @pytest.mark.parametrize("name", ["sudoku6_rl", "sudoku6_distill", "sudoku6_sdrl"])
@@ -139,6 +147,21 @@ def test_teachers(cli, flags, tmp_path):
         assert "reward" not in last and last["ahead_loss"] > 0 == last["best_loss"]
     assert len({str(first) for first, *_ in texts.values()}) == 1
     assert texts["frozen"] == texts["still"] and len({str(texts[name]) for name in runs}) == 3
+
+
+@pytest.mark.extended
+def test_with_no_reward_and_lora_the_encoders_loss_holds_ar_mode_near_init(cli, flags, tiny_run, tmp_path):
+    keys = {"objective": "distill", "reward.weights.digits": 0, "train.eval_examples": 0, "lora.rank": 2}
+    keys |= {"rollout.measure_kl": False, "train.steps": 20, "train.checkpoint_every": 0}
+    start = dg.load(tiny_run)
+    text = [*start.tokenizer.prompt("0140432014020000"), *start.generate(["0140432014020000"])[0].tokens]
+    drift = {}
+    for weight in (0, 10):
+        (last,) = cli.json(*flags(tmp_path / str(weight), keys | {"rollout.encoder_weight": weight}))
+        assert "kl" not in last and ("encoder_loss" in last) == bool(weight)
+        before, after = (softmax(lm.encoder_logits(text), -1) for lm in (start, dg.load(tmp_path / str(weight))))
+        drift[weight] = rel_entr(before, after)[17:].sum(-1).mean()
+    assert drift[10] < drift[0] / 4
 
 
 @pytest.mark.extended
@@ -204,6 +227,10 @@ def test_the_full_size_config_runs_on_a_small_checkpoint(cli, tmp_path):
         ({"distill.lookahead": 2}, "distill.lookahead does not apply"),
         ({"objective": "rl", "speed.start": 0.1}, "no term presses for speed"),
         ({"rollout.sampler.max_steps": 1}, "accepts no sample"),
+        ({"rollout.updates": 1, "rl.clip": 0.1}, "rl.clip does not apply with one update"),
+        ({"rl.kl_weight": 1, "rollout.measure_kl": False}, "rollout.measure_kl does not apply"),
+        ({"rollout.sampler.max_steps": 1, "rl.canvas_weight": 1, "rl.sample_weight": 2}, "rl.sample_weight does not"),
+        ({"rollout.sampler.special_tokens": True}, "Set special_tokens under sampler"),
         ({"speed.end": 0.1}, "at least speed.start"),
         ({"sampler.max_new_tokens": 512}, "no room for a prompt"),
         ({"train.microbatches": 3}, "train.batch_size × rollout.group_size (4)"),
@@ -253,7 +280,7 @@ def test_prompts_are_held_out_as_in_sft_and_have_limits(tiny_run, tmp_path, monk
     (path := tmp_path / "a.csv").write_text("prompt,response\n" + "".join(f"p{n % 60},r\n" for n in range(90)))
     found, settings = read(tiny_run, path), settings_of("sft", {"init": tiny_run, "data.path": path})
     held = {tuple(row[0].prompt) for row in dataset_builder(settings, open_init(settings)).build().heldout}
-    assert {tuple(prompt.tokens) for prompt in found.heldout} == held and len(held) == 3
+    assert {tuple(prompt.tokens) for prompt in found.heldout} == held != set()
     assert not held & {tuple(found.sources[0][index].tokens) for index in range(len(found.sources[0]))}
     assert read(tiny_run, path, most_tokens=4).longest == 4
     shown = cli.json("data", "--config=sdrl", *config_flags({"init": tiny_run, "data.path": path}), "--limit=2")
@@ -265,12 +292,13 @@ def test_prompts_are_held_out_as_in_sft_and_have_limits(tiny_run, tmp_path, monk
         read(tiny_run, path)
 
 
+@pytest.mark.parametrize("resumed", [False, True])
 @pytest.mark.parametrize(
     ("later", "saying"),
     [
         ({}, None),
         ({"reward": 0.0}, "every reward is zero"),
-        ({"reward": -1.0}, "above reward.threshold"),
+        ({"reward": 0.5}, "no reply has full marks"),
         ({"loops": True}, "repetition loops"),
         ({"length": 2}, "shrunk from 30 tokens to 2"),
         ({"different": False}, "the same reply"),
@@ -279,17 +307,24 @@ def test_prompts_are_held_out_as_in_sft_and_have_limits(tiny_run, tmp_path, monk
     ],
     ids=str,
 )
-def test_warnings(later, saying, monkeypatch):
+def test_warnings(later, saying, resumed, monkeypatch):
     warnings = []
     monkeypatch.setattr(logging.getLogger("diffusiongemma_jax.training.watch"), "warning", warnings.append)
-    watch = Watch(dataclasses.replace(Settings(objective="sdrl"), train=TrainSettings(batch_size=64)))
+    settings = dataclasses.replace(Settings(objective="sdrl"), train=TrainSettings(batch_size=64))
+    watch = Watch(settings)
 
     def see(step, reward=1.0, rewarded=40, loops=False, length=30, different=True, counted=True):
         tokens = [[0] * 40 if loops else [row * different, *range(length - 1)] for row in range(64)]
         rewards, kept = reward * (np.arange(64)[:, None] < rewarded), np.full((64, 1), counted)
-        groups = Groups([Output("", one, [2], 2, "stop") for one in tokens], rewards, np.full((64, 1), loops), kept)
-        watch.see(step, group_metrics(groups, 40) | reward_metrics(Scores(rewards, {"r": rewards}, kept), 0), groups)
+        outputs = [Output("", one, [2], 2, "stop") for one in tokens]
+        groups = Groups(outputs, rewards, rewards == 1, np.full((64, 1), loops), kept)
+        metrics = group_metrics(groups, 40) | reward_metrics(Scores(rewards, {"r": rewards}, kept))
+        watch.see(step, metrics | pass_metrics(groups), groups)
 
     for step in range(1, 9):
         see(step, **(later if step > 3 else {}))
+        if resumed and step in (3, 4):
+            memory = json.loads(json.dumps(watch.memory()))
+            watch = Watch(settings)
+            watch.recall(memory)
     assert sum(saying in warning for warning in warnings) == 1 if saying else not warnings

@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from scipy.special import log_softmax
+from scipy.special import log_softmax, rel_entr, softmax
 
 from diffusiongemma_jax import Output
 from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.core.settings import Settings, SpeedSettings
-from diffusiongemma_jax.kernels.policy import stream_policy
+from diffusiongemma_jax.data.batches import Layout
+from diffusiongemma_jax.kernels.policy import stream_next_token, stream_policy
 from diffusiongemma_jax.model import Block, Transformer
 from diffusiongemma_jax.objectives.credit import Credit, Groups, advantages, pressure
+from diffusiongemma_jax.objectives.passing import passes
 from diffusiongemma_jax.objectives.sdrl import UNSCORED, SdRl, with_old_log_probs
 from diffusiongemma_jax.sampling import Requests
 from diffusiongemma_jax.sampling.diffusion import Visit
@@ -43,13 +45,18 @@ def credited(replies, rewards, *, number=0, step=2, pressed=1.0, loops=(), steps
         for reply, taken in zip(replies, steps, strict=True)
     ]
     looped = np.isin(np.arange(size), loops)[None]
-    groups = Groups(made, None if rewards is None else np.array([rewards], float), looped, np.ones((1, size), bool))
+    settings = parse(Settings, {"objective": "sdrl", **keys})
+    scores = None if rewards is None else np.array([rewards], float)
+    passed = np.zeros_like(looped) if rewards is None else passes({"r": scores}, {"r": 1}, settings.reward.threshold)
+    groups = Groups(made, scores, passed, looped, np.ones((1, size), bool))
     each, canvas = np.ones((size, 1), int), np.ones((size, 1, 2), int)
     numbers = np.minimum(number, [[(len(reply) - 1) // 2] for reply in replies])
     visits = Visit(numbers, step * each, canvas, None, None, each, SAMPLED * canvas, canvas * [1, 0] > 0, None)
     state = State(Requests(np.zeros((size, 9), int), np.ones(size, int), None, None), *[None] * 7)
-    credit = Credit(parse(Settings, {"objective": "sdrl", **keys}), groups, pressed, 2, EOS)
-    return next(credit.batches(Rollouts(state, visits, AHEAD * canvas, None), 9, np.random.default_rng(0)))
+    credit = Credit(settings, groups, pressed, 2, EOS)
+    return next(
+        credit.batches(Rollouts(state, visits, AHEAD * canvas, None), Layout(5, 2, 2, EOS), np.random.default_rng(0))
+    )
 
 
 def targets(batch, term):
@@ -82,8 +89,68 @@ def test_what_lies_ahead_is_a_target_by_the_schedule_or_with_no_reward_from_the_
     assert targets(finishing, 1) == [[EOS, EOS], [7, UNSCORED], [AHEAD, AHEAD]]
 
 
-@pytest.mark.parametrize("rewards", [[1, 0, 0], [0, 0, 0], [1, 1, 1], [2, 1, 0], None])
-def test_a_loop_that_stops_early_is_never_favoured_sharpened_or_distilled(rewards):
+def test_partial_credit_is_not_distilled_unless_a_threshold_says_so():
+    group = {"replies": [[5, 6, EOS], [5, 7, EOS]], "rewards": [0.9, 0.2], "speed": {"entropy_weight": 1}}
+    batch = credited(**group)
+    assert not (batch.target_weights.any() or batch.entropy_weight.any() or batch.replies.passed.any())
+    assert batch.advantages[0, 0, 0] > 0
+    assert targets(credited(**group, reward={"threshold": 0.5}), 0) == [[5, 6]] * 2
+
+
+@pytest.mark.parametrize(
+    ("rewards", "weights", "expected"),
+    [
+        ({"a": [1, 0.99, 0.1, 0]}, {"a": 0.5}, [1, 0, 0, 0]),
+        ({"a": [0.9, 0.5, 0.1, 0]}, {"a": 3}, [0, 0, 0, 0]),
+        ({"a": [sum([0.1] * 10), 1, 0, -1]}, {"a": 1}, [1, 1, 0, 0]),
+        ({"a": [10, 3, 1, 10]}, {"a": 1}, [1, 0, 0, 1]),
+        ({"right": [1, 1, 0, 0], "tidy": [1, 0, 1, 0]}, {"right": 1, "tidy": 0.2}, [1, 1, 0, 0]),
+        ({"right": [1, 1, 0, 0], "tidy": [1, 0, 1, 0]}, {"right": 1, "tidy": 1}, [1, 0, 0, 0]),
+        ({"right": [1, 1, 0, 0], "long": [1, 0, 1, 0]}, {"right": 1, "long": -2}, [1, 1, 0, 0]),
+        ({"long": [1, 0, 1, 0]}, {"long": -1}, [0, 0, 0, 0]),
+    ],
+)
+def test_by_default_a_pass_is_full_marks_from_the_heaviest_reward(rewards, weights, expected):
+    arrays = {name: np.array([values], float) for name, values in rewards.items()}
+    assert passes(arrays, weights, None)[0].tolist() == expected
+
+
+def test_a_reply_that_passes_is_credited_the_same_whether_or_not_it_repeats_itself():
+    group = {"replies": [[9, 9, 9, EOS], [5, 6, EOS], [5, 7, EOS]], "rewards": [1, 0, 1], "steps": [2, 9, 12]}
+    keys = {"rl": {"forward_penalty": 0.01, "canvas_weight": 1}, "speed": {"entropy_weight": 1}}
+    batch = credited(**group, **keys, loops=[0])
+    assert_trees_close(batch, credited(**group, **keys), 0)
+    assert batch.advantages[0, 0, 0] > 0 and targets(batch, 0)[:2] == [[9, 9]] * 2 and batch.entropy_weight[0] == 1
+
+
+def test_the_loop_heuristic_never_puts_a_reply_below_one_with_less_reward():
+    rng = np.random.default_rng(0)
+    settings = parse(Settings, {"rl": {"forward_penalty": 0.05}})
+    rewards = rng.choice([-1, 0, 0.3, 0.6, 1], (300, 4))
+    forwards = rng.integers(1, 20, rewards.shape)
+    made = [Output("", [EOS], [count], count, "stop") for count in forwards.flat]
+    groups = Groups(made, rewards, rewards == 1, rng.random(rewards.shape) < 0.4, np.ones(rewards.shape, bool))
+    plain = rewards - 0.05 * forwards
+    shaped = Credit(settings, groups, 1.0, 2, EOS).shaped
+    assert (shaped <= plain).all() and (shaped < plain).any()
+    for one, other in itertools.permutations(range(4), 2):
+        was_ahead = (rewards[:, one] > rewards[:, other]) & (plain[:, one] >= plain[:, other])
+        assert (shaped[:, one] >= shaped[:, other])[was_ahead].all()
+
+
+def test_the_encoder_reads_whole_replies_unless_nothing_else_has_a_signal():
+    replies = [[5, EOS], [5, 7, 8, 9]]
+    batch = credited(replies, [1, 0])
+    assert batch.replies.tokens.tolist() == [[5, EOS, UNSCORED, UNSCORED], [5, 7, 8, 9]]
+    assert batch.replies.passed.tolist() == [True, False]
+    assert (credited(replies, None, objective="distill").replies.tokens == batch.replies.tokens).all()
+    assert (credited(replies, [0, 0]).replies.tokens == UNSCORED).all()
+    without = credited(replies, [1, 0], rollout={"encoder_weight": 0})
+    assert without.replies is None and without.tokens.shape[1] == batch.tokens.shape[1] - 2
+
+
+@pytest.mark.parametrize("rewards", [[0, 0, 0], [0, 1, 0], [0.5, 1, 1], None])
+def test_a_loop_that_does_not_pass_is_never_favoured_sharpened_or_distilled(rewards):
     batch = credited(
         [[9, EOS], [5, 6, EOS], [5, 7, EOS]],
         rewards,
@@ -155,21 +222,46 @@ def test_the_streamed_policy_and_its_gradient_are_those_of_whole_logits(vocab, a
     assert_trees_close(*(jax.jit(with_gradient, static_argnums=0)(one) for one in (streamed, whole)), 2e-3)
 
 
+@pytest.mark.parametrize(("vocab", "axes"), [(20_000, {}), (1024, {"tensor": 2, "data": 2})])
+def test_the_streamed_next_token_terms_and_their_gradient_are_those_of_whole_logits(vocab, axes):
+    rng = np.random.default_rng(0)
+    hidden, other = rng.normal(size=(2, 2, 5, 8)).astype(np.float32)
+    table, other_table = rng.normal(size=(2, vocab, 8)).astype(np.float32)
+    chosen = rng.integers(0, vocab, (2, 5))
+
+    def whole(hidden, table):
+        logits = reference.logits(hidden, table)
+        kl = optax.kl_divergence(jax.nn.log_softmax(logits), jax.nn.softmax(reference.logits(other, other_table)))
+        return optax.softmax_cross_entropy_with_integer_labels(logits, chosen), kl
+
+    def streamed(hidden, table):
+        return tuple(stream_next_token([hidden, other], [table, other_table], chosen, 30.0, backend(**axes)))
+
+    def with_gradient(function):
+        values, pull = jax.vjp(function, hidden, table)
+        return values, pull(jax.tree.map(jnp.sin, whole(hidden, table)))
+
+    assert_trees_close(*(jax.jit(with_gradient, static_argnums=0)(one) for one in (streamed, whole)), 2e-3)
+
+
 @functools.cache
 def real_batch():
     """Replies of up to three canvases, beyond the window, with every term in play and one group dropped."""
     lm, result, rng = random_lm(DENSE), rollouts(), np.random.default_rng(0)
     counted = np.repeat([[True], [False], [True]], GROUP, 1)
-    groups = Groups(outputs(result), rng.integers(0, 2, counted.shape) * counted, ~counted, counted)
+    rewards = rng.integers(0, 2, counted.shape) * counted
+    groups = Groups(outputs(result), rewards, rewards > 0, ~counted, counted)
     keys = {"rollout": {"states": 3}, "rl": {"canvas_weight": 1}, "speed": {"entropy_weight": 0.3}}
     credit = Credit(parse(Settings, {"objective": "sdrl", **keys}), groups, 0.5, DENSE.canvas_length, 4)
-    return with_old_log_probs(lm.model, lm.params, next(credit.batches(result, 25, rng)))
+    return with_old_log_probs(
+        lm.model, lm.params, next(credit.batches(result, Layout(11, 3, DENSE.canvas_length, 4), rng))
+    )
 
 
 @functools.cache
 def update_of(microbatches=1, remat=False, **axes):
     model = Transformer(DENSE, backend(**axes), remat=remat)
-    trainer, batch = Trainer(model, SdRl(kl_weight=0.7), optax.sgd(1), microbatches), real_batch()
+    trainer, batch = Trainer(model, SdRl(kl_weight=0.7, encoder_weight=0.4), optax.sgd(1), microbatches), real_batch()
     gradients = jax.jit(trainer.gradients)
     return lambda weights: jax.device_get(
         gradients(weights, {}, batch, SdRl().totals(batch), None, random_params(model))
@@ -210,8 +302,31 @@ def test_the_loss_is_what_the_docs_say():
             total += (token >= 0) * (advantage - min(ratio * advantage, np.clip(ratio, 0.8, 1.2) * advantage))
         for (position, k), token in np.ndenumerate(batch.targets[at]):
             total -= (token >= 0) * batch.target_weights[at][k] * log_softmax(new[position])[token]
-    assert metrics["loss"] == pytest.approx(total / (2 * GROUP * 3 * DENSE.canvas_length), rel=1e-3)
+    denoising_loss = metrics["loss"] - 0.4 * metrics["encoder_loss"]
+    assert denoising_loss == pytest.approx(total / (2 * GROUP * 3 * DENSE.canvas_length), rel=1e-3)
     assert 0.05 < metrics["clipped_share"] < 0.95 and metrics["kl"] > 0.01
+
+
+def test_the_encoders_loss_is_cross_entropy_on_a_pass_and_kl_from_the_reference_elsewhere():
+    lm = random_lm(DENSE)
+    batch = real_batch()
+    weights = random_params(lm.model, seed=1)
+
+    @jax.jit
+    def logits(params, tokens):
+        return lm.model.logits(params, lm.model.forward(params, Block.encoder(tokens[None])).hidden[0])
+
+    losses = {True: [], False: []}
+    for row in np.flatnonzero(batch.counted):
+        reply = outputs(rollouts())[row].tokens
+        prompt = batch.tokens[row, : rollouts().state.requests.prompt_length[row]]
+        text = np.pad([*prompt, *reply], (0, 40 - len(prompt) - len(reply)))
+        new, old = (softmax(np.float64(logits(params, text)), -1) for params in (weights, lm.params))
+        passed = bool(batch.replies.passed[row])
+        for place, token in enumerate(reply, len(prompt) - 1):
+            losses[passed].append(-np.log(new[place, token]) if passed else rel_entr(old[place], new[place]).sum())
+    assert np.mean(losses[False]) > 0.01 and losses[True]
+    assert update_of()(weights)[1]["encoder_loss"] == pytest.approx(np.mean(losses[True] + losses[False]), rel=1e-4)
 
 
 @pytest.mark.exhaustive

@@ -103,12 +103,13 @@ class RolloutSettings:
     sampler: dict[str, Any] = field(default_factory=lambda: {"max_steps": 48})  # on top of the run's `sampler`
     measure_kl: bool = True
     save_every: int = bounded(0, at_least=0)
+    encoder_weight: float = bounded(1.0, at_least=0)  # of the next-token loss, which keeps AR mode
 
 
 @dataclass(frozen=True)
 class RewardSettings:
     weights: dict[str, Any] = field(default_factory=dict)  # by the reward's name
-    threshold: float = 0.0  # A reply has earned a reward if their weighted sum is above this.
+    threshold: float | None = None  # A reply passes if the weighted sum is above this. None asks for full marks.
     on_error: Literal["stop", "drop"] = "stop"
     timeout: float = bounded(60.0, above=0, at_most=1e6)  # seconds for one call
     workers: int = bounded(0, at_least=0)  # processes; 0 calls rewards in this one

@@ -71,3 +71,33 @@ def _summarise(logits: Sequence[Array], tokens: Array, by_row: tuple[Array, Arra
         entropy=-(p * log_p).sum(-1),
         mean_gap=(p * (tempered[0] - tempered[-1])).sum(-1) if logits[1:] else jnp.zeros_like(temperature),
     )
+
+
+class NextToken(NamedTuple):
+    """The encoder's next-token distribution q, at τ = 1."""
+
+    cross_entropy: Float[Array, "batch length"]  # −log q(target)
+    kl: Float[Array, "batch length"]  # KL(the reference's q ‖ q), exactly
+
+
+def stream_next_token(
+    hiddens: Sequence[Float[Array, "batch length width"]],
+    tables: Sequence[Float[Array, "vocab width"]],
+    targets: Int[Array, "batch length"],
+    softcap: float,
+    backend: Backend,
+) -> NextToken:
+    """The first hidden state and table are the model's, and the second are the reference's."""
+
+    def summarise(logits: Sequence[Array], tokens: Array, targets: Array) -> tuple[Array, ...]:
+        own, reference = logits
+        mean_gap = (jax.nn.softmax(reference) * (reference - own)).sum(-1)
+        return jax.nn.logsumexp(own, -1), jax.nn.logsumexp(reference, -1), mean_gap, pick(own, tokens, targets)
+
+    own, reference, mean_gaps, target_logits = over_tiles(summarise, hiddens, tables, targets, softcap, backend)
+    log_denominator = jax.nn.logsumexp(own, 0)
+    mean_gap = (jax.nn.softmax(reference, 0) * mean_gaps).sum(0)
+    return NextToken(
+        cross_entropy=log_denominator - target_logits.sum(0),
+        kl=mean_gap + log_denominator - jax.nn.logsumexp(reference, 0),
+    )

@@ -16,7 +16,7 @@ from diffusiongemma_jax.kernels.belief import Ban, Belief, stream_belief
 from diffusiongemma_jax.kernels.mixture import stream_mixture
 from diffusiongemma_jax.kernels.norms import rms
 from diffusiongemma_jax.kernels.order import gradients_together
-from diffusiongemma_jax.kernels.policy import Policy, stream_policy
+from diffusiongemma_jax.kernels.policy import NextToken, Policy, stream_next_token, stream_policy
 from diffusiongemma_jax.kernels.vocabulary import cross_entropy, logits_of
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import Cache, KeyValues
@@ -37,7 +37,7 @@ class Forward(NamedTuple):
 class Transformer(Weighted):
     """DiffusionGemma's network. Each row of a block says whether it is the encoder's or the decoder's."""
 
-    backend: Backend = Backend()
+    backend: Backend = dataclasses.field(default_factory=Backend.default)
     dtype: DTypeLike = jnp.float32
     remat: bool = False
     vision: VisionConfig | None = None  # With one, its weights include the tower's.
@@ -138,6 +138,19 @@ class Transformer(Weighted):
         if reference is not None:
             hiddens, heads = [*hiddens, reference[1]], [*heads, self._head(reference[0])]
         return stream_policy(hiddens, heads, temperature, actions, targets, self.config.softcap, self.backend)
+
+    @nn.nowrap
+    def next_token(
+        self,
+        params: Params,
+        hidden: Float[Array, "batch length width"],
+        targets: Int[Array, "batch length"],
+        reference: tuple[Params, Float[Array, "batch length width"]],
+    ) -> NextToken:
+        """Cross-entropy to `targets`, and KL from `reference`: another model's weights, and its hidden state here."""
+        other_params, other_hidden = reference
+        heads = [self._head(params), self._head(other_params)]
+        return stream_next_token([hidden, other_hidden], heads, targets, self.config.softcap, self.backend)
 
     @nn.nowrap
     def _look_up(self, table: Array, tokens: Array) -> Array:

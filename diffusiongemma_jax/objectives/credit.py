@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from diffusiongemma_jax.core.settings import RlSettings, Settings, SpeedSettings
-from diffusiongemma_jax.objectives.sdrl import UNSCORED, Visited
+from diffusiongemma_jax.data.batches import Layout
+from diffusiongemma_jax.objectives.sdrl import UNSCORED, Replies, Visited
 from diffusiongemma_jax.sampling.diffusion import Visit
 from diffusiongemma_jax.sampling.outputs import Output
 from diffusiongemma_jax.sampling.rollouts import Rollouts
@@ -20,6 +21,7 @@ class Groups(NamedTuple):
 
     outputs: Sequence[Output]
     rewards: np.ndarray | None  # None in a run with no reward
+    passed: np.ndarray  # False throughout a run with no reward, and a dropped group
     loops: np.ndarray
     counted: np.ndarray  # False throughout a dropped group
 
@@ -44,6 +46,11 @@ def action_count(rl: RlSettings, group_size: int) -> int:
     return 1 + group_size * bool(rl.canvas_weight)
 
 
+def text_length(settings: Settings, layout: Layout) -> int:
+    """The tokens of a rollout that the encoder reads. Only its own loss needs the last canvas."""
+    return layout.tokens - (0 if settings.rollout.encoder_weight else layout.canvas_length)
+
+
 @dataclass(frozen=True)
 class Credit:
     """A `row` is an index into `groups.outputs`, and a `start` is a canvas's place in a reply."""
@@ -54,37 +61,58 @@ class Credit:
     canvas_length: int
     fill: int  # the EOS token
 
-    def batches(self, rollouts: Rollouts, context: int, rng: np.random.Generator) -> Iterator[Visited]:
+    def batches(self, rollouts: Rollouts, layout: Layout, rng: np.random.Generator) -> Iterator[Visited]:
         """A batch for each of the step's updates, with different states while a rollout has enough of them."""
-        requests, (rows, kept) = rollouts.state.requests, rollouts.visits.step.shape
+        requests = rollouts.state.requests
+        rows, kept = rollouts.visits.step.shape
         order = np.stack([np.resize(rng.permutation(count), kept) for count in (rollouts.visits.step > 0).sum(1)])
-        sharpened = ~self.groups.loops.ravel() if self.groups.rewards is None else self._earned
+        sharpened = ~self.groups.loops if self.groups.rewards is None else self.groups.passed
+        # `max_new_tokens` may end the rollouts' array inside a canvas.
+        tokens = np.pad(requests.tokens, ((0, 0), (0, self.canvas_length)))[:, : text_length(self.settings, layout)]
         for chosen in np.split(order, self.settings.rollout.updates, axis=1):
             places = np.arange(rows)[:, None], chosen
             visits, ahead = jax.tree.map(lambda x, places=places: x[places], (rollouts.visits, rollouts.ahead))
-            yield Visited(
-                requests.tokens[:, :context],
+            batch = Visited(
+                tokens,
                 requests.prompt_length[:, None] + visits.number * self.canvas_length,
                 visits,
                 self.groups.counted.ravel().astype(np.float32),
                 *self._actions(visits),
                 *self._targets(visits, ahead),
-                sharpened * np.float32(self.pressure * self.settings.speed.entropy_weight),
+                sharpened.ravel() * np.float32(self.pressure * self.settings.speed.entropy_weight),
             )
+            if self.settings.rollout.encoder_weight:
+                batch = batch._replace(replies=self._replies(batch, requests.prompt_length, layout))
+            yield batch
 
     @functools.cached_property
     def shaped(self) -> np.ndarray:
-        """Reward less penalties. A loop stops early, so it gets its group's lowest reward and highest penalty."""
+        """Reward less penalties.
+
+        A loop stops early, so penalties alone would favour it. One that did not pass is lowered to the worst of the
+        replies with at least its reward, but never below a reply with less: the reward has the last word.
+        """
         groups, rl = self.groups, self.settings.rl
         assert groups.rewards is not None
         costs = groups.each(lambda one: rl.forward_penalty * one.forwards + rl.length_penalty * len(one.tokens))
-        lowest = groups.rewards.min(1) - self.pressure * costs.max(1)
-        return np.where(groups.loops, lowest[:, None], groups.rewards - self.pressure * costs)
+        plain = groups.rewards - self.pressure * costs
+        shaped = plain.copy()
+        for group, loop in np.argwhere(groups.loops & ~groups.passed):
+            is_worse = groups.rewards[group] < groups.rewards[group, loop]
+            lowered = plain[group, is_worse].max(initial=plain[group, ~is_worse].min())
+            shaped[group, loop] = min(plain[group, loop], lowered)
+        return shaped
 
-    @functools.cached_property
-    def _earned(self) -> np.ndarray:
-        groups, threshold = self.groups, self.settings.reward.threshold
-        return (~groups.loops & (groups.rewards is not None and groups.rewards > threshold)).ravel()
+    def _replies(self, batch: Visited, starts: np.ndarray, layout: Layout) -> Replies:
+        """If no other term has a signal, all are left out, so that the weights stay as they are."""
+        passed = self.groups.passed.ravel()
+        weights = (batch.advantages, batch.target_weights, batch.entropy_weight)
+        has_signal = self.settings.rl.kl_weight or any(np.any(one) for one in weights)
+        tokens = np.full((len(starts), layout.canvases * self.canvas_length), UNSCORED, np.int32)
+        for row, output in enumerate(self.groups.outputs):
+            if has_signal and self.groups.counted.flat[row]:
+                tokens[row, : len(output.tokens)] = output.tokens
+        return Replies(tokens, starts, passed)
 
     def _actions(self, visits: Visit) -> tuple[np.ndarray, np.ndarray]:
         rl = self.settings.rl
@@ -118,7 +146,7 @@ class Credit:
             target, weight = targets[row, state].T, weights[row, state]
             if (best := self._best(row, start, bool(visits.step[row, state] > 1))) is not None:
                 target[0], weight[0] = self._canvas(best, start), distill.best_weight
-            if self._earned[row]:
+            if self.groups.passed.flat[row]:
                 target[1], weight[1] = self._canvas(row, start), self.pressure * distill.ahead_weight
             elif best is None and not self.groups.loops.flat[row]:
                 has_reward = self.groups.rewards is not None
@@ -129,7 +157,7 @@ class Credit:
 
     def _best(self, row: int, start: int, is_under_way: bool) -> int | None:
         """The highest reward, then the lowest penalty. A canvas under way that does as well is not made another."""
-        rivals = [other for other in self._same_context(row, start) if self._earned[other]]
+        rivals = [other for other in self._same_context(row, start) if self.groups.passed.flat[other]]
         if not rivals or self.groups.rewards is None:
             return None
         rewards, shaped = self.groups.rewards.flat, self.shaped.flat

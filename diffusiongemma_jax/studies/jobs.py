@@ -10,7 +10,7 @@ import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import parse
-from diffusiongemma_jax.core.settings import LoraSettings, RolloutSettings, SamplerSettings, Settings
+from diffusiongemma_jax.core.settings import LoraSettings, SamplerSettings, Settings
 from diffusiongemma_jax.data.batches import Example, Layout, collate
 from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.hub import released
@@ -23,19 +23,20 @@ from diffusiongemma_jax.model.pictures import to_patches
 from diffusiongemma_jax.model.quantization import abstract_quantized
 from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.model.weights import join
-from diffusiongemma_jax.objectives.credit import action_count
-from diffusiongemma_jax.objectives.sdrl import SdRl, Visited, old_log_probs
+from diffusiongemma_jax.objectives.credit import action_count, text_length
+from diffusiongemma_jax.objectives.sdrl import Replies, SdRl, Visited, old_log_probs, without_text
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
 from diffusiongemma_jax.sampling import Requests, State, init, prefill, run
 from diffusiongemma_jax.sampling.diffusion import Visit
 from diffusiongemma_jax.sampling.generation import _see_one_by_one, bucket, capacity_for
 from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK
-from diffusiongemma_jax.sampling.options import apply_options, build_sampler
+from diffusiongemma_jax.sampling.options import build_sampler
 from diffusiongemma_jax.sampling.rollouts import roll_out
 from diffusiongemma_jax.sampling.state import layout_of
-from diffusiongemma_jax.training.experiment import needs_reference, training_model
+from diffusiongemma_jax.training.applicable import needs_reference
+from diffusiongemma_jax.training.experiment import training_model
 from diffusiongemma_jax.training.optimizers import build_optimizer, learning_rate, with_default_rate
-from diffusiongemma_jax.training.stage_two import prompt_limit, slots_for
+from diffusiongemma_jax.training.stage_two import prompt_limit, slots_for, teacher_sampler
 from diffusiongemma_jax.training.start import model_for, open_init, sampler_for, vision_for
 from diffusiongemma_jax.training.step import Trainer
 from diffusiongemma_jax.training.supervised import sft_objective
@@ -211,9 +212,7 @@ def train_job(subject: Subject, backend: Backend, settings: Settings) -> Job:
     options = with_default_rate(settings.optimizer, bool(settings.init), settings.lora.rank > 0)
     optimizer, train = build_optimizer(options, learning_rate(options, settings.train.steps)), settings.train
     is_sft = settings.objective == "sft"
-    objective: Any = (
-        sft_objective(settings, subject.sampler) if is_sft else SdRl(settings.rl.clip, settings.rl.kl_weight)
-    )
+    objective: Any = sft_objective(settings, subject.sampler) if is_sft else SdRl.of(settings)
     trainer = Trainer(model, objective, optimizer, train.microbatches, train.average_decay, tuning)
     state = trainer.abstract_state
     reference = None if not needs_reference(settings) else {} if settings.lora.rank else state.weights
@@ -273,18 +272,22 @@ def _stage_two_job(
     student: SamplerSettings,
 ) -> Job:
     model, options, prompts = trainer.model, settings.rollout, settings.train.batch_size
-    teacher = apply_options(student, RolloutSettings().sampler | options.sampler, "rollout.sampler.")
+    teacher = teacher_sampler(settings, student)
     sampler, length = build_sampler(teacher, _STOP_TOKENS), model.config.canvas_length
-    width, rows = prompt_limit(builder, teacher.max_new_tokens), prompts * options.group_size
+    width, rows = prompt_limit(builder, teacher, student), prompts * options.group_size
     params = join(trainer.abstract_frozen, trainer.abstract_state.weights)
     state = _state(model, prompts, width + teacher.max_new_tokens)
     sizes = {"group_size": options.group_size, "slots": slots_for(settings, model.backend)}
     rollouts = Program(roll_out, (model, params, sampler, state, 1), sizes | {"kept": options.states * options.updates})
 
-    context, states = width + (-(-teacher.max_new_tokens // length) - 1) * length, (rows, options.states)
+    layout = Layout(width, -(-teacher.max_new_tokens // length), length, _STOP_TOKENS[0])
+    text = text_length(settings, layout)
+    reply = layout.tokens - width
+    states = (rows, options.states)
+    replies = Replies(_zeros(np.int32, rows, reply), _zeros(np.int32, rows), _zeros(bool, rows))
     actions, zeros = action_count(settings.rl, options.group_size), functools.partial(_zeros, np.float32)
     batch = Visited(
-        tokens=_zeros(np.int32, rows, context),
+        tokens=_zeros(np.int32, rows, text),
         starts=_zeros(np.int32, *states),
         visits=jax.tree.map(lambda x: _zeros(x.dtype, *states, *x.shape[1:]), _one_visit(model)),
         counted=zeros(rows),
@@ -293,9 +296,13 @@ def _stage_two_job(
         targets=_zeros(np.int32, *states, length, 2),
         target_weights=zeros(*states, 2),
         entropy_weight=zeros(rows),
+        replies=replies if options.encoder_weight else None,
     )
     learnt = batch._replace(visits=batch.visits._replace(hidden=None), old_log_probs=zeros(*states, length, actions))  # type: ignore[arg-type]
-    trained = (3 + settings.train.remat + bool(settings.rl.kl_weight)) * options.updates
+    # The reference takes one more pass: in the decoder for a KL term, and in the encoder for that or its own loss.
+    decoded = (3 + settings.train.remat + bool(settings.rl.kl_weight)) * options.updates
+    encoded = (3 + settings.train.remat + bool(settings.rl.kl_weight or options.encoder_weight)) * options.updates
+    next_tokens = [Passes(rows * reply, 0, 0, 6 * options.updates)] if options.encoder_weight else []
     return Job(
         model,
         f"stage two on {prompts} groups of {options.group_size} × ({width:,} + {teacher.max_new_tokens:,} tokens)",
@@ -303,15 +310,16 @@ def _stage_two_job(
         {
             "prefill": Program(prefill, (model, params, sampler, state, min(width, PREFILL_CHUNK)), {}),
             "rollouts": rollouts,
-            "old probabilities": Program(old_log_probs, (model, params, batch._replace(tokens=None)), {}),
+            "old probabilities": Program(old_log_probs, (model, params, without_text(batch)), {}),
             UPDATE: update(learnt, trainer.objective.totals(batch)),
         },
         [
-            Passes(rows * (context + length - width) * teacher.max_steps, context + length, 1, 2),
-            Passes(rows * context, context, trained, 0),
-            Passes(rows * options.states * length, context + length, trained, 5 * options.updates),
+            Passes(rows * reply * teacher.max_steps, layout.tokens, 1, 2),
+            Passes(rows * text, text, encoded, 0),
+            Passes(rows * options.states * length, layout.tokens, decoded, 5 * options.updates),
+            *next_tokens,
         ],
-        _experts_in_reach(model.config, rows * context),
+        _experts_in_reach(model.config, rows * text),
     )
 
 

@@ -1,8 +1,9 @@
 """What the training loop asks of a stage: SFT, or RL and distillation."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from diffusiongemma_jax.data.trained_on import TrainedOn
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.model.transformer import Params
@@ -31,6 +32,10 @@ class Stage(Protocol):
         """Of the data."""
 
     @property
+    def trained_on(self) -> TrainedOn:
+        """The questions of the training data, for `eval` to count its overlap with."""
+
+    @property
     def task(self) -> Task | None: ...
 
     @property
@@ -53,5 +58,11 @@ class Stage(Protocol):
 
     def rank(self, heldout: dict[str, float]) -> tuple[float, ...]:
         """Higher is better."""
+
+    def memory(self) -> dict[str, Any]:
+        """What a checkpoint keeps for the stage, as a little JSON."""
+
+    def recall(self, memory: Mapping[str, Any]) -> None:
+        """Takes that up again. It is empty at the start of a run."""
 
     def close(self) -> None: ...

@@ -1,7 +1,7 @@
 """RL and sampler distillation as a stage: each step rolls out its prompts, scores them, and learns from the states."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.model import Backend, Transformer
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.objectives.credit import Credit, Groups, pressure
+from diffusiongemma_jax.objectives.passing import passes
 from diffusiongemma_jax.objectives.sdrl import SdRl, with_old_log_probs
 from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.rewards.calls import RewardError
@@ -28,31 +29,35 @@ from diffusiongemma_jax.sampling.rollouts import Rollouts, roll_out
 from diffusiongemma_jax.sampling.statistics import has_loop, summarise
 from diffusiongemma_jax.training.applicable import refuse_idle_terms
 from diffusiongemma_jax.training.stage import Lesson
-from diffusiongemma_jax.training.watch import Watch, group_metrics, reward_metrics
+from diffusiongemma_jax.training.watch import Watch, group_metrics, pass_metrics, reward_metrics
 
 
 class StageTwo:
     def __init__(
         self, settings: Settings, builder: DatasetBuilder, model: Transformer, student: SamplerSettings
     ) -> None:
-        self._settings, self._model, self._scorer = settings, model, Scorer(settings.reward)
+        self._settings = settings
+        self._model = model
+        self._scorer = Scorer(settings.reward, settings.data)
         has_reward, self.tokenizer, self.task = bool(self._scorer.weights), builder.tokenizer, builder.task
         refuse_idle_terms(settings, has_reward)
-        teacher = apply_options(student, RolloutSettings().sampler | settings.rollout.sampler, "rollout.sampler.")
+        teacher = teacher_sampler(settings, student)
         sampler = build_sampler(teacher, self.tokenizer.stop_tokens)
         if not isinstance(sampler, Diffusion) or student.mode != "diffusion":
             raise UsageError("Stage two trains the diffusion sampler. Set sampler.mode to diffusion.")
-        if teacher.think != student.think:
-            raise UsageError("The teacher and the student share their prompts. Set think under sampler, for both.")
+        for key in ("think", "special_tokens"):
+            if getattr(teacher, key) != getattr(student, key):
+                raise UsageError(f"The teacher and the student share their prompts. Set {key} under sampler, for both.")
         refuse_idle_options(teacher, settings.rollout.sampler)
         self._sampler, self._max_new_tokens = sampler, teacher.max_new_tokens
 
-        self._most_tokens = prompt_limit(builder, max(teacher.max_new_tokens, student.max_new_tokens))
+        self._most_tokens = prompt_limit(builder, teacher, student)
         self._prompts = build_prompts(builder, self._most_tokens)
         self.fingerprint, self.problems = self._prompts.fingerprint, self._prompts.problems
+        self.trained_on = self._prompts.trained_on
         self.has_heldout = bool(self._prompts.heldout)
         self.rows_at_once = slots_for(settings, model.backend)
-        self.objective = SdRl(settings.rl.clip, settings.rl.kl_weight)
+        self.objective = SdRl.of(settings)
         self._watch = Watch(settings)
 
     def stream(self, skip: int) -> Iterator[list[Prompt]]:
@@ -67,16 +72,17 @@ class StageTwo:
         outputs = list(read_outputs(rollouts.state, self.tokenizer))
         scores = self._score(read, [output.text for output in outputs])
         loops = np.reshape([has_loop(output.tokens) for output in outputs], scores.total.shape)
-        groups = Groups(outputs, scores.total if scores.by_name else None, loops, scores.counted)
+        passed = self._passed(scores)
+        groups = Groups(outputs, scores.total if scores.by_name else None, passed, loops, scores.counted)
 
         size, pressed = settings.rollout.group_size, pressure(settings.speed, step / settings.train.steps)
         rows = [[Example(read[row // size].tokens, output.tokens)] for row, output in enumerate(outputs)]
         # The first step takes the largest shape, so a run that does not fit in memory fails at once.
-        context = (layout if step == 1 else layout.fitted_to(rows)).tokens - layout.canvas_length
+        fitted = layout if step == 1 else layout.fitted_to(rows)
         credit = Credit(settings, groups, pressed, layout.canvas_length, layout.fill)
-        credited = credit.batches(rollouts, context, np.random.default_rng([settings.seed, step]))
+        credited = credit.batches(rollouts, fitted, np.random.default_rng([settings.seed, step]))
         batches = [with_old_log_probs(self._model, params, batch) for batch in credited]
-        metrics = group_metrics(groups, layout.canvas_length) | reward_metrics(scores, settings.reward.threshold)
+        metrics = group_metrics(groups, layout.canvas_length) | reward_metrics(scores) | pass_metrics(groups)
         metrics |= {"entropy": float(np.mean(rollouts.entropy / rollouts.state.steps.sum(1))), "pressure": pressed}
         self._watch.see(step, metrics, groups)
         return Lesson(
@@ -92,9 +98,7 @@ class StageTwo:
         outputs = lm.generate([prompt.tokens for prompt in prompts], batch_size=self.rows_at_once)
         scores = self._score(prompts, [output.text for output in outputs])
         metrics = summarise(outputs, lm.config.canvas_length)
-        metrics |= {
-            key: value for key, value in reward_metrics(scores, 0).items() if key.startswith(("reward", "dropped"))
-        }
+        metrics |= reward_metrics(scores)
         if self.task is not None:
             pairs = zip(self.problems, outputs, strict=True)
             metrics["accuracy"] = float(
@@ -107,8 +111,19 @@ class StageTwo:
         quality = (heldout.get(f"heldout/{key}", 0.0) for key in ("accuracy", "reward"))
         return *quality, -heldout["heldout/loop_rate"], heldout["heldout/tokens_per_forward"]
 
+    def memory(self) -> dict[str, Any]:
+        return self._watch.memory()
+
+    def recall(self, memory: Mapping[str, Any]) -> None:
+        self._watch.recall(memory)
+
     def close(self) -> None:
         self._scorer.close()
+
+    def _passed(self, scores: Scores) -> np.ndarray:
+        if not scores.by_name:
+            return np.zeros_like(scores.counted)
+        return scores.counted & passes(scores.by_name, self._scorer.weights, self._settings.reward.threshold)
 
     def _score(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> Scores:
         """Each process scores its share of the groups. All then have the same scores, even from a random reward."""
@@ -144,13 +159,21 @@ class StageTwo:
         return processes.to_host(roll_out(model, params, self._sampler, state, settings.distill.lookahead, **sizes))
 
 
+def teacher_sampler(settings: Settings, student: SamplerSettings) -> SamplerSettings:
+    """The sampler that writes the rollouts."""
+    return apply_options(student, RolloutSettings().sampler | settings.rollout.sampler, "rollout.sampler.")
+
+
 def slots_for(settings: Settings, backend: Backend) -> int:
+    """The rollouts that are generated at once."""
     prompts = settings.train.batch_size
     slots = min(settings.rollout.slots or prompts, prompts * settings.rollout.group_size)
     return slots + -slots % backend.shards("batch")
 
 
-def prompt_limit(builder: DatasetBuilder, max_new_tokens: int) -> int:
+def prompt_limit(builder: DatasetBuilder, teacher: SamplerSettings, student: SamplerSettings) -> int:
+    """The most tokens in a prompt that leave room for either sampler's reply."""
+    max_new_tokens = max(teacher.max_new_tokens, student.max_new_tokens)
     if (room := builder.model.max_context - max_new_tokens) < 1:
         raise UsageError(
             f"Replies of {max_new_tokens} tokens leave no room for a prompt in model.max_context="
@@ -170,6 +193,7 @@ def _replies(prompts: Sequence[Prompt], groups: Groups, scores: Scores) -> list[
             "rewards": {
                 name: float(one[group, sample]) for name, one in scores.by_name.items() if scores.counted[group, sample]
             },
+            "passed": bool(groups.passed[group, sample]),
             "loop": bool(groups.loops[group, sample]),
         }
         for (group, sample), output in zip(np.ndindex(scores.total.shape), groups.outputs, strict=True)
