@@ -1,5 +1,6 @@
 """Which tokens of a conversation are the prompt, and which are supervised."""
 
+import datetime
 import json
 
 import pytest
@@ -7,7 +8,15 @@ import pytest
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer
-from tests.checkpoints import END_OF_TURN, LLAMA_CONFIG, SPECIALS, published_template, write_model, write_tokenizer
+from tests.checkpoints import (
+    END_OF_TURN,
+    LLAMA_CONFIG,
+    SPECIALS,
+    TEMPLATE,
+    published_template,
+    write_model,
+    write_tokenizer,
+)
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -16,6 +25,8 @@ CHAT = [
     {"role": "user", "content": "And 2 + 2?"},
     {"role": "assistant", "content": "Four, naïvely."},
 ]
+WEATHER = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+CALL = {"role": "assistant", "content": "", "tool_calls": [WEATHER]}
 GEMMA4 = SPECIALS[3:]
 CHATML = ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 
@@ -75,11 +86,55 @@ def test_a_base_model_without_a_template_takes_pairs_and_refuses_conversations(c
         shown(cli, tmp_path, model, {"messages": CHAT})
 
 
-def test_a_thought_that_the_template_drops_is_reported(cli, tmp_path):
-    model = write_model(tmp_path / "model", template=published_template("gemma4_v10"))
-    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "Why?", "response": "<|channel>thought\nHm<channel|>So"}))
-    _, out, err = cli("data", "--config=sft", f"--config.init={model}", f"--config.data.path={tmp_path}/a.jsonl")
-    assert "⟦So<turn|>⟧" in out and "changes a response" in err
+@pytest.mark.parametrize(
+    ("template", "messages", "saying"),
+    [
+        (TEMPLATE.replace("in messages", "in messages if m.role != 'system'"), CHAT[:2], "message 1, .* 'system'"),
+        ("deepseek_r1_distill", [CHAT[0] | {"content": "e"}, *CHAT[:2]], "leaves out message 1"),  # It keeps the last.
+        ("qwen3", [{"role": "human", "content": "Hi"}], "message 1, whose role is 'human'"),
+        ("qwen3", [CHAT[1] | {"context": "A passage."}], "no use of 'context' in message 1"),
+        ("smollm2", [CHAT[1], CALL, CHAT[3]], "no use of 'tool_calls' in message 2"),
+        (None, [CHAT[1] | {"name": "Ada"}], "no place for 'name'"),
+    ],
+    ids=["system", "second system", "role", "key", "tool call", "no template"],
+)
+def test_what_the_model_would_never_see_is_refused(tmp_path, template, messages, saying):
+    write_tokenizer(tmp_path, template=template if not template or "{" in template else published_template(template))
+    with pytest.raises(dg.UsageError, match=saying):
+        HubTokenizer(tmp_path, (1,)).prompt(messages)
+
+
+def test_keys_that_a_template_reads_or_that_hold_nothing_are_taken(tmp_path):
+    write_tokenizer(tmp_path, template=published_template("qwen3"))
+    tokenizer = HubTokenizer(tmp_path, (1,))
+    result = {"role": "tool", "tool_call_id": "7", "content": "dry"}
+    messages = [CHAT[1] | {"name": None}, CHAT[2] | {"reasoning_content": "Hm"}, CHAT[3], CALL, result]
+    assert '"city": "Oslo"' in tokenizer.spell(tokenizer.prompt(messages))
+    with pytest.raises(dg.UsageError, match="no place for 'tool_calls'"):
+        ByteTokenizer().prompt(messages)
+
+
+def test_a_response_that_the_template_changes_is_refused(tmp_path):
+    write_tokenizer(tmp_path, template=TEMPLATE.replace("| trim", "| replace('  ', ' ')"))
+    tokenizer = HubTokenizer(tmp_path, (END_OF_TURN,))
+    assert tokenizer.spell(tokenizer.reply("Code?", "if a: b")) == "if a: b<turn|>"
+    with pytest.raises(dg.UsageError, match="changes this response"):
+        tokenizer.reply("Code?", "if a:\n    b")
+
+
+def test_a_fixed_date_is_what_the_template_writes(tmp_path):
+    format = "%A %-d %B %Y, 100%%d, %j"
+    write_tokenizer(tmp_path, template=f"{{{{ strftime_now('{format}') }}}}\n" + TEMPLATE)
+    today = HubTokenizer(tmp_path, (1,))
+    leap_day = today.on_date("2024-02-29")
+    assert leap_day.spell(leap_day.prompt("Hi")).startswith(datetime.date(2024, 2, 29).strftime(format) + "\n<bos>")
+    assert leap_day.writes_date and leap_day.fingerprint() == today.fingerprint()
+    assert leap_day.cache_key() != today.cache_key() == today.on_date(datetime.date.today().isoformat()).cache_key()
+    with pytest.raises(dg.UsageError, match="YYYY-MM-DD"):
+        today.on_date("2023-02-29")
+    write_tokenizer(tmp_path)
+    dateless = HubTokenizer(tmp_path, (1,))
+    assert not dateless.writes_date and dateless.cache_key() == dateless.on_date("2024-02-29").cache_key()
 
 
 def test_training_on_documents_leaves_the_template_for_messages(tmp_path):

@@ -6,11 +6,11 @@ import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
-from diffusiongemma_jax.hub.prompts import encode_fixed
+from diffusiongemma_jax.hub.prompts import Encoded, encode_fixed, with_fixed
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer
 from diffusiongemma_jax.sampling import Belief, FixedNumber, Step
 from tests import reference
-from tests.checkpoints import SPECIALS, published_template, write_tokenizer
+from tests.checkpoints import SPECIALS, published_template, write_model, write_tokenizer
 from tests.support import MOE, random_lm, random_tokens
 
 C = MOE.canvas_length
@@ -50,6 +50,18 @@ def test_text_becomes_tokens_and_gaps_after_the_templates_own_opening(tmp_path):
     write_tokenizer(tmp_path, template=published_template("qwen3"), specials=SPECIALS[:3] + marks)
     *tokens, gap = encode("A_", "_", tokenizer=(qwen := HubTokenizer(tmp_path, (1,))))
     assert (qwen.spell(tokens), gap) == ("<think>\n\n</think>\n\nA", None)
+
+
+@pytest.mark.parametrize("name", ["diffusion_gemma", "gemma4_v10"])  # Only the second writes the empty thought.
+def test_fixed_text_follows_one_empty_thought_which_is_in_the_prompt(tmp_path, name):
+    lm = dg.load(write_model(tmp_path, template=published_template(name)))
+    text, ids, free = (
+        with_fixed(Encoded(lm.tokenizer.prompt("Hi")), fixed, "_", "", "Hi", lm.tokenizer, lm.config, (1,), 12)
+        for fixed in ("A_<turn|>", [9], None)
+    )
+    assert lm.tokenizer.spell(text.tokens).endswith("Hi<turn|>\n<|turn>model\n<|channel>thought\n<channel|>")
+    assert [token and lm.tokenizer.spell([token]) for token in text.fixed] == ["A", None, *"<turn|>"]
+    assert ids.tokens == free.tokens == lm.tokenizer.prompt("Hi")
 
 
 @pytest.mark.parametrize(

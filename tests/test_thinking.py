@@ -16,6 +16,7 @@ from tests.checkpoints import LLAMA_CONFIG, SPECIALS, published_template, write_
 
 GEMMA4 = [*SPECIALS, "<|think|>"]
 CHATML = [*SPECIALS[:3], "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
+R1_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 ASKED = [{"role": "user", "content": "Why?"}]
 
 
@@ -59,6 +60,75 @@ def test_a_thought_is_trained_after_the_prompt_that_think_gives_and_is_read_back
             closed = reply.index(6)
             assert lm.tokenizer.split(reply[:closed], True, prompt) == ("Hm, 1\n2", "")
             assert lm.tokenizer.split(reply[:closed], False, prompt) == ("", "Hm, 1\n2\n")
+
+
+def thinker(tmp_path, name):
+    specials = GEMMA4 if "gemma" in name else [*CHATML, R1_END]
+    write_tokenizer(tmp_path, template=published_template(name), specials=specials)
+    return HubTokenizer(tmp_path, (1,)).for_training().for_thinking(True)
+
+
+@pytest.mark.parametrize("special_tokens", [False, True])
+@pytest.mark.parametrize(
+    ("name", "response", "trained"),
+    [
+        ("deepseek_r1_distill", "<think>\nHm\n</think>\n\nSo", "Hm\n</think>\n\nSo"),  # Its prompt opens the thought.
+        ("deepseek_r1_distill", "Hm\n</think>\n\nSo", "Hm\n</think>\n\nSo"),
+        ("deepseek_r1_distill_v2", "<think>Hm</think>So", "<think>Hm</think>So"),  # It drops every thought.
+        ("smollm2", "<think>Hm</think>\nSo", "<think>Hm</think>\nSo"),  # It knows nothing of thoughts.
+        ("qwen3", " <think>Hm</think>So", "<think>\nHm\n</think>\n\nSo"),
+        ("qwen3_5_think", "<think>\nHm\n</think>\n\nSo", "Hm\n</think>\n\nSo"),
+        ("diffusion_gemma", "<|channel>thought\nHm<channel|>So", "<|channel>thought\nHm\n<channel|>So"),
+    ],
+)
+def test_a_thought_that_starts_a_response_is_trained_as_one(tmp_path, name, response, trained, special_tokens):
+    tokenizer = thinker(tmp_path, name).with_special_tokens(special_tokens)
+    *reply, stop = tokenizer.reply("Why?", response)
+    assert reply == tokenizer.with_special_tokens(True).document(trained).tolist() and stop in tokenizer.stop_tokens
+    assert tokenizer.split(reply, False, tokenizer.prompt("Why?")) == ("Hm", "So") == tokenizer.thought_in(response)
+
+
+def test_a_thought_that_the_prompt_opens_is_always_closed(tmp_path):
+    tokenizer = thinker(tmp_path, "deepseek_r1_distill")
+    assert tokenizer.spell(tokenizer.reply("Why?", "So")) == "\n</think>\n\nSo" + R1_END
+    assert tokenizer.spell(tokenizer.reply("Why?", "So", "Hm")) == "Hm\n</think>\n\nSo" + R1_END
+    mention = tokenizer.reply("Why?", "Write </think>.", "Is it </think>?")
+    assert tokenizer.split(mention[:-1]) == ("Is it </think>?", "Write </think>.")
+
+
+@pytest.mark.parametrize(
+    ("name", "response", "thought", "saying"),
+    [
+        ("qwen3", "<think>\nHm, and so", "", "unclear"),
+        ("qwen3", "<think>a</think>b<think>c</think>d", "", "unclear"),
+        ("deepseek_r1_distill", "Hm</think>So", "", "unclear"),
+        ("qwen3", "<think>Hm</think>So", "Hm", "another in its response"),
+    ],
+)
+def test_a_thought_that_could_be_read_in_two_ways_is_refused(tmp_path, name, response, thought, saying):
+    with pytest.raises(dg.UsageError, match=saying):
+        thinker(tmp_path, name).reply("Why?", response, thought)
+
+
+def test_a_thought_is_refused_after_a_prompt_that_has_closed_one(tmp_path):
+    with pytest.raises(dg.UsageError, match="thinking off"):
+        thinker(tmp_path, "gemma4_v10").for_thinking(False).reply("Why?", "<|channel>thought\nHm<channel|>So")
+
+
+def test_an_empty_thought_is_trained_where_a_response_has_one(tmp_path):
+    tokenizer = thinker(tmp_path, "diffusion_gemma").for_thinking(False)
+    reply = tokenizer.reply("Why?", "<|channel>thought\n<channel|>So")
+    assert reply == [*tokenizer.unwritten_thought("Why?"), *tokenizer.reply("Why?", "So")] and reply[0] == 5
+
+
+def test_an_earlier_turn_loses_the_thought_that_it_starts_with_as_in_transformers(tmp_path):
+    import transformers
+
+    messages = [*ASKED, {"role": "assistant", "content": "<think>\nHm\n</think>\n\nSo"}, *ASKED]
+    ours = thinker(tmp_path, "qwen3").prompt(messages)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ours == theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert "Hm" not in theirs.decode(ours)
 
 
 def test_the_byte_tokenizer_thinks_as_its_exported_template_does(tmp_path):

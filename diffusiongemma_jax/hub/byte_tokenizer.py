@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from diffusiongemma_jax.hub.dates import parse_date
-from diffusiongemma_jax.hub.messages import IMAGE_TYPES, Messages, as_messages, only_turn, parts_of
+from diffusiongemma_jax.hub.messages import IMAGE_TYPES, Messages, as_messages, only_turn, parts_of, refuse_extra_keys
 from diffusiongemma_jax.hub.thoughts import split_thought
 
 _SPECIALS = ("<pad>", "<eos>", "<bos>", "<reply>")
@@ -45,6 +45,7 @@ class ByteTokenizer:
     def prompt(self, prompt: str | Messages) -> list[int]:
         if self.plain:
             return [self.BOS, *self.document(only_turn(prompt)).tolist()]
+        refuse_extra_keys(as_messages(prompt))
         tokens = [self.BOS, *[self.THINK] * bool(self.think)]
         for turn in as_messages(prompt):
             for part in parts_of(turn["content"]):
@@ -56,6 +57,19 @@ class ByteTokenizer:
     def reply(self, prompt: str | Messages, response: str, thought: str = "") -> list[int]:
         before = [self.THOUGHT, *self.document(thought).tolist(), self.END_OF_THOUGHT] if thought else []
         return [*before, *self.document(response).tolist(), self.EOS]
+
+    def begun(self, prompt: str | Messages, start: str, continuation: str = "") -> list[int]:
+        return [*self.prompt(prompt), *self.document(start + continuation).tolist()]
+
+    def unwritten_thought(self, prompt: str | Messages) -> list[int]:
+        return []
+
+    def thought_in(self, response: str) -> tuple[str, str]:
+        return "", response
+
+    def first_special(self, text: str) -> str:
+        found = _SPELLINGS.search(text)
+        return found[0] if found else ""
 
     def document(self, text: str) -> np.ndarray:
         if not self.special_tokens:
@@ -73,9 +87,12 @@ class ByteTokenizer:
     def decode(self, tokens: Sequence[int], cut: bool = False) -> str:
         return self.split(tokens, cut)[1]
 
-    def split(self, tokens: Sequence[int], cut: bool = False, prompt: Sequence[int] = ()) -> tuple[str, str]:
+    def split(
+        self, tokens: Sequence[int], cut: bool = False, prompt: Sequence[int] = (), spelt: bool = False
+    ) -> tuple[str, str]:
         thought, answer = split_thought(tokens, cut, (), self.THOUGHT, self.END_OF_THOUGHT, must_open=True)
-        return self._text(thought), self._text(answer)
+        text = self.spell if spelt else self._text
+        return text(thought), text(answer)
 
     def _text(self, tokens: Sequence[int]) -> str:
         # 0xFF is never valid UTF-8, so a stray special token shows as U+FFFD and cannot pass for a right answer.

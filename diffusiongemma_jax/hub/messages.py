@@ -9,6 +9,8 @@ Messages = Sequence[Mapping[str, Any]]
 
 IMAGE_TYPES = ("image", "image_url")
 _SOURCE_KEYS = ("image", "image_url", "path", "url")
+# Templates drop an earlier turn's thought by design, and most pair a tool's result with its call by their order.
+_MAY_GO_UNREAD = {"assistant": ("reasoning", "reasoning_content", "thinking"), "tool": ("tool_call_id", "name")}
 
 
 def as_messages(prompt: str | Messages) -> Messages:
@@ -21,7 +23,27 @@ def only_turn(prompt: str | Messages) -> str:
             "This model continues text and has no chat template, so a prompt is text or a single user message. "
             "For conversations, use an instruction-tuned model, or put a chat_template.jinja in a base model's folder."
         )
+    refuse_extra_keys(as_messages(prompt))
     return text_of(as_messages(prompt)[0]["content"])
+
+
+def extra_keys(message: Mapping[str, Any]) -> list[str]:
+    """The keys that hold something for the model besides a role and a content."""
+    usual = ("role", "content", *_MAY_GO_UNREAD.get(message["role"], ()))
+    return [key for key, value in message.items() if key not in usual and not _is_empty(value)]
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and not value)
+
+
+def refuse_extra_keys(messages: Messages) -> None:
+    """For a model that reads only roles and contents."""
+    for number, message in enumerate(messages, 1):
+        if keys := extra_keys(message):
+            raise UsageError(
+                f"This model has no place for {keys[0]!r} in message {number}. Remove it, or move it into the content."
+            )
 
 
 def parts_of(content: Any) -> Sequence[Mapping[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.hub.messages import IMAGE_TYPES, images_in, parts_of
+from diffusiongemma_jax.hub.messages import IMAGE_TYPES, as_messages, images_in, parts_of
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
 from diffusiongemma_jax.model import ModelConfig, VisionConfig
 from diffusiongemma_jax.model.pictures import Placed, token_grid
@@ -52,9 +52,13 @@ def encode_prompt(
         raise UsageError("This checkpoint has no tokenizer, so prompts must be lists of token ids.")
     if is_chat and not all(isinstance(item, Mapping) and "role" in item for item in prompt):
         raise UsageError(f"{name}: every message needs a role and a content.")
-    for content in (message.get("content") for message in prompt) if is_chat else [prompt]:
-        _check_content(content, name)
-    encoded = tokenise_prompt(prompt, tokenizer, vision)
+    for message in as_messages(prompt):
+        if message.get("content") is not None or not message.get("tool_calls"):
+            _check_content(message.get("content"), name)
+    try:
+        encoded = tokenise_prompt(prompt, tokenizer, vision)
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from error
     return encoded._replace(tokens=checked_ids(encoded.tokens, name, config.vocab_size))
 
 
@@ -66,7 +70,7 @@ def tokenise_prompt(prompt: Any, tokenizer: Tokenizer, vision: Callable[[], Visi
     if (marks := marked.count(tower.image_token)) != len(sources):
         raise UsageError(
             f"A prompt with {len(sources)} images has {marks} image marks after the chat template. "
-            "Use a template that takes images, and keep its mark out of the text."
+            "Use a template that takes images. With special_tokens on, keep its mark out of the text."
         )
     tokens, placed = list[int](), list[Placed]()
     for token in marked:
@@ -90,6 +94,30 @@ def with_thinking(tokenizer: Tokenizer | None, think: bool | None) -> Tokenizer 
     if tokenizer is None or tokenizer.for_thinking(True).prompt("?") == tokenizer.for_thinking(False).prompt("?"):
         raise UsageError("think does not apply: this checkpoint has no chat template with a thinking switch.")
     return tokenizer.for_thinking(think)
+
+
+def with_fixed(
+    encoded: Encoded,
+    template: Any,
+    gap: str,
+    name: str,
+    prompt: Any,
+    tokenizer: Tokenizer | None,
+    config: ModelConfig,
+    stops: Sequence[int],
+    max_new_tokens: int,
+) -> Encoded:
+    """`encoded`, the tokens of `prompt`, with the start of its reply fixed as `template` says."""
+    fixed = encode_fixed(() if template is None else template, gap, name, prompt, tokenizer, config.vocab_size, stops)
+    if len(fixed) > max_new_tokens:
+        raise UsageError(f"{name} has {len(fixed)} tokens. Raise max_new_tokens from {max_new_tokens}.")
+    tokens = encoded.tokens
+    if tokenizer and isinstance(template, str) and (isinstance(prompt, str) or is_conversation(prompt)):
+        # In the prompt, as in vLLM, whose authors found it far worse in the canvas.
+        tokens = tokens + tokenizer.unwritten_thought(prompt)
+    if len(tokens) + max_new_tokens > config.max_context:
+        raise UsageError(f"{name} follows an empty thought, for which the context has no room. Lower max_new_tokens.")
+    return encoded._replace(tokens=tokens, fixed=fixed)
 
 
 def encode_fixed(
