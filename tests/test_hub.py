@@ -9,7 +9,17 @@ import diffusiongemma_jax as dg
 from diffusiongemma_jax.hub.config import model_config
 from diffusiongemma_jax.hub.generation import sampler_settings, stop_tokens
 from diffusiongemma_jax.hub.released import CONFIG_26B
-from tests.checkpoints import CONFIG, END_OF_TURN, LLAMA_CONFIG, text_tensors, write_checkpoint
+from diffusiongemma_jax.store.sources import open_source
+from tests.checkpoints import (
+    CONFIG,
+    END_OF_TURN,
+    LLAMA_CONFIG,
+    SPECIALS,
+    TEMPLATE,
+    text_tensors,
+    write_checkpoint,
+    write_model,
+)
 
 NORM = "model.decoder.norm.weight"
 
@@ -77,6 +87,52 @@ def test_sampler_defaults_come_from_the_generation_config():
 def test_tensors_that_do_not_match_the_config_are_refused(tmp_path, edit, message):
     with pytest.raises(dg.UsageError, match=message):
         dg.load(write_checkpoint(tmp_path, edit))
+
+
+def test_a_weight_that_is_stored_twice_is_compared_to_its_last_value(tmp_path):
+    def store_twice(tensors):
+        copy = tensors["model.decoder.embed_tokens.weight"].copy()
+        copy[-1, -1] += 1
+        tensors["model.encoder.language_model.embed_tokens.weight"] = copy
+
+    with pytest.raises(dg.UsageError, match=r"differs from model\.decoder\.embed_tokens"):
+        open_source(write_checkpoint(tmp_path, store_twice))
+
+
+@pytest.mark.parametrize(
+    ("template", "stops"),
+    [
+        (TEMPLATE, ["<pad>", "<turn|>", "<eos>"]),
+        (TEMPLATE.replace("<turn|>", ""), ["<pad>", "<|turn>", "<eos>"]),  # Only the next header ends a turn.
+        ("{{ raise_exception('No.') }}", ["<pad>", "<eos>"]),
+        (None, ["<pad>", "<eos>"]),
+    ],
+    ids=["turn end", "next header", "refusing", "none"],
+)
+def test_a_reply_stops_wherever_the_config_the_template_or_the_tokenizer_ends_it(tmp_path, template, stops):
+    source = open_source(write_model(tmp_path, LLAMA_CONFIG | {"eos_token_id": 0}, template=template))
+    assert [SPECIALS[token] for token in source.stop_tokens] == stops
+
+
+def test_a_cached_model_loads_offline_without_the_files_that_it_does_not_need(tmp_path, monkeypatch):
+    from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+
+    commit = "c" * 40
+    repository = tmp_path / "models--owner--model"
+    for name in ("refs", "snapshots"):
+        (repository / name).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    folder = write_model(repository / "snapshots" / commit)
+    listed = [*(file.name for file in folder.iterdir()), "trainer_state.json", "model.fp16.safetensors"]
+    write_tree_cache(str(repository), commit, dict.fromkeys(listed, TreeCacheEntry(size=1, blob_id=commit)))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for name in ("owner/model", f"owner/model@{commit}"):
+        source = open_source(name)
+        assert source.revision == commit and NORM in source.origin(True).stored
+    (folder / "chat_template.jinja").unlink()  # Without it, this would pass for a base model.
+    with pytest.raises(dg.UsageError, match=r"chat_template\.jinja"):
+        open_source("owner/model")
 
 
 @pytest.mark.parametrize("kept", [0, 0.01, 0.999])

@@ -6,7 +6,7 @@ from typing import Any
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import check, parse
-from diffusiongemma_jax.hub.families import GEMMA3, LLAMA, QWEN3, Family, Json, family_of, text_config
+from diffusiongemma_jax.hub.families import GEMMA3, LLAMA, MULTIMODAL, QWEN3, Family, Json, family_of, text_config
 from diffusiongemma_jax.model import ModelConfig
 
 # Our key, and theirs.
@@ -67,6 +67,17 @@ def model_config(config: Json) -> ModelConfig:
         if text.get("enable_moe_block") and text.get("num_experts"):
             values |= {ours: text.get(theirs) for ours, theirs in _EXPERT_SIZES.items()}
     return parse(ModelConfig, values)
+
+
+def with_tying(config: Json, model: ModelConfig) -> dict[str, Any]:
+    """`config`, saying whether `model` has a head of its own. Other loaders may ignore a head that is called tied."""
+    # DiffusionGemma's key also ties its encoder to its decoder. `transformers` unties a head that differs by itself.
+    if model.tie_embeddings == model_config(config).tie_embeddings or family_of(config).denoises:
+        return dict(config)
+    change = {"tie_word_embeddings": model.tie_embeddings}
+    if config["model_type"] in MULTIMODAL:
+        return {**config, **change, "text_config": {**(config.get("text_config") or {}), **change}}
+    return {**config, **change}
 
 
 def _refuse_unsupported(config: Json, text: Json) -> None:

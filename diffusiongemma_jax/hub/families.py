@@ -111,14 +111,15 @@ LLAMA = Family(_LLAMA, _NOT_GEMMA | {"query_key_norm": False}, _LLAMA_LAYER)
 QWEN3 = Family(_QWEN3, _NOT_GEMMA, _LLAMA_LAYER)
 
 # By model_type: the family, and the prefixes that its text tensors may have. Export writes the first.
+# A model that was saved without its head, as `AutoModel` saves it, has none.
 MODEL_TYPES: dict[str, tuple[Family, tuple[str, ...]]] = {
     "diffusion_gemma": (DIFFUSION_GEMMA, ("model.decoder.",)),
     "gemma4": (GEMMA4, ("model.language_model.",)),
-    "gemma4_text": (GEMMA4, ("model.",)),
+    "gemma4_text": (GEMMA4, ("model.", "")),
     "gemma3": (GEMMA3, ("language_model.model.", "model.language_model.")),
-    "gemma3_text": (GEMMA3, ("model.",)),
-    "llama": (LLAMA, ("model.",)),
-    "qwen3": (QWEN3, ("model.",)),
+    "gemma3_text": (GEMMA3, ("model.", "")),
+    "llama": (LLAMA, ("model.", "")),
+    "qwen3": (QWEN3, ("model.", "")),
 }
 MULTIMODAL = ("diffusion_gemma", "gemma4", "gemma3")
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +31,8 @@ from diffusiongemma_jax.model.transformer import Params
 EXTRA_CONFIG, EXTRA_WEIGHTS = "diffusion/config.json", "diffusion/weights.safetensors"
 FORMAT, FORMAT_VERSION = "diffusiongemma-jax-export", 1
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Extras:
@@ -44,10 +47,14 @@ class Extras:
 
 
 class Folder:
-    """Reads the small files at once. `with_weights` is called, and may download, only when tensors are needed."""
+    """Reads the small files at once. `with_weights` is called, and may download, only when tensors are needed.
 
-    def __init__(self, path: Path, with_weights: Callable[[], Path]) -> None:
-        self.path, self._with_weights = path, functools.cache(with_weights)
+    Without `weights`, the caller will read none, and nothing is downloaded to see whether the head is really tied.
+    """
+
+    def __init__(self, path: Path, with_weights: Callable[[], Path], weights: bool = True) -> None:
+        self.path = path
+        self._with_weights = functools.cache(with_weights)
         self._json = read_json_object(path / "config.json")
         generation_json = read_optional(path / "generation_config.json")
         extra_json = read_optional(path / EXTRA_CONFIG)
@@ -56,7 +63,7 @@ class Folder:
             self.config: ModelConfig = model_config(self._json)
             self._schemes = declared_schemes(self._json, modelopt_json)
             self.sampler = generation.sampler_settings(generation_json)
-            self.stop_tokens = generation.stop_tokens(self._json, generation_json)
+            self._declared_stops = generation.stop_tokens(self._json, generation_json)
             self._has_extra_weights = bool(extra_json) and not family_of(self._json).denoises
             self.denoises = bool(extra_json) or family_of(self._json).denoises
             self._extras = _extras(extra_json)
@@ -68,14 +75,28 @@ class Folder:
             raise UsageError(f"Cannot load {path}: {error}") from error
         except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise UsageError(f"The config in {path} is malformed ({type(error).__name__}: {brief(error)}).") from error
+        if self.config.tie_embeddings and self._has_its_own_head(may_download=weights):
+            log.warning(f"{path} stores a head that differs from the embedding, so it is not tied as its config says.")
+            self.config = dataclasses.replace(self.config, tie_embeddings=False)
 
-    @property
+    @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
         if self._extras.byte_tokenizer:
             return ByteTokenizer(self._extras.plain_text)
-        if any((self.path / file).exists() for file in ("tokenizer.json", "tokenizer.model")):
-            return HubTokenizer(self.path, self.stop_tokens, self._extras.plain_text)
+        if any((self.path / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            return HubTokenizer(self.path, self._declared_stops, self._extras.plain_text)
         return None
+
+    @functools.cached_property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """Those of the config, and any others with which the tokenizer or its template ends a reply."""
+        if not isinstance(self.tokenizer, HubTokenizer):
+            return self._declared_stops
+        try:
+            stops = self.tokenizer.every_stop_token()
+        except UsageError:  # Whatever needs this tokenizer says so. Logits of token ids do not.
+            return self._declared_stops
+        return tuple(token for token in stops if token in self._declared_stops or token < self.config.vocab_size)
 
     def weight_files(self) -> list[Path]:
         folder = self._with_weights()
@@ -84,14 +105,39 @@ class Folder:
     @functools.cached_property
     def stored(self) -> dict[str, tensors.Tensor]:
         """Every tensor, with the name and shape that it has in a 16-bit checkpoint, checked against the config."""
+        stored = dict(self._as_stored)
+        naming = Naming.of(self._json, stored)
+        for name in self._as_stored:
+            if name != naming.head or self.config.tie_embeddings:
+                stored.setdefault(naming.tied_to(name), stored[name])  # A tied weight may be under any of its names.
+        shapes = abstract_params(Transformer(self.config))
+        tensors.check_match(self.path, stored, naming, shapes, self.denoises)
+        return stored
+
+    @functools.cached_property
+    def _as_stored(self) -> dict[str, tensors.Tensor]:
         headers = tensors.read_headers(self.weight_files())
         try:
-            stored = stack_experts(join_quantized(headers, self._schemes))
+            return stack_experts(join_quantized(headers, self._schemes))
         except UsageError as error:
             raise UsageError(f"Cannot load {self.path}: {error}") from error
-        shapes = abstract_params(Transformer(self.config))
-        tensors.check_match(self.path, stored, Naming.of(self._json, stored), shapes, self.denoises)
-        return stored
+
+    def _has_its_own_head(self, may_download: bool) -> bool:
+        """`transformers` does not tie a stored head that differs from the embedding, whatever the config says."""
+        if not (self.path / tensors.SINGLE_FILE).exists():
+            listed = read_optional(self.path / tensors.INDEX).get("weight_map")
+            if isinstance(listed, dict) and not any("lm_head." in name for name in listed):
+                return False
+        if not may_download and not any(self.path.glob("*.safetensors")):
+            return False
+        folder = self._with_weights()
+        if not any(folder.glob("*.safetensors")):  # `stored` refuses that, if weights are ever wanted.
+            return False
+        stored = self._as_stored
+        naming = Naming.of(self._json, stored)
+        if naming.head not in stored or naming.embedding not in stored:
+            return False
+        return not tensors.are_equal(stored[naming.head], stored[naming.embedding])
 
     def prequantized(self) -> Formats:
         """The language model's matrices that are stored quantised."""

@@ -48,7 +48,7 @@ class Naming:
     def of(cls, config: Json, stored: Collection[str] = ()) -> "Naming":
         """For a `config.json`, in the spelling that the `stored` names have."""
         family, prefixes = family_of(config), MODEL_TYPES[config["model_type"]][1]
-        return cls(family, next((prefix for prefix in prefixes if prefix + _TOP["embedding"] in stored), prefixes[0]))
+        return cls(family, next((prefix for prefix in prefixes if prefix + _TOP["final_norm"] in stored), prefixes[0]))
 
     def locate(self, path: str, shape: tuple[int, ...]) -> Location:
         """The place of the weight at `path`, such as `layer_3/mlp/gate`."""
@@ -59,7 +59,7 @@ class Naming:
         is_extra = not self.family.denoises and path.startswith("self_conditioning")
         offset = self.family.norm_offset if path.endswith("_norm") and not is_extra else 0.0
         if path == "head":
-            return Location(self._head, stored, transposed)
+            return Location(self.head, stored, transposed)
         if path in _TOP:
             return Location((EXTRA if is_extra else self.prefix) + _TOP[path], stored, transposed, offset=offset)
         layer, part = path.removeprefix("layer_").split("/", 1)
@@ -72,7 +72,9 @@ class Naming:
 
     def tied_to(self, name: str) -> str:
         """The tensor that `name` repeats. Some writers store a tied weight under each of its names."""
-        return self.prefix + _TOP["embedding"] if name == self._head else name.replace(_ENCODER, self.prefix)
+        if name == self.head:
+            return self.embedding
+        return name if name.endswith("layer_scalar") else name.replace(_ENCODER, self.prefix)
 
     def _in_tower(self, path: str) -> str:
         prefix = "model.encoder." if self.family.denoises else "model."
@@ -83,7 +85,11 @@ class Naming:
         return f"{prefix}vision_tower.encoder.layers.{layer}.{name}"
 
     @property
-    def _head(self) -> str:
+    def embedding(self) -> str:
+        return self.prefix + _TOP["embedding"]
+
+    @property
+    def head(self) -> str:
         return "language_model.lm_head.weight" if self.prefix.startswith("language_model.") else "lm_head.weight"
 
 

@@ -21,6 +21,8 @@ from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.model.quantization import Format
 from diffusiongemma_jax.model.transformer import Params
 
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 FLOATS = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _DTYPES = {
     **{
@@ -34,7 +36,7 @@ _DTYPES = {
     "BOOL": "bool",
 }
 _CODE_TYPES = {"F8_E4M3": "float8_e4m3fn", "E2M1": "float4_e2m1fn"}
-_ROWS_COMPARED = 64
+_VALUES_COMPARED = 1 << 24  # at a time
 
 Index = tuple[slice, ...]  # of the leading dimensions
 
@@ -113,7 +115,8 @@ def write_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single = folder / SINGLE_FILE
+    index = folder / INDEX
     if single.is_file():
         return [single]
     if not index.is_file():
@@ -156,8 +159,8 @@ def check_match(folder: Path, stored: Mapping[str, Tensor], naming: Naming, shap
             continue
         if (original := naming.tied_to(name)) not in wanted:
             raise UsageError(f"{folder} holds the tensor {name}, which has no place in the model of its config.json.")
-        if not _start_alike(stored[name], stored[original]):
-            raise UsageError(f"{name} in {folder} differs from {original}, and config.json ties them. Mend the config.")
+        if name != naming.head and not are_equal(stored[name], stored[original]):  # `Folder` has compared the head.
+            raise UsageError(f"{name} in {folder} differs from {original}, and this model has one weight for both.")
 
 
 def check_present(folder: Path, stored: Mapping[str, Tensor], wanted: dict[str, tuple[int, ...]]) -> None:
@@ -170,9 +173,18 @@ def check_present(folder: Path, stored: Mapping[str, Tensor], wanted: dict[str, 
             raise UsageError(f"{name} in {folder} is {stored[name].dtype}. Quantised weights must be FP8 or NVFP4.")
 
 
-def _start_alike(first: Tensor, second: Tensor) -> bool:
-    rows = (slice(_ROWS_COMPARED),) * min(2, len(second.shape))
-    return first.shape == second.shape and np.array_equal(first.read(rows), second.read(rows))
+def are_equal(first: Tensor, second: Tensor) -> bool:
+    """In every value, whatever their types."""
+    if first.shape != second.shape:
+        return False
+    if not first.shape:
+        return bool(first.read() == second.read())
+    step = max(1, _VALUES_COMPARED // max(1, math.prod(first.shape[1:])))
+    for start in range(0, first.shape[0], step):
+        rows = (slice(start, start + step),)
+        if not np.array_equal(first.read(rows).astype(np.float32), second.read(rows).astype(np.float32)):
+            return False
+    return True
 
 
 def read_params(stored: Mapping[str, Tensor], naming: Naming, template: Params) -> Params:

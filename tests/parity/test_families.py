@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.hub.config import model_config
@@ -29,6 +30,40 @@ def test_logits_equal_theirs_and_an_export_keeps_them(tmp_path, name):
     tolerance = 1e-6 if name.startswith("gemma3") else 0
     oracle.torch.testing.assert_close(reloaded.state_dict(), theirs.state_dict(), atol=tolerance, rtol=0)
     np.testing.assert_allclose(oracle.ar_logits(reloaded, TOKENS), expected, atol=100 * tolerance, rtol=0)
+
+
+def own_last_row(tensors, embedding):
+    tensors["lm_head.weight"] = tensors[embedding].copy()
+    tensors["lm_head.weight"][-1] *= -3
+
+
+def head_only(tensors, embedding):
+    tensors["lm_head.weight"] = tensors.pop(embedding)
+
+
+def stored_twice(tensors, embedding):
+    tensors["lm_head.weight"] = tensors[embedding].astype(np.float64)
+
+
+def without_prefix(tensors, embedding):
+    for name in list(tensors):
+        tensors[name.removeprefix("model.")] = tensors.pop(name)
+
+
+@pytest.mark.parametrize("edit", [own_last_row, head_only, stored_twice, without_prefix])
+def test_a_tied_model_is_read_as_they_read_it_however_it_is_stored(tmp_path, edit):
+    oracle.autoregressive("llama").save_pretrained(tmp_path / "in")
+    tensors = load_file(tmp_path / "in/model.safetensors")
+    edit(tensors, "model.embed_tokens.weight")
+    save_file(tensors, tmp_path / "in/model.safetensors", {"format": "pt"})
+    expected = oracle.ar_logits(oracle.reload(tmp_path / "in"), TOKENS)
+    lm = dg.load(tmp_path / "in")
+    assert lm.config.tie_embeddings == (edit is not own_last_row)
+    np.testing.assert_allclose(lm.encoder_logits(TOKENS), expected, atol=1e-3, rtol=0)
+
+    dg.export(tmp_path / "in", tmp_path / "out")
+    np.testing.assert_array_equal(oracle.ar_logits(oracle.reload(tmp_path / "out"), TOKENS), expected)
+    np.testing.assert_array_equal(dg.load(tmp_path / "out").encoder_logits(TOKENS), lm.encoder_logits(TOKENS))
 
 
 @pytest.mark.parametrize(
