@@ -40,7 +40,7 @@ def likelihoods(
     if corruption is not None:
         check_has_bound(corruption)
     lengths = [len(prompt) + len(reply) for prompt, reply, _ in examples]
-    if max(lengths) > lm.config.max_context:
+    if max(lengths) > lm.config.max_context + (not draws):  # AR mode predicts the last token, and never reads it.
         raise UsageError(f"A text of {max(lengths)} tokens passes the model's context of {lm.config.max_context}.")
     rows = min(batch_size, bucket(len(examples), 1))
     rows += -rows % lm.model.backend.shards("batch")
