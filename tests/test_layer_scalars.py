@@ -1,4 +1,4 @@
-"""A layer's two scalars train as one weight, which is what vLLM and Google's code hold."""
+"""A layer's two scalars train as one weight, which is all that vLLM holds."""
 
 import jax
 import numpy as np

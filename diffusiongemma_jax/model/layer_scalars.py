@@ -1,7 +1,7 @@
 """Weight tying for the layer scalars.
 
-A Hugging Face checkpoint, and so our parameter tree, has a scalar for each layer in each mode. Google's code and vLLM
-keep one for both. A pair that is equal is therefore trained as one weight. A pair that already differs stays two.
+A Hugging Face checkpoint, and so our parameter tree, has a scalar for each layer in each mode. vLLM loads both into
+one buffer. A pair that is equal is therefore trained as one weight. A pair that already differs stays two.
 """
 
 import jax.numpy as jnp

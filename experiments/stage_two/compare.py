@@ -62,6 +62,8 @@ def config_of(arm: str, seed: int, start: Path) -> ConfigDict:
     # With its first seed, more SFT would see the same puzzles again.
     keys: dict[str, Any] = {"seed": seed + 100 * (arm == "more_sft")}
     keys |= {} if arm == "sft" else {"init": start, "train.steps": STEPS, "train.eval_examples": 0}
+    if name not in ("sudoku6_hard", ""):
+        keys["rollout.encoder_weight"] = 0  # The arms compare the decoder's terms.
     config = dg.load_config(name)
     apply_overrides(config, [(key, str(value)) for key, value in (keys | changes).items()])
     return config
