@@ -92,7 +92,7 @@ def reaches(numbers: list[int], target: int, reply: str) -> bool:
 
 def _last_expression(reply: str) -> str:
     """It is in the last box or <answer> tags, or else on the last line. The value that it claims is not believed."""
-    for answer in itertools.chain(marked_answers(reply, hashes=False), [reply]):
+    for answer in [*(marked.text for marked in marked_answers(reply, hashes=False)), reply]:
         lines = (line for line in reversed(answer.splitlines()) if any(map(str.isalnum, line)))  # not a closing `$$`
         line = next(lines, "")
         if len(line) > LONGEST_ANSWER:

@@ -10,7 +10,7 @@ from diffusiongemma_jax.tasks.numbers import as_number
 from diffusiongemma_jax.tasks.task import Problem
 
 # A LaTeX command, a power, an equation, or a variable beside a sign: nothing that could be a number in another style.
-_FORMULA = re.compile(r"\\[A-Za-z]|[\^√π=]|\d_|(?<![A-Za-z])[a-z] ?[-+] ?\w|\w ?[-+] ?\d*[a-z](?![A-Za-z])")
+_FORMULA = re.compile(r"\\[A-Za-z]|[\^√π=]|\d_\{?\d\d?\}?$|(?<![A-Za-z])[a-z] ?[-+] ?\w|\w ?[-+] ?\d*[a-z](?![A-Za-z])")
 
 
 @register("task", "gsm8k")

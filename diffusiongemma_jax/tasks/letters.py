@@ -8,33 +8,53 @@ from diffusiongemma_jax.tasks.numbers import TEXT_COMMAND
 
 _NEARBY = 80  # characters
 _DECORATION = re.compile(TEXT_COMMAND + r"|\\[()\[\] ,;]|[*_`$\"“”{}]")
-_CHOICE = r"(?:(?:option|choice|letter) )?"
+_CHOICE = r"(?:(?:option|choice|letter)[ ])?"
+_RIGHT_CHOICE = r"(?:correct|right|best)[ ](?:option|choice)"
 # The form that the prompt asks for, and its equals.
 _DECLARED = re.compile(
-    rf"(?i)(?:\banswer ?[:=]|\bfinal (?:answer|choice)(?: is)? ?:?|\\boxed|\\fbox|<answer>|####)\s{{0,8}}{_CHOICE}"
+    rf"""
+    (?: \banswer[ ]?[:=] | \bfinal[ ](?:answer|choice)(?:[ ]is[ ]?:?|[ ]?:|\n)
+      | \\boxed | \\fbox | <answer> | \#{{4}}(?=[ ]?.\.?$) )
+    \s{{0,8}} {_CHOICE}
+    """,
+    re.VERBOSE | re.IGNORECASE,
 )
 _MENTIONED = re.compile(
-    r"(?i)(?:\b(?:answer|(?:correct|right|best) (?:option|choice))(?: to [\w ]{1,30}?)?"
-    r" (?:is|(?:must|should|would|will) be|-|–|—)(?: (?:therefore|clearly|actually|thus|indeed|likely|probably))? ?:?"
-    r"|\b(?:correct|right|best) (?:option|choice) ?:|\bI (?:choose|pick|select)"
-    rf"|\banswer(?= \(?[a-z]\)?\.?(?:\n|$)))\s{{0,8}}{_CHOICE}"
+    rf"""
+    (?: \b(?:answer|{_RIGHT_CHOICE}) (?:[ ]to[ ][\w ]{{1,30}}?)?        # the answer to this question
+        [ ](?:is|(?:must|should|would|will)[ ]be|[-–—])
+        (?:[ ](?:therefore|clearly|actually|thus|indeed|likely|probably))? [ ]?:?
+      | \b{_RIGHT_CHOICE}[ ]?:
+      | \bI(?:[ ]would|[ ]will|'d|'ll)?[ ](?:choose|pick|select|go[ ]with) )
+    \s{{0,8}} {_CHOICE}
+    """,
+    re.VERBOSE | re.IGNORECASE,
 )
-_CALLED_RIGHT = re.compile(r"(?<![\w'’])\(?([A-Z])\)? is (?:the )?(?:correct|right|best|answer)\b")
+_CALLED_RIGHT = re.compile(r"(?<![\w'’])(?<![A-Z] or )\(?([A-Z])\)? is (?:the )?(?:correct|right|best|answer)\b")
 _SUPPOSED = re.compile(
     r"(?i)(?:\b(?:if|whether|unless|suppose|assume|assuming)\b[^.,:\n]*"
     r"|\b(?:wrong|incorrect|tempting|other|common|naive|previous) )$"
 )
 _CORRECTION = re.compile(
-    r"(?i)\b(?:wait|actually|no[,.]|correction|instead|sorry|oops|second thought|reconsider|I was)"
+    r"(?i)\b(?:wait|actually|(?-i:No)[,.]|correction|instead|sorry|oops|second thought|reconsider|I was)"
 )
 
-_LETTER = re.compile(r"[(\[]? ?([A-Za-z])(?![\w'’+#]|[-.]\w)(?P<closed> ?[)\]])?")
-# "A", "I" and small letters may be words. They are letters if a sentence could not go on with the next word.
+_LETTER = re.compile(r"[(\[]? ?([A-Za-z])(?![\w'’+#]|[-.]\w| ?[=^])(?P<closed> ?[)\]])?")
+# "A" and "I" may be words. They are letters if a sentence could not go on with the next word.
 _GOES_ON = re.compile(r" (?!(?:because|since|as|is|or|and|but|which|for|given|due|based|with)\b)[a-z]")
+_REJECTED = re.compile(r" (?:is|would be|was) (?:wrong|incorrect|not|a trap|tempting)\b")
+_NEXT_IN_A_LIST = re.compile(r"[^\n]{0,200}\n\(?B[).] ")
 _ANOTHER = re.compile(
-    r"\)?[ ,(]{0,3}(?:(?:or|and/or|/)(?: (?:maybe|perhaps|possibly))?"
-    r" ?(?:\\boxed|option|choice)? ?\(?([A-Za-z])(?![\w'’])"
-    r"|(?:,|and|&) ?(?:\\boxed|option|choice)? ?\(?([A-Za-z])(?![\w'’]|[-.]\w)(?!\)? (?!and\b|or\b)[a-z]))"
+    r"""
+    (?: (?<=\)) [^\n.]{1,60}? (?=[ ]or[ ]\(?[A-Z]\)) )?                 # the text of the first, in "A) tin or C) zinc"
+    \)? [ ,(]{0,3}
+    (?: (?:or|and/or|/) (?:[ ](?:maybe|perhaps|possibly))?
+        [ ]? (?:\\boxed|option|choice)? [ ]?\(? (?!a[ ][a-z]) ([A-Za-z]) (?![\w'’])
+      | (?: [,;&] | and | (?<=[ ])(?=[A-Z]$) )
+        [ ]? (?:\\boxed|option|choice)? [ ]?\(? ([A-Za-z]) (?![\w'’]|[-.]\w)
+        (?! \)?[ ] (?!and\b|or\b|are\b) [a-z] ) )                       # "B, and D is too small" is no hedge.
+    """,
+    re.VERBOSE,
 )
 _LABELLED_LINE = re.compile(r"(?m)^[ #>-]{0,8}\(?(?:([A-Z])[.:](?!\w)|([A-Za-z])(?:\)|\.? ?$))")
 
@@ -67,7 +87,10 @@ def _statements(label: re.Pattern[str], text: str) -> Iterator[tuple[int, str]]:
         letter = _LETTER.match(text, match.end())
         if letter is None or letter.start() < hedge_end or _is_supposed(text, match.start()):
             continue
-        may_be_a_word = letter[1] in "AI" or letter[1].islower()
+        opens_a_list = letter[1] == "A" and "\n" in match[0] and _NEXT_IN_A_LIST.match(text, letter.end())
+        if opens_a_list or _REJECTED.match(text, letter.end()):
+            continue
+        may_be_a_word = letter[1] in "AIai"
         if may_be_a_word and not letter["closed"] and _GOES_ON.match(text, letter.end()):
             continue
         another = _ANOTHER.match(text, letter.end())
@@ -85,8 +108,9 @@ def _is_supposed(text: str, position: int) -> bool:
 def _standing_alone(text: str) -> str | None:
     """A letter that is the last line, or that labels the first or the last, unless the reply goes through several."""
     last_line = text.rpartition("\n")[2].strip()
-    if re.fullmatch(r"\(?[A-Za-z]\)?\.?", last_line):
-        return last_line.strip("().").upper()
+    alone = re.fullmatch(r"(?i)(?:(?:so|thus|therefore),? )?(?:(?:answer|option|choice) )?\(?([a-z])\)?\.?", last_line)
+    if alone:
+        return alone[1].upper()
     labels = {(capital or letter).upper() for capital, letter in _LABELLED_LINE.findall(text)}
     for line in (text, last_line):
         label = _LABELLED_LINE.match(line)

@@ -6,6 +6,7 @@ The work is linear in the reply's length, whatever it holds.
 import re
 from collections import deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 LONGEST_ANSWER = 1000  # characters
 
@@ -21,7 +22,12 @@ _WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2}")
 _QUANTITY = re.compile(r"[-−$]*\d[\d,./]*+(?<!\.)(?: [a-z]+){1,2}\.?")
 
 
-def marked_answers(text: str, hashes: bool = True) -> Iterator[str]:
+class Marked(NamedTuple):
+    text: str
+    in_tags: bool = False  # Tags may hold whole sentences.
+
+
+def marked_answers(text: str, hashes: bool = True) -> Iterator[Marked]:
     """The marked answers, from the last backwards. Boxes joined by a comma, "and" or "or" are one answer, a list.
 
     Placeholders such as `\\boxed{...}` are passed over. An answer that is too long to judge is given as "".
@@ -44,9 +50,9 @@ def marked_answers(text: str, hashes: bool = True) -> Iterator[str]:
         else:
             answer = _after_hashes(text[mark.end() :]) if hashes else ""
         if len(answer) > LONGEST_ANSWER:
-            yield ""
+            yield Marked("")
         elif any(map(str.isalnum, answer)):
-            yield answer
+            yield Marked(answer, in_tags=bool(mark["tag"]))
 
 
 def _box(text: str, start: int) -> tuple[str, int]:

@@ -15,16 +15,21 @@ TEXT_COMMAND = r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf|tt)|mbox
 _SPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
-        (r"[−–‐‑]|\{-\}", "-"),
+        (r"[−–‐‑]|(?:\\text)?\{[-−]\}", "-"),
         (r"⁄", "/"),
+        (r"<<[^<>]*=[^<>]*>>", ""),  # GSM8K's notes for a calculator
         (r"(?<!\\)\\! ?|\\(?:left|right|displaystyle|[bB]igg?[lr]?)(?![A-Za-z])", ""),
-        (r"(?<!\\)\\[,;: ()\[\]]|\\q?quad\b|~|`", " "),
+        (r"(?<!\\)\\[,;: ()\[\]]|\\(?:q?quad|thinspace)|~|`", " "),
+        (r"\\(?:text)?color\{\w+\}|\\num(?=\{)", r"\\text"),
         (r"\\?[$€£¥₹]|\\(?:textdollar|pounds|euro)\b", ""),
         (r"\\%", "%"),
         (r"\^ ?\{? ?\\circ(?:(?<=\{\\circ)\})?|\\(?:text)?degree\b", "°"),
-        (r"\\[dtc]frac", r"\\frac"),
+        (r"\\(?:[dtcs]|nice)frac", r"\\frac"),
         (r"\\frac ?(?:(\d)|\{ ?(-?\d+) ?\}) ?(?:(\d)|\{ ?(-?\d+) ?\})", r"\\frac{\1\2}{\3\4}"),
         (r"(?<=\d)(?<!\b0)\{,\} ?(?=\d{3}(?!\d))", ","),
+        (r"(?<=\d), (?=0\d\d(?!\d))", ","),  # No item of a list starts with a 0.
+        (r"\^\{?(\\\w+\{(?:st|nd|rd|th)\})\}?", r"\1"),
+        (r"\\frac\{((?:\\text|\\mathrm)\{[a-z ]+\})\}\{(?:\\text|\\mathrm)\{[a-z ]+\}\}", r"\1"),  # km over h
         (r"(?<=\d)\{[,.]\}(?=\d)", "."),  # LaTeX's decimal comma
         (r"\s+", " "),
     )
@@ -35,7 +40,8 @@ _WHOLE = r"""(?: [1-9]\d{0,2} (?: (?:,\d{3})+ | (?:[ ]\d{3})+ | (?:['’]\d{3})+
 _DECIMAL = rf"(?: {_WHOLE} (?:\.\d+)? | (?<![\w.]) \.\d+ )"
 NUMBER = re.compile(
     rf"""
-    (?P<minus> (?<![\w)}}]) - | ^-[ ] | \b(?i:negative)[ ] )?  # After a digit or a letter, a minus subtracts or joins.
+    # After a digit or a letter, a minus subtracts or joins.
+    (?P<minus> (?<![\w)}}]) - | ^(?:-|minus)[ ] | \b(?i:negative)[ ] )?
     (?: (?: (?P<whole>{_WHOLE}) [ ]? )? \\frac\{{ (?P<top>-?{_DECIMAL}) \}}\{{ (?P<bottom>-?{_DECIMAL}) \}}
       | (?: (?P<plain_whole>{_WHOLE}) [ ] (?:and[ ])? (?=\d\d?/) )?
         (?P<plain_top>{_DECIMAL}) / (?P<plain_bottom>{_DECIMAL})
@@ -58,9 +64,15 @@ _TEXT = re.compile(TEXT_COMMAND + r"\{((?:[^{}]|\{[^{}]*\})*)\}")
 # Words may stand around a number. A lone letter beside it is a variable, unless it is a common unit.
 _BEFORE = re.compile(r"(?:[^\W\d_]{2}(?:[^\W\d_]|[ ,.:'’])*[ ])?\+?")
 _AFTER = re.compile(
-    rf"(?:°(?: ?[CF]\b)?|(?:{_SHORT_UNITS}|st|nd|rd|th)\b| [mgshlL]\b| ?/ ?[a-z]{{2}}| ?\(?(?<=[ (])"
-    r"(?:[^\W\d_]{3}|[^\x00-\x7fα-ω\W]|(?:an?|of|on|at|to|by) [a-z]{2}|[apAP]\.[mM]\b"
-    rf"|(?:{_SHORT_UNITS})\b))(?:[^\W\d_]|[ ,./'’()-])*|"
+    rf"""
+    (?: (?: °(?:[ ]?[CF]\b)? | (?:st|nd|rd|th)\b                     # 5 °C, 5th
+          | [ ]?(?:{_SHORT_UNITS}|[apAP]\.[mM])\b | [ ][mgshlL]\b     # 5kg, 5 m
+          | [ ]?/[ ]?[a-z]{{2}}                                      # 5/day
+          | [ ]\(?[^\W\d_]{{3}} | [ ]?[\u3040-\ud7a3]                  # 5 hats, and words without spaces
+          | [ ](?:an?|of|on|at|to|by)[ ][a-z]{{2}} )                 # 5 a day
+        (?:[^\W\d_]|[ ,./'’()-])* )?
+    """,
+    re.VERBOSE,
 )
 _CHANGES_THE_VALUE = re.compile(
     r"(?i)\b(?:not|pi|sqrt|root|log|ln|sin|cos|tan|squared|cubed|factorial|half|halves|thirds?|(?:four|fif)ths?)\b"
@@ -107,11 +119,16 @@ def as_words(text: str) -> str:
     return " ".join(text.replace("**", "").split()).rstrip(".")
 
 
+def changes_the_value(before: str, after: str) -> bool:
+    """Whether the words around a number make it stand for another, as in "at least 5" and "5 squared"."""
+    return bool(_CHANGES_THE_VALUE.search(f"{before}#{after}"))
+
+
 def without_unit(formula: str) -> str:
     """A tidy formula without degree signs, or a unit such as `\\text{ cm}^2` at its end."""
     formula = formula.replace("°", "")
     unit = _TRAILING_UNIT.search(formula)
-    if unit is None or unit[1] in ("e", "i", *SCALES) or _CHANGES_THE_VALUE.search(f"# {unit[1]}"):
+    if unit is None or unit[1] in ("e", "i", "k", *SCALES) or changes_the_value("", f" {unit[1]}"):
         return formula
     return formula[: unit.start()]
 
@@ -124,7 +141,7 @@ def as_number(text: str) -> Number | None:
         return None
     before = text[: match.start()]
     after = text[match.end() :]
-    if not _BEFORE.fullmatch(before) or not _AFTER.fullmatch(after) or _CHANGES_THE_VALUE.search(f"{before}#{after}"):
+    if not _BEFORE.fullmatch(before) or not _AFTER.fullmatch(after) or changes_the_value(before, after):
         return None
     try:
         return _read(match)

@@ -10,7 +10,7 @@ from typing import Literal
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.registry import register
 from diffusiongemma_jax.core.schema import bounded
-from diffusiongemma_jax.tasks.marks import marked_answers
+from diffusiongemma_jax.tasks.marks import Marked, marked_answers
 from diffusiongemma_jax.tasks.task import Problem
 
 BOXES = {4: (2, 2), 6: (2, 3), 9: (3, 3)}  # rows and columns of a box, by the grid's size
@@ -155,7 +155,7 @@ class Sudoku:
     def is_correct(self, problem: Problem, reply: str) -> bool:
         """Checks the rules and the clues, never a stored answer: a puzzle from elsewhere may have several."""
         puzzle = problem.prompt
-        grid = "".join(next(marked_answers(reply, hashes=False), reply).split())
+        grid = "".join(next(marked_answers(reply, hashes=False), Marked(reply)).text.split())
         return (
             len(grid) == len(puzzle)
             and set(grid) <= set("123456789"[: math.isqrt(len(puzzle))])
