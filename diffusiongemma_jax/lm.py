@@ -18,10 +18,10 @@ from diffusiongemma_jax.hub.messages import Messages
 from diffusiongemma_jax.hub.prompts import (
     Encoded,
     checked_ids,
-    encode_fixed,
     encode_prompt,
     encode_prompts,
     is_conversation,
+    with_fixed,
     with_thinking,
 )
 from diffusiongemma_jax.hub.tokenizers import Tokenizer
@@ -225,11 +225,17 @@ def encode_requests(
         raise UsageError("Fixed text starts the reply, and so leaves no room for a thought. Leave out think.")
     for index, (prompt, template) in enumerate(zip(prompts, fixed, strict=True)):
         name = f"The fixed text of prompt {index + 1}"
-        given = () if template is None else template
-        tokens = encode_fixed(given, gap or "_", name, prompt, tokenizer, config.vocab_size, model.stop_tokens)
-        if len(tokens) > settings.max_new_tokens:
-            raise UsageError(f"{name} has {len(tokens)} tokens. Raise max_new_tokens from {settings.max_new_tokens}.")
-        encoded[index] = encoded[index]._replace(fixed=tokens)
+        encoded[index] = with_fixed(
+            encoded[index],
+            template,
+            gap or "_",
+            name,
+            prompt,
+            tokenizer,
+            config,
+            model.stop_tokens,
+            settings.max_new_tokens,
+        )
     return settings, encoded
 
 

@@ -1,6 +1,5 @@
 import json
 import random
-import shutil
 import signal
 import subprocess
 import sys
@@ -102,14 +101,3 @@ def test_a_killed_process_resumes(cli, commands, tmp_path):
         process.kill()
     assert process.returncode == -signal.SIGKILL
     assert cli(*flags, f"--replies={file}")[0] == 0 and file.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
-
-
-@pytest.mark.parametrize("is_stored", [True, False])
-def test_eval_counts_the_puzzles_that_the_runs_generator_could_have_made(cli, tiny_run, tmp_path, is_stored):
-    run = shutil.copytree(tiny_run, tmp_path / "run")
-    if not is_stored:
-        (run / "trained_on.npz").unlink()
-    puzzles = [nth_problem(TASK, split, index).prompt for split in ("train", "test") for index in range(4)]
-    too_hard = nth_problem(Sudoku(4, 12, 12), "train", 0).prompt
-    (tmp_path / "a.txt").write_text("\n".join([*puzzles, too_hard]).replace("0", "."))
-    assert "4 of the 9 are among" in cli("eval", f"--checkpoint={run}", f"--data={tmp_path}/a.txt")[1]

@@ -16,7 +16,7 @@ from diffusiongemma_jax.core.files import cache_folder, user_path
 from diffusiongemma_jax.core.settings import DataSettings, SourceSettings
 from diffusiongemma_jax.data.batches import Layout, Row
 from diffusiongemma_jax.data.corpus import corpus_rows
-from diffusiongemma_jax.data.encoding import Encoder
+from diffusiongemma_jax.data.encoding import Encoder, without_thought
 from diffusiongemma_jax.data.generated import generated_rows
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.pairs import pair_rows, split_keys
@@ -177,7 +177,7 @@ class DatasetBuilder:
             tokenizer=tokenizer,
             fingerprint=fingerprint,
             task=self.task,
-            problems=[problem for part in parts for problem in part.problems],
+            problems=[without_thought(problem, tokenizer) for part in parts for problem in part.problems],
             trained_on=trained_on,
             vision=self.vision() if largest["images"] else None,
         )

@@ -20,7 +20,9 @@ from diffusiongemma_jax.model import VisionConfig
 from diffusiongemma_jax.tasks import Problem
 
 _CHARACTERS_AT_ONCE = 1 << 20
-_CHANGED = "the template or tokenizer changes a response, as by dropping a thought, before it is trained on"
+_CHANGED = (
+    "the tokenizer normalises a response, or lacks one of its characters, so a slightly different text is trained"
+)
 
 
 class Reply(NamedTuple):
@@ -54,31 +56,34 @@ class Encoder:
         items: Iterator[Any] = self.reader.read_file(file, notes)
         first = next(items)
         items = itertools.chain([first], items)
-        return self._passages(items) if isinstance(first, Document) else self._replies(items, notes)
+        return self._passages(items, notes) if isinstance(first, Document) else self._replies(items, notes)
 
     def _replies(self, records: Iterable[Record], notes: Notes) -> Iterator[Reply]:
         tokenizer = self.tokenizer.for_plain_text(False)
         task = self.reader.task
         for record in records:
-            problem = record.problem
-            if task is not None and not task.is_correct(problem, problem.answer or ""):
-                raise UsageError(f"{record.place}: the task rejects this record's own response. Mend or remove it.")
             try:
-                example = tokenise(tokenizer, problem, record.thought, self.vision)
+                example = tokenise(tokenizer, record.problem, record.thought, self.vision)
+                problem = without_thought(record.problem, tokenizer)
             except UsageError as error:
                 raise UsageError(f"{record.place}: {error}") from error
-            response = (problem.answer or "").strip()
-            if isinstance(tokenizer, HubTokenizer) and response not in tokenizer.spell(example.reply):
+            answer = problem.answer or ""
+            if task is not None and not task.is_correct(problem, answer):
+                raise UsageError(f"{record.place}: the task rejects this record's own response. Mend or remove it.")
+            if isinstance(tokenizer, HubTokenizer) and answer.strip() not in tokenizer.spell(example.reply):
                 notes.add(_CHANGED)
+            turns = (text_of(turn["content"]) for turn in as_messages(record.prompt))
+            note_special_tokens([*turns, record.thought or "", answer], tokenizer, notes)
             yield Reply(record, example)
 
-    def _passages(self, documents: Iterable[Document]) -> Iterator[Passage]:
+    def _passages(self, documents: Iterable[Document], notes: Notes) -> Iterator[Passage]:
         opening, ending = self.tokenizer.for_plain_text(True).prompt(""), self.tokenizer.stop_tokens[:1]
         pieces = ((document.place, *piece) for document in documents for piece in _pieces(document.chunks))
         is_first = True
         while group := _take(pieces):
             encoded = self.tokenizer.documents([text for _, text, _ in group])
             for (place, text, is_last), tokens in zip(group, encoded, strict=True):
+                note_special_tokens([text], self.tokenizer, notes)
                 parts = (opening if is_first else (), tokens, ending if is_last else ())
                 yield Passage(place, text, np.concatenate([np.asarray(part, np.int32) for part in parts]), is_last)
                 is_first = is_last
@@ -91,11 +96,26 @@ def tokenise(
     vision: Callable[[], VisionConfig] = VisionConfig,
 ) -> Example:
     """The prompt has thinking switched on if the reply has a thought."""
-    if thought is not None or tokenizer.think is not None:
-        tokenizer = tokenizer.for_thinking(bool(thought := (thought or "").strip()))
+    spelt, _ = tokenizer.thought_in(problem.answer or "")
+    if spelt or thought is not None or tokenizer.think is not None:
+        thought = (thought or "").strip()
+        tokenizer = tokenizer.for_thinking(bool(thought or spelt))
     prompt = tokenise_prompt(problem.prompt, tokenizer, vision)
     reply = tokenizer.reply(problem.prompt, problem.answer or "", thought or "")
     return Example(np.array(prompt.tokens, np.int32), np.array(reply, np.int32), prompt.images)
+
+
+def without_thought(problem: Problem, tokenizer: Tokenizer | None) -> Problem:
+    """A reply is judged without its thought, and so the expected response must lose its own."""
+    if tokenizer is None or not problem.answer:
+        return problem
+    return problem._replace(answer=tokenizer.thought_in(problem.answer)[1])
+
+
+def note_special_tokens(texts: Iterable[str], tokenizer: Tokenizer, notes: Notes) -> None:
+    if isinstance(tokenizer, HubTokenizer) and not tokenizer.special_tokens:
+        for spelling in filter(None, map(tokenizer.first_special, texts)):
+            notes.add_name("these spell special tokens, and stay text unless data.special_tokens is set", spelling)
 
 
 def document_hash(text: str) -> int:

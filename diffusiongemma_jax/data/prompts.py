@@ -12,6 +12,7 @@ import numpy as np
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import SourceSettings
 from diffusiongemma_jax.data.datasets import DatasetBuilder, digest
+from diffusiongemma_jax.data.encoding import note_special_tokens, without_thought
 from diffusiongemma_jax.data.generated import ENDLESS_ROWS, SIZING_EXAMPLES
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.pairs import nothing_left
@@ -20,7 +21,7 @@ from diffusiongemma_jax.data.records import Record
 from diffusiongemma_jax.data.sources import TEXT_KEYS, DataSources
 from diffusiongemma_jax.data.split import question_hash
 from diffusiongemma_jax.data.trained_on import Generated, TrainedOn
-from diffusiongemma_jax.hub.messages import images_in
+from diffusiongemma_jax.hub.messages import as_messages, images_in, text_of
 from diffusiongemma_jax.hub.prompts import checked_ids
 from diffusiongemma_jax.tasks import Problem
 from diffusiongemma_jax.tasks.task import heldout_problems, nth_problem
@@ -117,7 +118,10 @@ def read_source(
 ) -> Iterator[tuple[Prompt, Record]]:
     """Those that fit, in file order."""
     for record in data.reader(source).records(source.path, notes):
+        if not data.split.is_version_1:  # Such a run's identity has its responses whole.
+            record = record._replace(response=without_thought(record.problem, builder.tokenizer).answer)
         prompt = _prompt(builder, record.place, record.problem, record.row or {})
+        note_special_tokens((text_of(turn["content"]) for turn in as_messages(record.prompt)), builder.tokenizer, notes)
         if 0 < len(prompt.tokens) <= most_tokens and record.prompt != "":
             yield prompt, record
         else:

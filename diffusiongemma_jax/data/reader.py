@@ -17,7 +17,7 @@ from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.records import Document, Record, RowParser
 from diffusiongemma_jax.data.tables import AMBIGUOUS, Row, as_written, column_name
 from diffusiongemma_jax.hub.messages import images_in, text_of
-from diffusiongemma_jax.tasks import ExactMatch, Gsm8k, MultipleChoice, Task
+from diffusiongemma_jax.tasks import ExactMatch, Gsm8k, Math, MultipleChoice, Task
 
 _TITLE_LINES = 2
 _OTHER_RECORDS = (".yaml", ".yml", ".toml", ".xml")
@@ -215,7 +215,7 @@ class Reader:
         if task is None and self.job == "sample":
             return record
         is_chat = holds_turns(record.prompt)
-        if isinstance(task, Gsm8k | MultipleChoice) and is_chat:
+        if isinstance(task, Gsm8k | Math | MultipleChoice) and is_chat:
             return self._last_turn_for_task(record, row)
         if not isinstance(record.prompt, str) and not (is_chat and isinstance(task, ExactMatch | None)):
             raise UsageError(f"{record.place}: the prompt must be text here, and not ids, images or a conversation.")

@@ -11,6 +11,7 @@ from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.settings import DataSettings, EvalSettings, SamplerSettings
 from diffusiongemma_jax.data.columns import Columns
+from diffusiongemma_jax.data.encoding import without_thought
 from diffusiongemma_jax.data.images import by_content
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.prompts import for_rewards
@@ -72,7 +73,8 @@ class Problems:
         known = trained_on(source)
         questions = [case.question for case in self.cases]
         count = known.count(questions, [case.problem for case in self.cases]) if known else None
-        return replace(self, sampler_defaults=self._room_to_reason(source), trained_on=count)
+        cases = [case._replace(problem=without_thought(case.problem, source.tokenizer)) for case in self.cases]
+        return replace(self, cases=cases, sampler_defaults=self._room_to_reason(source), trained_on=count)
 
     def _room_to_reason(self, source: Source) -> dict[str, int]:
         """The task's own `max_new_tokens`, as far as the context allows, unless the run chose one for this task."""
