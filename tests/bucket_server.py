@@ -10,6 +10,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+import google_crc32c
+
 BUCKET = "bucket"
 
 
@@ -48,8 +50,9 @@ class BucketServer(ThreadingHTTPServer):
         data, generation = self.objects[name]
         times = dict.fromkeys(("updated", "timeCreated"), "2026-01-01T00:00:00.000Z")
         numbers = {"size": str(len(data)), "generation": str(generation), "metageneration": "1"}
-        digest = base64.b64encode(hashlib.md5(data).digest()).decode()
-        return {"kind": "storage#object", "bucket": BUCKET, "name": name, "md5Hash": digest, **numbers, **times}
+        digests = {"md5Hash": hashlib.md5(data).digest(), "crc32c": google_crc32c.value(data).to_bytes(4)}
+        hashes = {key: base64.b64encode(digest).decode() for key, digest in digests.items()}
+        return {"kind": "storage#object", "bucket": BUCKET, "name": name, **hashes, **numbers, **times}
 
     def answer(self, method, target, headers, body):
         """The status, the body, and any headers."""

@@ -1,6 +1,7 @@
 """Run directories at gs:// paths, with the real clients and a stand-in for the service."""
 
 import json
+import shutil
 import time
 
 import fsspec
@@ -8,11 +9,12 @@ import jax
 import pytest
 
 import diffusiongemma_jax as dg
+from diffusiongemma_jax.core import buckets
 from diffusiongemma_jax.core.files import run_path
 from diffusiongemma_jax.store import locks
 from diffusiongemma_jax.store.sources import open_source
 from tests.bucket_server import BucketServer
-from tests.support import assert_trees_close, snapshot, tiny_train_flags
+from tests.support import assert_trees_close, snapshot, tiny_train_flags, tuning_flags
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -100,3 +102,23 @@ def test_a_place_that_cannot_hold_a_run_is_refused(cli, server, tiny_run):
     assert server.files("theirs") == {"notes.txt": b"keep"}
     cli.refuses("export", f"--checkpoint={tiny_run}", "--to=gs://bucket/export", saying="Use a path on a disk")
     cli.refuses("sample", "--checkpoint=gs://bucket/none", "--prompt=1", saying="There is no checkpoint")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("from_bucket", [True, False])
+def test_a_lora_run_in_a_bucket_outlives_its_base_and_notices_damage(cli, server, tiny_run, tmp_path, from_bucket):
+    name = f"lora_{from_bucket}"
+    copy_up(server, tiny_run, f"{name}/base")
+    base = f"gs://bucket/{name}/base" if from_bucket else shutil.copytree(tiny_run, tmp_path / "base")
+    run = f"gs://bucket/{name}/run"
+    flags = [*tuning_flags(tmp_path / "run", base, {"lora.rank": 1, "train.steps": 1}), f"--workdir={run}"]
+    cli.json(*flags)
+    expected = jax.device_get(dg.load(run).params)
+    buckets.remove_tree(run_path(base) / "checkpoints" / "6")
+    assert "already finished" in cli(*flags, "--json")[2]
+    assert_trees_close(jax.device_get(dg.load(run).params), expected, 0)
+    key = max((key for key in server.objects if key.startswith(f"{name}/run/checkpoints/1/weights/")), key=len)
+    data = server.objects[key][0]
+    server.put(key, data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(dg.UsageError, match="does not match its checksum"):
+        dg.load(run)

@@ -1,6 +1,8 @@
 """Run directories and exports of every released format still open whole. Never regenerate the ones under formats/."""
 
+import csv
 import dataclasses
+import datetime
 import json
 import shutil
 from pathlib import Path
@@ -10,7 +12,9 @@ import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.core.settings import Settings
-from tests.support import config_flags, metrics_of, tuning_flags
+from diffusiongemma_jax.store.checkpoints import saved_steps
+from diffusiongemma_jax.store.run import read_record
+from tests.support import config_flags, metrics_of, snapshot, tuning_flags
 
 V1 = Path(__file__).parent / "formats" / "v1"
 V1_LORA, V1_SDRL, V1_STUDY = (V1.with_name(f"v1_{name}") for name in ("lora", "sdrl", "study"))
@@ -25,12 +29,17 @@ def test_version_1_gives_the_logits_that_it_gave(averaged, expected):
     np.testing.assert_allclose(logits[0, 53:57], expected, atol=1e-3)
 
 
-def test_version_1_resumes(tmp_path):
-    run = shutil.copytree(V1, tmp_path / "run")
+def stored_config(run):
     saved = json.loads((run / "config.json").read_text())
-    config = {field.name: saved[field.name] for field in dataclasses.fields(Settings) if field.name in saved}
-    config["train"]["steps"] = 6
+    return {field.name: saved[field.name] for field in dataclasses.fields(Settings) if field.name in saved}
+
+
+def test_version_1_resumes_twice_and_keeps_the_steps_that_its_lora_runs_may_need(tmp_path):
+    run, config = shutil.copytree(V1, tmp_path / "run"), stored_config(V1)
+    config["train"].update(steps=6, keep_last=1, keep_best=False)
     dg.train(config, run)
+    dg.train(config, run)
+    assert saved_steps(run) == [3, 6] and read_record(run).settings.data.split == "version_1"
     rows = metrics_of(run)
     assert rows[:3] == metrics_of(V1) and [row["step"] for row in rows[3:]] == [4, 5, 6]
     assert rows[-1]["heldout/loss"] < rows[2]["heldout/loss"]
@@ -56,21 +65,48 @@ def test_a_version_1_lora_run_resumes(cli, tmp_path):
 @pytest.mark.extended
 def test_a_version_1_stage_two_run_resumes(cli, tmp_path):
     run = shutil.copytree(V1_SDRL, tmp_path / "run")
-    keys = {"init": V1, "data.task": "sudoku", "data.task_args.size": 4, "reward.weights.sudoku": 1}
+    init = shutil.copytree(V1, tmp_path / "init")
+    shutil.copytree(V1_SDRL / "checkpoints/2", init / "checkpoints/9")  # as if it had been trained further
+    keys = {"init": init, "data.task": "sudoku", "data.task_args.size": 4, "reward.weights.sudoku": 1}
     keys |= {"data.task_args.min_blanks": 4, "data.task_args.max_blanks": 6, "rl.kl_weight": 0.1}
     keys |= {"rollout.group_size": 2, "rollout.sampler.max_steps": 2, "train.batch_size": 2, "train.eval_examples": 0}
     keys |= {"train.steps": 3, "train.log_every": 1, "mesh.data": 1}
     cli.json("train", "--config=sdrl", f"--workdir={run}", *config_flags(keys))
     rows = metrics_of(run)
     assert rows[:2] == metrics_of(V1_SDRL) and [row["step"] for row in rows[2:]] == [3]
+    shutil.rmtree(init)
+    cli.json("train", "--config=sdrl", f"--workdir={run}", *config_flags(keys | {"train.steps": 4}))
+    settings = read_record(run).settings
+    assert (settings.train.steps, settings.rollout.encoder_weight, settings.reward.threshold) == (4, 0, 0)
 
 
 @pytest.mark.extended
-def test_a_version_1_study_is_not_measured_again(cli, tmp_path, monkeypatch):
+def test_a_version_1_study_keeps_its_tables_and_is_measured_again_by_this_code(cli, tmp_path):
     study = shutil.copytree(V1_STUDY, tmp_path / "study")
-    (study / "results.csv").unlink()
-    monkeypatch.delattr("diffusiongemma_jax.studies.measure.Model.measure")
     keys = {"checkpoint": V1, "eval.limit": 4}
     keys |= {"grid.sampler.max_steps": [1, 2], "grid.sampler.entropy_bound": [], "grid.sampler.stop": []}
-    cli.json("sweep", "--config=step_budget", f"--workdir={study}", *config_flags(keys))
-    assert (study / "results.csv").read_text() == (V1_STUDY / "results.csv").read_text()
+    rows = cli.json("sweep", "--config=step_budget", f"--workdir={study}", *config_flags(keys))
+    old = list(csv.DictReader((V1_STUDY / "results.csv").read_text().splitlines()))
+    for new_row, old_row in zip(rows, old, strict=True):
+        assert new_row["id"] != old_row["id"] and new_row["mean_tokens"] == float(old_row["mean_tokens"])
+    assert (study / "earlier/1/results.csv").read_bytes() == (V1_STUDY / "results.csv").read_bytes()
+    assert snapshot(V1_STUDY / "points").items() <= snapshot(study / "points").items()
+
+
+@pytest.mark.extended
+def test_a_study_goes_on_with_a_run_that_version_1_trained(tmp_path):
+    study = shutil.copytree(V1_STUDY, tmp_path / "study")
+    run = shutil.copytree(V1, study / "runs" / "0123456789abcdef")
+    (row,) = dg.sweep(stored_config(V1) | {"eval": {"limit": 2}}, study)
+    assert row["status"] == "done" and list((study / "runs").iterdir()) == [run] and snapshot(run) == snapshot(V1)
+
+
+def test_version_1_began_on_the_day_of_its_first_log_or_else_of_its_oldest_checkpoint(tmp_path):
+    run = shutil.copytree(V1, tmp_path / "run")
+    saved = json.loads((run / "checkpoints/3/_CHECKPOINT_METADATA").read_text())["init_timestamp_nsecs"]
+    data = read_record(run).settings.data
+    assert (data.date, data.split) == (datetime.date.fromtimestamp(saved / 1e9).isoformat(), "version_1")
+    (run / "tensorboard").mkdir()
+    for day in (9, 7):
+        (run / f"tensorboard/events.out.tfevents.{datetime.datetime(2024, 3, day, 12).timestamp():.0f}.host.1").touch()
+    assert read_record(run).settings.data.date == "2024-03-07"

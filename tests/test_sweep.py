@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import xml.etree.ElementTree
 
 import pytest
 
@@ -16,6 +17,7 @@ from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.studies import measure, plots, tables
 from diffusiongemma_jax.studies.folder import Measurement, Result, StudyFolder
 from diffusiongemma_jax.studies.points import Point, expand, settings_of
+from diffusiongemma_jax.studies.publish import publish
 from diffusiongemma_jax.studies.report import write_report
 from tests.support import TINY_RUN, config_flags, snapshot
 
@@ -83,7 +85,7 @@ def rows_of(path):
 
 def result(name, each, seed=0, budget=4, speed=5.0):
     scores = {"n": len(each), "accuracy": sum(each) / len(each), "effective_steps": 2.0, "tokens_per_forward": speed}
-    scores |= {"loop_rate": 0.0, "tokens_per_second": 1.0}
+    scores |= {"loop_rate": 0.0, "length_rate": 0.0, "tokens_per_second": 1.0}
     replay = {"prompt": HOSTILE, "columns": 0, "frames": [[(HOSTILE, True)]]}
     point = Point({"checkpoint": name, "sampler.max_steps": budget}, seed, name, f"max_steps={budget}")
     curves = [{"step": 1, "loss": 2.0}, {"step": 2, "loss": 1.0}]
@@ -110,6 +112,7 @@ def test_points_cross_the_grid_and_the_seeds_and_references_follow():
         (["--config.grid.sampler.max_step=[1,2]"], "Did you mean 'sampler.max_steps'"),
         (["--config.grid.sampler.max_steps=4"], "must be a list, such as [4]"),
         (["--config.grid.sampler.max_steps=[4,4]"], "comes twice"),
+        (["--config.seeds=[1,2]", "--config.seed=3"], "seed does not apply beside seeds"),
         (["--config.grid.seed=[1,2]"], "list them in seeds"),
         (["--config.grid.noise.schedule=['cosine']"], "does not apply with checkpoint"),
         (["--config.train.steps=5"], "does not apply with checkpoint"),
@@ -166,6 +169,73 @@ def test_text_stays_text_in_the_page_and_in_a_spreadsheet(tmp_path):
     assert [tag for tag, _ in tags].count("script") == 1 and len(list(tmp_path.glob("plots/*"))) == 10
     rows = list(csv.DictReader(tables.as_csv(tables.result_rows(results)).splitlines()))
     assert (rows[0]["checkpoint"], rows[-1]["error"], rows[0]["accuracy"]) == ("'" + HOSTILE, "'" + HOSTILE, "0.5")
+
+
+def test_an_escape_code_stays_text_everywhere(cli, tmp_path):
+    name = "\x1b[31mred\x07\uffff"
+    flags = ["--config=step_budget", "--config.checkpoint=x", f"--config.points={json.dumps([{'name': name}])}"]
+    out = cli("sweep", *flags, "--dry_run")[1]
+    write_report(results := [result(name, [1, 0]), Result(Point({}, 0, "c", ""), error=name)], tmp_path)
+    drawing = "".join(xml.etree.ElementTree.canonicalize(from_file=tmp_path / "plots/pareto.svg", with_comments=True))
+    for text in (out, (tmp_path / "report.html").read_text(), tables.as_csv(tables.result_rows(results)), drawing):
+        assert "\\x1b[31mred\\x07" in text and not {"\x1b", "\x07"} & set(text)
+
+
+def test_cut_replies_and_problems_that_were_trained_on_are_shown(tmp_path):
+    results = [result("a", [1, 0, 0, 0]), result("b", [1, 1, 0, 0])]
+    assert "trained on" not in tables.for_reading(tables.pool(results))[0] and not tables.cautions(tables.pool(results))
+    results[1].measurement.scores.update(length_rate=0.25, trained_on=3)
+    header, _, line = tables.for_reading(tables.pool(results))
+    assert (line[header.index("cut")], line[header.index("trained on")]) == ("25.0%", "3 of 4")
+    assert {"length_rate": 0.25, "trained_on": 3}.items() <= tables.summary_rows(tables.pool(results))[1].items()
+    write_report(results[1:], tmp_path)
+    assert all(words in (tmp_path / "report.html").read_text() for words in ("up to 25.0%", "<td>3 of 4</td>"))
+
+
+def test_tables_are_kept_whenever_the_next_ones_lack_a_score(tmp_path, monkeypatch):
+    def write(results, workdir):
+        (workdir / "plots").mkdir(exist_ok=True)
+        for name in ("report.html", "plots/pareto.svg"):
+            (workdir / name).write_text(str(len(results)))
+
+    def sweep(*results):
+        folder.begin(config := {"count": len(results)})
+        publish(results, folder, config)
+        return {path: data for path, data in snapshot(tmp_path).items() if path.parts[0] in published}
+
+    monkeypatch.setattr("diffusiongemma_jax.studies.report.write_report", write)
+    folder, published = StudyFolder(tmp_path), ("results.csv", "summary.csv", "report.html", "plots")
+    first, second = (dataclasses.replace(result(name, [1, 0]), id=name) for name in "ab")
+    sweep(first, Result(second.point, error="oh"))
+    both = sweep(first, second)
+    assert not (tmp_path / "earlier").exists()
+    sweep(second)
+    assert len(both) == 4 and both.items() <= snapshot(tmp_path / "earlier/1").items()
+    assert json.loads((tmp_path / "earlier/1/config.json").read_text()) == {"count": 2}
+    sweep(dataclasses.replace(result("b", [1, 1]), id="b"))
+    assert [row["accuracy"] for row in rows_of(tmp_path / "earlier/2/results.csv")] == ["0.5"]
+
+
+def test_no_changed_byte_of_a_point_is_served(tmp_path):
+    folder, measurement = StudyFolder(tmp_path), result("a", [1, 0]).measurement
+    folder.save("id", measurement, [])
+    path = tmp_path / "points/id.json"
+    assert folder.measurement("id").scores == measurement.scores and folder.measurement("id", "other weights") is None
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        assert folder.measurement("id") is None
+
+
+@pytest.mark.slow
+def test_a_point_depends_on_its_batch_size_and_on_the_package(tiny_run, tmp_path, measured, no_report, monkeypatch):
+    config = budgets_of(tiny_run, [1])
+    config.grid.eval = {"batch_size": [8, 16]}  # Both run as one batch of 8, and so compile once.
+    for _ in range(2):
+        assert len({row["id"] for row in dg.sweep(config, tmp_path)}) == len(measured) == 2
+    monkeypatch.setattr(measure, "package_fingerprint", lambda: "edited")
+    dg.sweep(config, tmp_path)
+    assert len(measured) == 4
 
 
 @pytest.mark.slow

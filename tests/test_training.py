@@ -33,7 +33,7 @@ def test_a_run_directory_holds_what_it_promises(tiny_run):
     config, rows = json.loads((tiny_run / "config.json").read_text()), metrics_of(tiny_run)
     assert (config["format"], config["format_version"], config["versions"]["jax"]) == (
         "diffusiongemma-jax-run",
-        1,
+        2,
         jax.__version__,
     )
     assert config["parameter_bytes_per_device"] == sum(weight.nbytes for weight in jax.tree.leaves(weights(tiny_run)))
@@ -140,20 +140,6 @@ def test_a_run_that_ran_out_of_memory_at_once_leaves_its_workdir_free(cli, tmp_p
 def test_two_processes_cannot_share_a_workdir(cli, run):
     with filelock.FileLock(run / ".lock"):
         cli.refuses(*tiny_train_flags(run), saying="Another process")
-
-
-def test_damage_to_any_file_of_a_checkpoint_is_reported_or_harmless(tiny_run, run):
-    expected, refused = weights(tiny_run), 0
-    for path in filter(Path.is_file, (run / "checkpoints" / "6" / "averaged").rglob("*")):
-        data = path.read_bytes()
-        path.write_bytes(data[: len(data) // 2])
-        try:
-            assert_trees_close(weights(run), expected, 0)
-        except dg.UsageError as error:
-            assert "truncated or damaged" in str(error) and "fall back on step 3" in str(error)
-            refused += 1
-        path.write_bytes(data)
-    assert refused >= 3
 
 
 def test_missing_checkpoints_and_newer_formats_are_refused(cli, run):

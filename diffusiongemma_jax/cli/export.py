@@ -1,6 +1,7 @@
 """`diffusiongemma export`."""
 
 import json
+import signal
 
 from absl import flags
 
@@ -19,7 +20,11 @@ def _define(values: flags.FlagValues) -> None:
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     from diffusiongemma_jax.store.export import export
 
-    export(values.checkpoint, values.to, values.dtype, base=values.base, averaged=values.averaged)
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what was written is cleared away.
+    try:
+        export(values.checkpoint, values.to, values.dtype, base=values.base, averaged=values.averaged)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     size = sum(path.stat().st_size for path in user_path(values.to).rglob("*") if path.is_file())
     print(
         json.dumps({"to": values.to, "bytes": size}) if values.json else f"Wrote {size / 1e6:,.1f} MB to {values.to}."

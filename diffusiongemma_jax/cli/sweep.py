@@ -11,6 +11,7 @@ from diffusiongemma_jax.core.config import apply_overrides, load_config
 from diffusiongemma_jax.core.errors import PointsFailed, UsageError
 from diffusiongemma_jax.core.files import json_lines, user_path
 from diffusiongemma_jax.core.settings import StudySettings
+from diffusiongemma_jax.core.text import printable
 
 
 def _define(values: flags.FlagValues) -> None:
@@ -45,10 +46,13 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     if values.json:
         print("\n".join(map(json.dumps, tables.result_rows(results))))
     else:
-        print_columns(tables.for_reading(tables.pool(results)))
+        pooled = tables.pool(results)
+        print_columns(tables.for_reading(pooled))
+        for caution in tables.cautions(pooled):
+            print(f"\n{caution}")
         print(f"\nThe report is {workdir / 'report.html'}.")
     if failed := [result for result in results if result.error]:
-        first = f"{failed[0].point}: {failed[0].error}"
+        first = f"{failed[0].point}: {printable(failed[0].error)}"
         raise PointsFailed(f"{len(failed)} of {len(results)} points failed, and results.csv lists them. First, {first}")
 
 

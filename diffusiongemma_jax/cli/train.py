@@ -27,7 +27,7 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     from diffusiongemma_jax.training.experiment import build_experiment
     from diffusiongemma_jax.training.loop import run_experiment
 
-    experiment = build_experiment(settings)
+    experiment = build_experiment(settings, workdir)
     metrics = run_experiment(experiment, workdir)
     if values.json:
         print(json.dumps({"workdir": str(workdir), **metrics}))

@@ -4,6 +4,7 @@ A bucket's path is an `epath.Path`, as in Orbax. It lists, reads and writes like
 """
 
 import atexit
+import base64
 import contextlib
 import os
 import shutil
@@ -66,6 +67,32 @@ def move_tree(folder: Path, to: Path) -> None:
     else:
         make_folder(to.parent)
         folder.rename(to)
+
+
+def link_or_copy(file: Path, to: Path) -> None:
+    """For a file that is never changed. A hard link takes no room, and outlives the name that it was made from."""
+    make_folder(to.parent)
+    if not in_bucket(file) and not in_bucket(to):
+        with contextlib.suppress(OSError):  # as between file systems
+            os.link(file.resolve(), to)
+            return
+    copy_file(file, to)
+
+
+def copy_file(file: Path, to: Path) -> None:
+    """Between buckets, the service makes the copy."""
+    make_folder(to.parent)
+    if in_bucket(file):
+        transfer = _client().cp_file if in_bucket(to) else _client().get_file
+    else:
+        transfer = _client().put_file if in_bucket(to) else shutil.copyfile
+    transfer(str(file), str(to))
+
+
+def stored_crc(file: Path) -> tuple[int, int] | None:
+    """The CRC-32C that the service keeps for an object, and its size."""
+    about = _client().info(str(file))
+    return (int.from_bytes(base64.b64decode(about["crc32c"])), int(about["size"])) if about.get("crc32c") else None
 
 
 def file_sizes(folder: Path) -> dict[Path, int]:

@@ -1,19 +1,23 @@
 """Small file operations that every store needs to get right."""
 
+import contextlib
 import errno
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from diffusiongemma_jax.core import buckets
 from diffusiongemma_jax.core.errors import UsageError, brief
 
-_SAMPLE_BYTES = 1 << 16
-_SAMPLES = 1024
+_BLOCK_BYTES = 16 << 20
+_SETTLED_SECONDS = 2  # A file system's clock may be this coarse, so a newer file could change and keep its times.
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
@@ -48,28 +52,59 @@ def json_lines(rows: Iterable[Any]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     """Leaves either the old contents or the new, whenever the process dies."""
+    data = content.encode() if isinstance(content, str) else content
     if buckets.in_bucket(path):
-        path.write_bytes(text.encode())  # An object appears whole or not at all.
+        path.write_bytes(data)  # An object appears whole or not at all.
         return
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8", newline="") as file:
-        file.write(text)
+    with partial.open("wb") as file:
+        file.write(data)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
 
 
-def fingerprint_weights(paths: Iterable[Path]) -> str:
-    """Hashes files whole up to 64 MiB, and larger ones at 1,024 evenly spaced places: checkpoints are 50 GB."""
-    digest = hashlib.sha256()
-    for path in sorted(paths):
-        size = buckets.size_of(path)
-        digest.update(size.to_bytes(8, "little"))
-        for span in buckets.read_spans(path, range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)), _SAMPLE_BYTES):
-            digest.update(span)
-    return digest.hexdigest()
+def lack_of_room(error: BaseException) -> str:
+    """The system's words for a full disk, if `error` has them. TensorStore and safetensors only quote them."""
+    return next((words for words in map(os.strerror, _NO_ROOM) if words in str(error)), "")
+
+
+def file_digest(path: Path) -> str:
+    """A hash of every byte of a file on a disk. It is taken on all the cores, and a large file's is `remembered`."""
+    return remembered(_hash_blocks, path)
+
+
+def _hash_blocks(path: Path) -> str:
+    def hash_block(offset: int) -> bytes:
+        (block,) = buckets.read_spans(path, [offset], _BLOCK_BYTES)
+        return hashlib.sha256(block).digest()
+
+    with ThreadPoolExecutor() as pool:
+        blocks = pool.map(hash_block, range(0, path.stat().st_size, _BLOCK_BYTES))
+        return hashlib.sha256(b"".join(blocks)).hexdigest()
+
+
+def remembered(measure: Callable[[Path], str], path: Path) -> str:
+    """`measure(path)`, kept in the user's cache until the file is next written. No program can set back its ctime."""
+    if buckets.in_bucket(path):
+        return measure(path)
+    about = path.stat()
+    # On Windows, ctime is the time of creation.
+    if about.st_size < _BLOCK_BYTES or time.time() - about.st_ctime < _SETTLED_SECONDS or os.name == "nt":
+        return measure(path)
+    key = measure.__name__, str(path.resolve()), about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns
+    name = hashlib.sha256(repr(key).encode()).hexdigest()
+    with contextlib.suppress(OSError, ValueError):
+        value, check = json.loads((cache_folder("digests") / name).read_bytes())
+        if check == hashlib.sha256(str(value).encode()).hexdigest():
+            return value
+    value = measure(path)
+    with contextlib.suppress(OSError):  # Without a cache, it is measured each time.
+        cache_folder("digests").mkdir(parents=True, exist_ok=True)
+        (cache_folder("digests") / name).write_text(json.dumps([value, hashlib.sha256(value.encode()).hexdigest()]))
+    return value
 
 
 def read_optional(path: Path) -> dict[str, Any]:

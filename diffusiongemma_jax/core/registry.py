@@ -19,6 +19,7 @@ Part = TypeVar("Part", bound=Callable[..., Any])
 
 _KINDS = ("schedule", "times", "corruption", "loss", "optimizer", "accept", "stop", "task", "reward")
 _PARTS: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS}
+_YIELDING = {("task", "math")}  # A stored run may have a user's own part under this built-in name.
 _DEFINED_IN: dict[tuple[str, str], list[dict[str, Any]]] = {}  # the globals of the modules that made a user's part
 
 
@@ -48,7 +49,8 @@ def register(kind: str, name: str) -> Callable[[Part], Part]:
         elif not dataclasses.is_dataclass(part):
             raise UsageError(f"The {kind} {name!r} must be a dataclass. Put @register above @flax.struct.dataclass.")
         # A user may define their own part again, as in a notebook, but a built-in name keeps its meaning.
-        if name in _PARTS[kind] and (_is_built_in(part) or _is_built_in(_PARTS[kind][name])):
+        is_taken = name in _PARTS[kind] and (_is_built_in(part) or _is_built_in(_PARTS[kind][name]))
+        if is_taken and (kind, name) not in _YIELDING:
             raise UsageError(f"The {kind} name {name!r} is built in. Register yours under another.")
         if not _is_built_in(part):
             _DEFINED_IN[kind, name] = _defining_namespaces(part, caller=sys._getframe(1).f_globals)
@@ -65,9 +67,11 @@ def names(kind: str) -> list[str]:
 
 
 def lookup(kind: str, name: str) -> Any:
-    if name not in _PARTS[kind]:
-        raise unknown(kind, name, _PARTS[kind], "A part of your own needs --plugin=FILE.py.")
-    return _PARTS[kind][name]
+    """Any task can be named as a reward. That gives its class, unless a reward has the name."""
+    parts = _PARTS["task"] | _PARTS[kind] if kind == "reward" else _PARTS[kind]
+    if name not in parts:
+        raise unknown(kind, name, parts, "A part of your own needs --plugin=FILE.py.")
+    return parts[name]
 
 
 def build(kind: str, name: str, arguments: Mapping[str, Any], key: str) -> Any:
@@ -83,7 +87,7 @@ def source_fingerprint(kind: str, name: str, alone: bool = False) -> str | None:
     part = lookup(kind, name)
     if _is_built_in(part):
         return None
-    namespaces = _DEFINED_IN.get((kind, name)) or [_namespace_of(part)]
+    namespaces = _DEFINED_IN.get((kind if name in _PARTS[kind] else "task", name)) or [_namespace_of(part)]
     return identity.own_fingerprint(part, namespaces[0]) if alone else identity.part_fingerprint(part, namespaces)
 
 

@@ -1,20 +1,28 @@
 """Orbax checkpoints. Weights, averaged weights, optimiser and progress are separate items, so sampling reads one."""
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
 import tensorstore
 
-from diffusiongemma_jax.core import buckets
+from diffusiongemma_jax.core import buckets, checksums
+from diffusiongemma_jax.core.checksums import MANIFEST, Checksums, Damage
 from diffusiongemma_jax.core.errors import UsageError, brief
-from diffusiongemma_jax.core.files import read_json_object
+from diffusiongemma_jax.core.files import read_json_object, write_atomically
 from diffusiongemma_jax.core.schema import parse
+from diffusiongemma_jax.parallel import processes
+
+_COMMIT_FILE = "commit_success.txt"  # Orbax's name
+_COMMIT_TEXT = b"This checkpoint is whole.\n"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Progress:
     best_step: int | None = None
     best_score: tuple[float, ...] = ()
     kept_steps: tuple[int, ...] = ()  # by train.keep_every, and for good: resuming without it deletes none
+    stage: dict[str, Any] = dataclasses.field(default_factory=dict)  # what the stage remembers
 
 
 def saved_steps(run: Path) -> list[int]:
@@ -37,7 +46,7 @@ def saved_steps(run: Path) -> list[int]:
 def _is_unfinished(folder: Path) -> bool:
     """On a disk, Orbax gives a folder its number once it is whole. A bucket cannot rename, so there it adds a file."""
     if buckets.in_bucket(folder):
-        return folder.name.isdecimal() and not (folder / "commit_success.txt").exists()
+        return folder.name.isdecimal() and not (folder / _COMMIT_FILE).exists()
     return ocp.path.step.TMP_DIR_SUFFIX in folder.name
 
 
@@ -57,47 +66,103 @@ def choose_step(run: Path, selector: str | None) -> int:
 
 
 def item_folder(run: Path, step: int, item: str) -> Path:
-    return run / "checkpoints" / str(step) / item
+    return _step_folder(run, step) / item
 
 
 def read_progress(run: Path, step: int) -> Progress:
-    try:
+    with _naming_damage(run, step, "progress"):
+        _check(run, step, "progress")
         return parse(Progress, read_json_object(item_folder(run, step, "progress") / "metadata"))
-    except UsageError as error:
-        raise _damaged(run, step, "progress", error.__cause__ or error) from error
 
 
-def read_item(run: Path, step: int, item: str, template: Any) -> Any:
-    """Restores the arrays that `template` has, with its types and shardings, whichever mesh saved them."""
-    folder = buckets.absolute(item_folder(run, step, item))
-    try:
-        _check_whole(folder)
-        placement = ocp.checkpoint_utils.construct_restore_args(template)
-        arguments = ocp.args.PyTreeRestore(template, placement, partial_restore=isinstance(template, dict))
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            return checkpointer.restore(folder, args=arguments)
-    except Exception as error:  # Orbax and TensorStore report damage in many ways, plain Exception among them.
-        if "RESOURCE_EXHAUSTED" in str(error):
-            raise
-        raise _damaged(run, step, item, error) from error
+def read_item(run: Path, step: int, item: str, template: Any, check: bool = True) -> Any:
+    """Restores the arrays that `template` has, with its types and shardings, whichever mesh saved them.
+
+    `check` looks for damage in the whole item, and shares its files out among the processes.
+    """
+    folder, restored = _step_folder(run, step), []
+
+    def read() -> None:
+        with _naming_damage(run, step, item):
+            stored = _stored_checksums(folder, item) if check else {}
+            if check and not stored:
+                _check(run, step, item)
+            with checksums.checking(folder, stored, processes.share):
+                restored.append(_restore(buckets.absolute(folder / item), template))
+
+    processes.on_each(read)  # What one process refuses, all do.
+    return restored[0]
+
+
+def _restore(folder: Path, template: Any) -> Any:
+    _drop_late_callbacks()
+    placement = ocp.checkpoint_utils.construct_restore_args(template)
+    arguments = ocp.args.PyTreeRestore(template, placement, partial_restore=isinstance(template, dict))
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        return checkpointer.restore(folder, args=arguments)
+
+
+def fingerprint_item(run: Path, step: int, item: str) -> str:
+    """A hash of the checksums of all the item's files, and of their names, which differ from one save to the next."""
+    folder = _step_folder(run, step)
+    with _naming_damage(run, step, item):
+        if stored := _stored_checksums(folder, item):
+            checksums.check(folder, stored, remember=True)
+        names = [f"{item}/{name}" for name in checksums.names_in(folder / item)]
+        found = stored or checksums.of_files(folder, names, remember=True)
+    own = sorted((name, checksum) for name, checksum in found.items() if name.startswith(f"{item}/"))
+    return hashlib.sha256(json.dumps(own).encode()).hexdigest()
+
+
+def copy_item(run: Path, step: int, item: str, to: Path) -> None:
+    """Gives the run directory `to` that step, with this item alone."""
+    folder = _step_folder(run, step)
+    for name in checksums.names_in(folder):
+        if _belongs(name, item):
+            buckets.link_or_copy(folder / name, _step_folder(to, step) / name)
+    if buckets.in_bucket(to) and not (_step_folder(to, step) / _COMMIT_FILE).exists():
+        (_step_folder(to, step) / _COMMIT_FILE).write_bytes(_COMMIT_TEXT)
 
 
 def find_damage(run: Path, step: int, items: Iterable[str]) -> str:
-    """What is missing or cut short in a checkpoint, if anything. It is quick at any size."""
+    """What is missing, cut short or changed in a checkpoint, if anything."""
     for item in ("progress", *items):
-        folder = item_folder(run, step, item)
         try:
-            read_json_object(folder / "metadata") if item == "progress" else _check_whole(buckets.absolute(folder))
+            _check(run, step, item)
         except Exception as error:
-            return f"The checkpoint {folder} is truncated or damaged ({brief(error.__cause__ or error, 80)})."
+            return _describe(run, step, item, error) + "."
     return ""
+
+
+def _step_folder(run: Path, step: int) -> Path:
+    return run / "checkpoints" / str(step)
+
+
+def _belongs(name: str, item: str) -> bool:
+    """The files at the top of a checkpoint belong to each of its items."""
+    return name.startswith(f"{item}/") or "/" not in name
+
+
+def _stored_checksums(folder: Path, item: str) -> Checksums:
+    manifest = checksums.read_manifest(folder / MANIFEST) or {}
+    return {name: checksum for name, checksum in manifest.items() if _belongs(name, item)}
+
+
+def _check(run: Path, step: int, item: str) -> None:
+    folder = _step_folder(run, step)
+    if stored := _stored_checksums(folder, item):
+        checksums.check(folder, stored)
+    elif item == "progress":
+        read_json_object(folder / item / "metadata")
+    else:
+        _check_whole(buckets.absolute(folder / item))
 
 
 def set_aside(run: Path, step: int) -> Path:
     """Never deleted: what looks like damage may be a file system's passing fault."""
     places = (run / "damaged" / (f"{step}-{copy}" if copy else str(step)) for copy in itertools.count())
     place = next(place for place in places if not place.exists())
-    buckets.move_tree(run / "checkpoints" / str(step), place)
+    buckets.move_tree(_step_folder(run, step), place)
     return place
 
 
@@ -110,10 +175,7 @@ def clear_unfinished(run: Path) -> list[str]:
 
 
 def _check_whole(folder: Path) -> None:
-    """Walks the item's index, to see that each file is as long as it says, without reading the arrays.
-
-    Orbax would find out too, but in the middle of many reads, each of which then prints a traceback.
-    """
+    """For a checkpoint without checksums. Walks the item's index, to see that each file is as long as it says."""
     json.loads((folder / "_METADATA").read_bytes())
     place: Any = f"{folder}/" if buckets.in_bucket(folder) else {"driver": "file", "path": f"{folder}/"}
     store, size_of = tensorstore.KvStore.open(place).result(), functools.cache(buckets.size_of)
@@ -128,19 +190,74 @@ def _check_whole(folder: Path) -> None:
                     raise EOFError(f"{base}{name} is too short")
 
 
-def _damaged(run: Path, step: int, item: str, error: BaseException) -> UsageError:
-    earlier = [other for other in saved_steps(run) if other < step]
-    fallback = f", or move that step's folder away to fall back on step {earlier[-1]}" if earlier else ""
-    folder = item_folder(run, step, item)
-    return UsageError(f"The checkpoint {folder} is truncated or damaged ({brief(error, 80)}). Restore it{fallback}.")
+def _describe(run: Path, step: int, item: str, error: BaseException) -> str:
+    if isinstance(error, Damage):
+        return f"The checkpoint {_step_folder(run, step)} is truncated or damaged ({error})"
+    cause = (isinstance(error, UsageError) and error.__cause__) or error
+    return f"The checkpoint {item_folder(run, step, item)} is truncated or damaged ({brief(cause, 80)})"
+
+
+@contextlib.contextmanager
+def _naming_damage(run: Path, step: int, item: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax and TensorStore report damage in many ways, plain Exception among them.
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise
+        earlier = [other for other in saved_steps(run) if other < step]
+        fallback = f", or move that step's folder away to fall back on step {earlier[-1]}" if earlier else ""
+        raise UsageError(f"{_describe(run, step, item, error)}. Restore it{fallback}.") from error
+
+
+def _drop_late_callbacks() -> None:
+    """When a read or write fails, Orbax closes its event loop, and TensorStore prints a traceback for every other."""
+    if not isinstance(sys.unraisablehook, _LateCallbackFilter):
+        sys.unraisablehook = _LateCallbackFilter(sys.unraisablehook)
+
+
+@dataclasses.dataclass(frozen=True)
+class _LateCallbackFilter:
+    report: Callable[[Any], object]
+
+    def __call__(self, event: Any) -> None:
+        is_from_native_code = event.object is None
+        if not (is_from_native_code and str(event.exc_value) == "Event loop is closed"):
+            self.report(event)
+
+
+class _Sealing(ocp.path.atomicity.TemporaryPathBase):
+    """Orbax's last act of a save, once every process has written its part. The checksums come before the commit."""
+
+    async def finalize(self) -> None:
+        if self._checkpoint_metadata_store:
+            self._checkpoint_metadata_store.wait_until_finished()
+        folder: Any = self.get() if buckets.in_bucket(self.get()) else Path(self.get())
+        checksums.seal(folder, to_come={_COMMIT_FILE: _COMMIT_TEXT})
+        write_atomically(folder / _COMMIT_FILE, _COMMIT_TEXT)
+        if not buckets.in_bucket(folder):
+            folder.rename(self.get_final())
+
+
+class _OnDisk(_Sealing, ocp.path.atomicity.AtomicRenameTemporaryPath):
+    pass
+
+
+class _InBucket(_Sealing, ocp.path.atomicity.CommitFileTemporaryPath):
+    pass
 
 
 class CheckpointWriter:
-    """Saves in the background, and keeps the last few, every nth and the best."""
+    """Saves in the background, and keeps the last few, every nth and the best.
+
+    It also keeps those of format version 1, since a LoRA run of that version may need one, and has no copy of its own.
+    """
 
     def __init__(self, run: Path, keep_last: int) -> None:
+        _drop_late_callbacks()
         self._keep_last, self._progress = keep_last, Progress()
-        options = ocp.CheckpointManagerOptions(preservation_policy=self)
+        self._of_version_1 = [step for step in saved_steps(run) if not (_step_folder(run, step) / MANIFEST).exists()]
+        sealing = _InBucket if buckets.in_bucket(run) else _OnDisk
+        options = ocp.CheckpointManagerOptions(preservation_policy=self, temporary_path_class=sealing)
         self._manager = ocp.CheckpointManager(buckets.absolute(run / "checkpoints"), options=options)
 
     def save(self, progress: Progress, items: Mapping[str, Any]) -> None:
@@ -158,7 +275,7 @@ class CheckpointWriter:
         """Orbax's `PreservationPolicy`."""
         steps = [checkpoint.step for checkpoint in checkpoints]
         kept = {*sorted(steps)[-self._keep_last :], self._progress.best_step, *self._progress.kept_steps}
-        return [step in kept for step in steps]
+        return [step in kept or step in self._of_version_1 for step in steps]
 
     def close(self) -> None:
         """Waits for the last save."""

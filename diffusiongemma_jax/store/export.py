@@ -5,8 +5,6 @@ import dataclasses
 import json
 import logging
 import os
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,13 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from diffusiongemma_jax.core.errors import NonFiniteError, UsageError
+from diffusiongemma_jax.core import checksums
+from diffusiongemma_jax.core.errors import NonFiniteError
 from diffusiongemma_jax.core.files import read_json_object, read_optional, user_path
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import DType, MeshSettings
 from diffusiongemma_jax.hub import generation
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
-from diffusiongemma_jax.hub.config import gemma4_config, model_config
+from diffusiongemma_jax.hub.config import gemma4_config, model_config, with_tying
 from diffusiongemma_jax.hub.families import MULTIMODAL
 from diffusiongemma_jax.hub.folder import EXTRA_CONFIG, EXTRA_WEIGHTS, Extras
 from diffusiongemma_jax.hub.names import EXTRA, Naming, is_vision
@@ -31,7 +30,9 @@ from diffusiongemma_jax.hub.quantization_config import without_quantization
 from diffusiongemma_jax.hub.tensors import FLOATS, write_tensors
 from diffusiongemma_jax.hub.vision import processor_config, with_tower
 from diffusiongemma_jax.model import Backend, Transformer, abstract_params
-from diffusiongemma_jax.store.sources import Source, open_source
+from diffusiongemma_jax.model.layer_scalars import find_ties
+from diffusiongemma_jax.store import staging
+from diffusiongemma_jax.store.sources import EXPORT_MANIFEST, Source, open_source
 
 Tensors = dict[str, np.ndarray]
 
@@ -55,8 +56,7 @@ def export(
     """
     check("dtype", dtype, DType)
     target = user_path(to).resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UsageError(f"{to} exists and is not an empty folder. Choose another, as nothing is overwritten.")
+    staging.check_empty(target)
     source = open_source(src, averaged, base)
     origin = source.origin(True)
     if source.sampler.corruption != "uniform":
@@ -64,18 +64,10 @@ def export(
     config = read_json_object(origin.folder / "config.json") if origin else gemma4_config(source.config)
     if not origin and (tower := source.own_tower()):
         config = with_tower(config, tower)
-    try:
-        target.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(prefix="unfinished-", dir=target))
-    except OSError as error:
-        raise UsageError(f"Cannot write to {to}: {error.strerror}. Choose another folder.") from error
-    try:
-        _write(source, origin, config, _lossless_dtype(source, origin) if dtype == "auto" else dtype, partial)
-        # config.json goes last, so a folder that has one is whole.
-        for entry in sorted(partial.iterdir(), key=lambda entry: entry.name == "config.json"):
-            entry.rename(target / entry.name)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with staging.staged(target) as folder:
+        _write(source, origin, config, _lossless_dtype(source, origin) if dtype == "auto" else dtype, folder)
+        weights = [name for name in checksums.names_in(folder) if name.endswith(".safetensors")]
+        checksums.write_manifest(folder / EXPORT_MANIFEST, checksums.of_files(folder, weights))
 
 
 def _lossless_dtype(source: Source, origin: Origin | None) -> str:
@@ -124,9 +116,12 @@ def _write(source: Source, origin: Origin | None, config: dict[str, Any], dtype:
 def _model_tensors(source: Source, naming: Naming, dtype: str) -> Iterator[Tensors]:
     """Each layer in turn, in their names and layout. Adapters are merged in float32, whatever the final type."""
     model = Transformer(source.config, Backend.create(MeshSettings(data=1)), vision=source.own_tower())
+    untied = 0
     for key, template in abstract_params(model).items():
+        params = source.read_merged({key: template})
+        untied += sum(not is_tied.all() for is_tied in find_ties(params).values())
         pieces = collections.defaultdict(list)
-        for path, weight in flatten_dict(jax.device_get(source.read_merged({key: template})), sep="/").items():
+        for path, weight in flatten_dict(jax.device_get(params), sep="/").items():
             if not np.isfinite(weight).all():
                 raise NonFiniteError(f"{path} holds NaN or infinity, so nothing was exported.")
             name, _, transposed, first_output, offset = naming.locate(path, weight.shape)
@@ -136,6 +131,11 @@ def _model_tensors(source: Source, naming: Naming, dtype: str) -> Iterator[Tenso
             name: parts[0][1] if len(parts) == 1 else np.concatenate([part for _, part in sorted(parts)], -2)
             for name, parts in pieces.items()
         }
+    if untied and naming.family.denoises:
+        log.warning(
+            f"The encoder's and the decoder's layer scalars differ in {untied} layers. `transformers` reads both; "
+            "vLLM keeps one, and would serve another model."
+        )
 
 
 def _write_shards(groups: Iterable[Tensors], folder: Path) -> None:
@@ -171,7 +171,7 @@ def _updated(config: dict[str, Any], source: Source, naming: Naming, dtype: str)
         }
         return level | nested | {key: dtype for key in ("dtype", "torch_dtype") if key in level}
 
-    config = retyped(without_quantization(config) | {"dtype": dtype})
+    config = retyped(with_tying(without_quantization(config), source.config) | {"dtype": dtype})
     if naming.family.denoises:
         config["canvas_length"] = source.config.canvas_length
     if source.config.max_context != model_config(config).max_context:

@@ -6,14 +6,17 @@ import importlib.metadata
 import json
 import logging
 import platform
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from diffusiongemma_jax import __version__
-from diffusiongemma_jax.core import buckets
+from diffusiongemma_jax.core import buckets, checksums
+from diffusiongemma_jax.core.checksums import Damage
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.files import read_json_object, write_atomically
+from diffusiongemma_jax.core.identity import package_fingerprint
 from diffusiongemma_jax.core.schema import flatten, parse
 from diffusiongemma_jax.core.settings import SamplerSettings, Settings
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
@@ -21,11 +24,17 @@ from diffusiongemma_jax.hub.origin import Origin
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer, Tokenizer
 from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.parallel import processes
-from diffusiongemma_jax.store import locks
+from diffusiongemma_jax.store import locks, version_1
 
-FORMAT, FORMAT_VERSION = "diffusiongemma-jax-run", 1
+FORMAT, FORMAT_VERSION = "diffusiongemma-jax-run", 2
+KEPT_INIT = "init"  # the folder of a run that holds the step that it began from
 
-_PATHS = ("init", "data.path", "data.exclude", "data.sources", "data.cache", "base")
+_PATHS = ("init", "data.path", "data.encoding", "data.exclude", "data.sources", "data.cache", "base")
+_COPIES = ("tokenizer", "origin")
+_OWN_KEYS = (  # of config.json, beside the settings
+    *("format", "format_version", "versions", "id", "tokenizer", "stop_tokens", "fingerprints"),
+    *("parameter_bytes_per_device", "lora_base", "started_from", "checksum"),
+)
 # What may differ on resuming: it leaves the updates alone, or a fingerprint stands for it.
 _MAY_CHANGE = (
     *("mesh.", "train.microbatches", "train.remat", "train.steps", "train.tokens"),
@@ -42,7 +51,7 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Base:
-    """The checkpoint that a LoRA run's adapters belong to."""
+    """The checkpoint that a run began from. A LoRA run's adapters belong to it."""
 
     id: str
     revision: str
@@ -58,11 +67,38 @@ class RunRecord:
     stop_tokens: tuple[int, ...]
     fingerprints: dict[str, str]  # of the data, of `init` and of each user's part
     parameter_bytes_per_device: int
-    base: Base | None = None
+    start: Base | None = None  # Version 1 recorded it only for LoRA.
+    # Tells a run that has gone on from another in its place. One that began in version 1 has none.
+    id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    format_version: int = FORMAT_VERSION  # that the fingerprints were taken in
+    code: str = ""  # the fingerprint of the package that last trained it; resuming does not compare it
+    version_1_fingerprints: Callable[[], dict[str, str]] = dict  # to compare a new record with a stored one
+
+    @property
+    def base(self) -> Base | None:
+        """`start`, if the run holds only adapters."""
+        return self.start if self.settings.lora.rank else None
+
+    @property
+    def began_in_version_1(self) -> bool:
+        return not self.id
 
 
 def is_run(config: dict[str, Any]) -> bool:
     return config.get("format") == FORMAT
+
+
+def holds_a_run(folder: Path) -> bool:
+    return (folder / "config.json").exists() and is_run(read_json_object(folder / "config.json"))
+
+
+def stored_work(folder: Path) -> RunRecord | None:
+    """The run in `folder`. One that died before its first step, as for want of memory, left nothing to protect."""
+    if not holds_a_run(folder):
+        return None
+    log_file = folder / "metrics.jsonl"
+    has_work = any(folder.glob("checkpoints/*")) or (log_file.exists() and buckets.size_of(log_file))
+    return read_record(folder) if has_work else None
 
 
 def read_record(folder: Path) -> RunRecord:
@@ -70,46 +106,83 @@ def read_record(folder: Path) -> RunRecord:
     saved = read_json_object(path)
     if not is_run(saved):
         raise UsageError(f"{folder} is not a run directory, and is not empty. Choose another --workdir.")
-    if saved.get("format_version") != FORMAT_VERSION:
+    try:
+        if "checksum" in saved:
+            checksums.read_sealed_json(path)
+    except Damage as error:
+        advice = "Restore it. To keep an edit of your own, remove its key `checksum`."
+        raise UsageError(f"{folder} is damaged ({error}). {advice}") from error
+    version = saved.get("format_version")
+    if version not in (1, FORMAT_VERSION):
         raise UsageError(
-            f"{folder} has format version {saved.get('format_version')}, and this release reads {FORMAT_VERSION}. "
+            f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade diffusiongemma-jax."
         )
     try:
         # A key that a later release adds takes its default here, and so is no difference on resuming.
-        keys = [field.name for field in dataclasses.fields(Settings) if field.name in saved]
+        keys = [key for key in saved if key not in _OWN_KEYS]
         settings = parse(Settings, {key: saved[key] for key in (*keys, "model", "sampler")})
         model = parse(ModelConfig, settings.model, "model.")
         sampler = parse(SamplerSettings, settings.sampler, "sampler.")
         settings = dataclasses.replace(settings, model=dataclasses.asdict(model), sampler=dataclasses.asdict(sampler))
+        if version == 1:
+            settings = version_1.migrate(settings, folder, saved["tokenizer"]["kind"] == "huggingface")
         stop_tokens, plain = tuple(saved["stop_tokens"]), saved["tokenizer"]["plain_text"]
         tokenizers: dict[str, Tokenizer] = {
             "bytes": ByteTokenizer(plain),
-            "huggingface": HubTokenizer(folder / "tokenizer", stop_tokens, plain),
+            "huggingface": HubTokenizer(folder / "tokenizer", stop_tokens, plain, date=settings.data.date),
         }
-        tokenizer = tokenizers[saved["tokenizer"]["kind"]]
-        base = parse(Base, saved["lora_base"]) if settings.lora.rank else None
-        size = saved["parameter_bytes_per_device"]
-        return RunRecord(settings, tokenizer, stop_tokens, saved["fingerprints"], size, base)
+        start = saved["lora_base"] if settings.lora.rank else saved.get("started_from")
+        return RunRecord(
+            settings=settings,
+            tokenizer=tokenizers[saved["tokenizer"]["kind"]],
+            stop_tokens=stop_tokens,
+            fingerprints=saved["fingerprints"],
+            parameter_bytes_per_device=saved["parameter_bytes_per_device"],
+            start=parse(Base, start) if start or settings.lora.rank else None,
+            id=saved.get("id", ""),
+            format_version=version,
+            code=saved.get("versions", {}).get("code", ""),
+        )
     except (KeyError, TypeError, UsageError) as error:
         raise UsageError(f"{path} is damaged ({type(error).__name__}: {brief(error)}). Restore it.") from error
 
 
 def _write_record(folder: Path, record: RunRecord) -> None:
     from_hub = isinstance(record.tokenizer, HubTokenizer)
-    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES} | {"code": package_fingerprint()}
     saved = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "versions": {"diffusiongemma-jax": __version__, "python": platform.python_version(), **versions},
+        "id": record.id,
         **dataclasses.asdict(record.settings),
         "tokenizer": {"kind": "huggingface" if from_hub else "bytes", "plain_text": record.tokenizer.plain},
         "stop_tokens": record.stop_tokens,
         "fingerprints": record.fingerprints,
         "parameter_bytes_per_device": record.parameter_bytes_per_device,
         "lora_base": record.base and dataclasses.asdict(record.base),
+        "started_from": record.start and dataclasses.asdict(record.start),
     }
-    write_atomically(folder / "config.json", json.dumps(saved, indent=2) + "\n")
+    write_atomically(folder / "config.json", checksums.sealed_json(saved))
+
+
+def check_copy(folder: Path, name: str) -> None:
+    """Refuses a run whose `tokenizer` or `origin` is damaged."""
+    try:
+        checksums.check_folder(folder / name)
+    except Damage as error:
+        raise UsageError(f"{folder / name} is damaged ({error}). Restore it.") from error
+
+
+def copy_without_checkpoints(folder: Path, to: Path) -> None:
+    """Call it last, since `config.json` makes `to` a run directory."""
+    for name in _COPIES:
+        for file in checksums.names_in(folder / name):
+            buckets.link_or_copy(folder / name / file, to / name / file)
+    for name in ("trained_on.npz", "config.json"):
+        if (folder / name).exists():
+            write_atomically(to / name, (folder / name).read_bytes())
 
 
 @contextlib.contextmanager
@@ -123,21 +196,63 @@ def claim(folder: Path, record: RunRecord) -> Iterator[Callable[[], None]]:
 
 def begin(folder: Path, record: RunRecord, step: int, origin: Callable[[], Origin | None]) -> None:
     """Records the settings under which a claimed run goes on from `step`, and at its start copies what it keeps."""
-    steps = record.settings.train.steps
-    if step and (before := read_record(folder).settings.train.steps) != steps:
-        log.info(f"train.steps grew from {before} to {steps}: warm-up and decay now stretch over {steps} steps.")
+    stored, steps = stored_work(folder), record.settings.train.steps
+    if stored and step:
+        if (before := stored.settings.train.steps) != steps:
+            log.info(f"train.steps grew from {before} to {steps}: warm-up and decay now stretch over {steps} steps.")
+        if stored.format_version == 1:
+            log.info(f"{folder} moves to format version 2. It keeps the checkpoints that it has, for any run on them.")
+    if stored:
+        record = dataclasses.replace(record, id=stored.id, start=_start_on_resuming(folder, stored, record))
+    else:
+        _remove_kept_init(folder)  # Any that is there is of another attempt.
     _write_record(folder, record)
     (folder / _UNFINISHED).touch()
-    if step:
-        return
-    for name in ("tokenizer", "origin"):
+    if not step or _is_damaged(folder):
+        _write_copies(folder, record, origin)
+
+
+def _start_on_resuming(folder: Path, stored: RunRecord, record: RunRecord) -> Base | None:
+    """It says where the weights came from, even when they are read from the run's own copy."""
+    if stored.start and record.start and record.start.id == str(buckets.absolute(folder / KEPT_INIT)):
+        return dataclasses.replace(record.start, id=stored.start.id)
+    return record.start
+
+
+def _is_damaged(folder: Path) -> bool:
+    try:
+        for name in _COPIES:
+            check_copy(folder, name)
+    except UsageError as error:
+        log.warning(f"{folder / name} is damaged ({error.__cause__}), and is copied again from init.")
+        return True
+    return False
+
+
+def _write_copies(folder: Path, record: RunRecord, origin: Callable[[], Origin | None]) -> None:
+    found = origin() if record.base is None else None  # It may be refused, and then nothing has been deleted.
+    for name in _COPIES:
         buckets.remove_tree(folder / name)
     if isinstance(record.tokenizer, HubTokenizer):
         with buckets.staged(folder / "tokenizer") as place:
             record.tokenizer.save(place)
-    if record.base is None and (found := origin()):
+            checksums.seal(place)
+    if found:
         with buckets.staged(folder / "origin") as place:
             found.copy(place)
+            checksums.seal(place)
+
+
+def keep_init(folder: Path, copy_to: Callable[[Path], None]) -> None:
+    """Gives a run the step that it began from, which the run that saved it may delete at any time."""
+    if not holds_a_run(folder / KEPT_INIT):
+        _remove_kept_init(folder)
+        copy_to(folder / KEPT_INIT)
+
+
+def _remove_kept_init(folder: Path) -> None:
+    (folder / KEPT_INIT / "config.json").unlink(missing_ok=True)  # First, so that a part is never taken for the whole.
+    buckets.remove_tree(folder / KEPT_INIT)
 
 
 def finish(folder: Path) -> None:
@@ -165,7 +280,8 @@ def check_shared(folder: Path) -> None:
 
 def training_identity(record: RunRecord) -> dict[str, Any]:
     """What decides the final weights, up to rounding."""
-    return {key: value for key, value in _identity(record).items() if key == "train.steps" or not _may_change(key)}
+    identity = _identity(record)
+    return {key: value for key, value in identity.items() if key == "train.steps" or not _may_change(key, record)}
 
 
 def _identity(record: RunRecord) -> dict[str, Any]:
@@ -180,27 +296,30 @@ def _check_belongs(folder: Path, record: RunRecord) -> None:
         if folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
             raise UsageError(f"{folder} is not a run directory, and is not empty. Choose another --workdir.")
         return
-    differences, log_file = _differences(read_record(folder), record), folder / "metrics.jsonl"
-    # A run that died before its first step, as for want of memory, left nothing to protect.
-    if differences and (any(folder.glob("checkpoints/*")) or (log_file.exists() and buckets.size_of(log_file))):
-        listed = "; ".join(differences[:4]) + (f"; and {len(differences) - 4} more" if differences[4:] else "")
+    stored = stored_work(folder)
+    if not stored:
+        read_record(folder)  # Refuses a config.json that is not a run's.
+    elif found := differences(stored, record):
+        listed = "; ".join(found[:4]) + (f"; and {len(found) - 4} more" if found[4:] else "")
         raise UsageError(f"{folder} holds a different run: {listed}. Choose another --workdir, or undo the change.")
 
 
-def _may_change(key: str) -> bool:
+def _may_change(key: str, record: RunRecord) -> bool:
+    if key == "data.date":
+        return not record.tokenizer.writes_date
     return any(key.startswith(free) if free.endswith((".", "_")) else key == free for free in _MAY_CHANGE)
 
 
-def _differences(old: RunRecord, new: RunRecord) -> list[str]:
+def differences(old: RunRecord, new: RunRecord) -> list[str]:
+    """What keeps the stored run `old` from going on as `new`."""
     before, after = (flatten(json.loads(json.dumps(dataclasses.asdict(run.settings)))) for run in (old, new))
-    differences = [
+    found = [
         f"{key} was {before.get(key)!r} and is now {after.get(key)!r}"
         for key in before | after
-        if before.get(key) != after.get(key) and not _may_change(key)
+        if before.get(key) != after.get(key) and not _may_change(key, new)
     ]
     if after["train.steps"] < before["train.steps"]:
-        differences.append(f"train.steps was {before['train.steps']} and may only grow")
-    changed = (
-        key for key in old.fingerprints | new.fingerprints if old.fingerprints.get(key) != new.fingerprints.get(key)
-    )
-    return [*differences, *(f"the content of {key} has changed" for key in changed)]
+        found.append(f"train.steps was {before['train.steps']} and may only grow")
+    fingerprints = new.version_1_fingerprints() if old.format_version == 1 else new.fingerprints
+    changed = (key for key in old.fingerprints | fingerprints if old.fingerprints.get(key) != fingerprints.get(key))
+    return [*found, *(f"the content of {key} has changed" for key in changed)]

@@ -2,19 +2,24 @@
 
 import contextlib
 import dataclasses
+import datetime
 import hashlib
 import json
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from diffusiongemma_jax.core import checksums
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.files import json_lines, read_json_object, write_atomically
+from diffusiongemma_jax.core.files import json_lines, read_optional, write_atomically
 from diffusiongemma_jax.studies.points import Point
 
-FORMAT, FORMAT_VERSION = "diffusiongemma-jax-study", 1
+FORMAT, FORMAT_VERSION = "diffusiongemma-jax-study", 2
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Measurement:
     steps: dict[str, int]  # how many canvases took each number
     replay: dict[str, Any] | None
     is_hybrid: bool = False
+    weights: str = ""  # their fingerprint; a run that is trained again keeps its name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,26 +53,42 @@ def digest(identity: Any) -> str:
 class StudyFolder:
     def __init__(self, path: Path) -> None:
         self.path, self._marker = path, path / "study.json"
+        self._damaged: set[str] = set()
         if path.exists() and not path.is_dir():
             raise UsageError(f"{path} is a file. Choose another --workdir.")
+        saved = {}
         if path.exists() and any(not entry.name.startswith(".") for entry in path.iterdir()):
-            saved = read_json_object(self._marker) if self._marker.exists() else {}
+            saved = read_optional(self._marker)
             if saved.get("format") != FORMAT:
                 raise UsageError(f"{path} is not a study's folder, and is not empty. Choose another --workdir.")
-            if (version := saved.get("format_version")) != FORMAT_VERSION:
+            if (version := saved.get("format_version")) not in (1, FORMAT_VERSION):
                 raise UsageError(
-                    f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. "
+                    f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
                     "Upgrade diffusiongemma-jax."
                 )
+        # For chat templates that write one. It is the day of the first sweep, so that the next day repeats nothing.
+        self.date: str = saved.get("date") or datetime.date.today().isoformat()
 
     def begin(self, config: Mapping[str, Any]) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             with self.alone():
-                saved = {"format": FORMAT, "format_version": FORMAT_VERSION, "config": config}
-                write_atomically(self._marker, json.dumps(saved, indent=2) + "\n")
+                self._update(config=config, published=self.published_config())
         except OSError as error:
             raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Choose another --workdir.") from error
+
+    def published_config(self) -> Any:
+        """The one that the tables are of."""
+        saved = read_optional(self._marker)
+        return saved.get("published", saved.get("config"))  # Version 1 had only the second.
+
+    def note_published(self, config: Mapping[str, Any]) -> None:
+        """Call it while `alone`."""
+        self._update(published=config)
+
+    def _update(self, **changes: Any) -> None:
+        saved = {"format": FORMAT, "date": self.date, **read_optional(self._marker), "format_version": FORMAT_VERSION}
+        write_atomically(self._marker, json.dumps(saved | changes, indent=2) + "\n")
 
     def alone(self) -> filelock.BaseFileLock:
         """For the files that every process writes."""
@@ -87,15 +109,24 @@ class StudyFolder:
     def run(self, id: str) -> Path:
         return self.path / "runs" / id
 
-    def measurement(self, id: str) -> Measurement | None:
+    def measurement(self, id: str, weights: str | None = None) -> Measurement | None:
+        """None if it is yet to be made, is damaged, or was made with other `weights`."""
+        path = self.path / "points" / f"{id}.json"
         try:
-            return Measurement(**json.loads((self.path / "points" / f"{id}.json").read_bytes()))
-        except (FileNotFoundError, TypeError, ValueError):  # A damaged one is measured again.
+            found = Measurement(**checksums.read_sealed_json(path, indent=None))
+        except FileNotFoundError:
             return None
+        except checksums.Damage:
+            if id not in self._damaged:
+                log.warning(f"{path} is damaged, so its point is measured again.")
+            self._damaged.add(id)
+            return None
+        return found if weights in (None, found.weights) else None
 
     def save(self, id: str, measurement: Measurement, replies: Sequence[Mapping[str, Any]]) -> None:
         write_atomically(self._file("replies", f"{id}.jsonl"), json_lines(replies))
-        write_atomically(self._file("points", f"{id}.json"), json.dumps(dataclasses.asdict(measurement)))
+        text = checksums.sealed_json(dataclasses.asdict(measurement), indent=None)
+        write_atomically(self._file("points", f"{id}.json"), text)
 
     def failure(self, point: Point) -> str:
         """Call it while `alone`."""

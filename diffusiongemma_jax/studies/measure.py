@@ -7,15 +7,18 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.files import run_path
+from diffusiongemma_jax.core.identity import package_fingerprint
 from diffusiongemma_jax.core.schema import flatten
 from diffusiongemma_jax.core.settings import SamplerSettings, Settings, StudySettings
 from diffusiongemma_jax.evaluation.benchmarks import Benchmark, open_benchmark
 from diffusiongemma_jax.hub.messages import as_messages, text_of
-from diffusiongemma_jax.hub.tokenizers import HubTokenizer
 from diffusiongemma_jax.lm import LanguageModel, from_source, prepare
 from diffusiongemma_jax.model import ModelConfig
+from diffusiongemma_jax.parallel.runtime import resolve_dtype
 from diffusiongemma_jax.sampling.generation import bucket
 from diffusiongemma_jax.sampling.options import apply_options, build_sampler, parts_of, refuse_idle_options
 from diffusiongemma_jax.store.sources import Source
@@ -44,18 +47,12 @@ def _defaults() -> dict[str, str]:
     return {key: digest(value) for key, value in flatten(dataclasses.asdict(usual)).items()}
 
 
-def checkpoint_id(source: Source) -> str:
-    tokenizer = source.tokenizer
-    vocabulary = tokenizer.fingerprint() if isinstance(tokenizer, HubTokenizer) else None
-    shape = unusual(flatten(dataclasses.asdict(source.config), "model."))
-    return digest([source.fingerprint(), shape, source.stop_tokens, vocabulary, tokenizer and tokenizer.plain])
-
-
 class Model:
     """Its weights are read at the first point that needs them, and once."""
 
     def __init__(self, id: str, source: Source) -> None:
         self._id, self._source = id, source
+        self.weights = source.fingerprint()
         self._benchmarks: dict[str, tuple[Benchmark, str]] = {}
         self._loaded: dict[tuple[str, str | None], LanguageModel] = {}
 
@@ -76,9 +73,10 @@ class Model:
         build_sampler(sampler, self._source.stop_tokens)
         options = unusual(flatten(dataclasses.asdict(sampler), "sampler."))
         parts = registry.source_fingerprints(parts_of(sampler))
-        identity = [self._id, problems, options, parts, point.seed, settings.eval.dtype]
-        if (quantize := settings.eval.quantize or self._source.quantize) != "none":
-            identity.append(quantize)
+        dtype = resolve_dtype(settings.eval.dtype, jax.default_backend()).name
+        quantize = settings.eval.quantize or self._source.quantize
+        speed = settings.eval.batch_size, _mesh(settings)
+        identity = [package_fingerprint(), self._id, problems, options, parts, point.seed, dtype, quantize, speed]
         return Scoring(digest(identity), settings, sampler, benchmark, problems)
 
     def measure(self, scoring: Scoring) -> tuple[Measurement, list[dict[str, Any]]]:
@@ -92,7 +90,7 @@ class Model:
         steps = Counter(str(count) for reply in found.replies for count in reply["steps"])
         budget, replay = (None, None) if is_ar else (scoring.sampler.max_steps, _replay(lm, scoring, found.replies))
         measured = found.scores, found.metric, found.each, scoring.problems, budget, dict(steps), replay
-        return Measurement(*measured, scoring.sampler.mode == "hybrid"), found.replies
+        return Measurement(*measured, scoring.sampler.mode == "hybrid", self.weights), found.replies
 
 
 def _mesh(settings: StudySettings) -> dict[str, int]:

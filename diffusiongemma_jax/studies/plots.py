@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from diffusiongemma_jax.core.text import printable
 from diffusiongemma_jax.studies.folder import Result
 from diffusiongemma_jax.studies.tables import Pooled
 
@@ -213,4 +214,5 @@ def _legend(figure: Figure, keys: Mapping[str, Any]) -> None:
 
 
 def _short(name: str) -> str:
+    name = printable(name)
     return name if len(name) <= _LONGEST_LABEL else f"{name[: _LONGEST_LABEL // 2]}…{name[-_LONGEST_LABEL // 2 :]}"

@@ -14,6 +14,7 @@ from diffusiongemma_jax.core.config import apply_changes, plain_values, type_of
 from diffusiongemma_jax.core.errors import UsageError, unknown
 from diffusiongemma_jax.core.schema import check, flatten, parse
 from diffusiongemma_jax.core.settings import SamplerSettings, Settings, StudySettings
+from diffusiongemma_jax.core.text import printable
 
 MAX_POINTS = 10_000
 _SCORING = ("sampler", "eval")  # A point's changes in these groups train nothing again.
@@ -45,6 +46,8 @@ def expand(config: ConfigDict) -> list[Point]:
     """Refuses an unknown key now. A bad value fails only the points that have it."""
     study = parse(StudySettings, plain_values(config))
     axes = {key: _axis(key, values) for key, values in flatten(study.grid).items() if values not in ([], ())}
+    if study.seeds and study.seed != Settings().seed:
+        raise UsageError("seed does not apply beside seeds. Put it in that list, as in --config.seeds=[3].")
     listed = [_listed(point, axes) for point in study.points or ({},)]
     seeds = _axis("seeds", [check("seeds", seed, int, at_least=0) for seed in study.seeds or (study.seed,)], "")
     if (count := len(listed) * len(seeds) * math.prod(map(len, axes.values()))) > MAX_POINTS:
@@ -134,7 +137,7 @@ def _variant(name: str, changes: Changes, axes: Changes, labels: dict[str, str])
                 text = value if isinstance(value, str) else json.dumps(value)
                 yield text if key == "checkpoint" else f"{labels[key]}={text}"
 
-    return Point(changes, 0, ", ".join(words(False)), ", ".join(words(True)))
+    return Point(changes, 0, printable(", ".join(words(False))), printable(", ".join(words(True))))
 
 
 def _in_mode(variants: list[Point], mode: str) -> list[Point]:
@@ -143,7 +146,7 @@ def _in_mode(variants: list[Point], mode: str) -> list[Point]:
     for variant in variants:
         kept = {key: value for key, value in variant.changes.items() if _group(key) != "sampler"}
         problems = [f"{key}={value}" for key, value in kept.items() if _group(key) == "eval"]
-        name = ", ".join(["AR" if mode == "ar" else mode, *problems])
+        name = printable(", ".join(["AR" if mode == "ar" else mode, *problems]))
         point = Point(kept | {"sampler.mode": mode}, 0, variant.model_name, name)
         found.setdefault(json.dumps(kept, sort_keys=True), point)
     return list(found.values())

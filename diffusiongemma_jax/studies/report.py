@@ -11,6 +11,7 @@ import matplotlib
 
 from diffusiongemma_jax import __version__
 from diffusiongemma_jax.core.files import write_atomically
+from diffusiongemma_jax.core.text import printable
 from diffusiongemma_jax.studies import plots, tables
 from diffusiongemma_jax.studies.folder import Result
 
@@ -20,17 +21,18 @@ _MOST_REPLAYS = 8
 def write_report(results: Sequence[Result], workdir: Path) -> None:
     rows = tables.pool(results)
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    page = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(template)
-    text = page.render(
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    text = environment.from_string(template).render(
         title=workdir.resolve().name,
         version=__version__,
         results=results,
         table=tables.for_reading(rows),
+        cautions=tables.cautions(rows),
         images=_save_plots(results, rows, workdir / "plots"),
         featured=plots.featured(rows)[:_MOST_REPLAYS],
         varies_schedule=any(key.startswith("noise.schedule") for row in rows for key in row.point.changes),
     )
-    write_atomically(workdir / "report.html", text.encode(errors="backslashreplace").decode())
+    write_atomically(workdir / "report.html", printable(text))
 
 
 def _save_plots(results: Sequence[Result], rows: Sequence[tables.Pooled], folder: Path) -> dict[str, str]:

@@ -1,24 +1,32 @@
 """Runs the points of a study that have not been run, and writes its tables and its report."""
 
+import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
 from diffusiongemma_jax.core.config import plain_values
 from diffusiongemma_jax.core.errors import NonFiniteError, UsageError, brief
-from diffusiongemma_jax.core.files import user_path, write_atomically
+from diffusiongemma_jax.core.files import user_path
+from diffusiongemma_jax.core.identity import package_fingerprint
 from diffusiongemma_jax.core.memory import claim_device_memory
+from diffusiongemma_jax.core.text import printable
 from diffusiongemma_jax.evaluation.benchmarks import check_benchmark
 from diffusiongemma_jax.store import run
 from diffusiongemma_jax.store.sources import open_source
 from diffusiongemma_jax.studies import tables
 from diffusiongemma_jax.studies.folder import Result, StudyFolder, digest
-from diffusiongemma_jax.studies.measure import Model, checkpoint_id, unusual
+from diffusiongemma_jax.studies.measure import Model
 from diffusiongemma_jax.studies.points import Point, expand, settings_of, training_part
+from diffusiongemma_jax.studies.publish import publish
+
+if TYPE_CHECKING:
+    from diffusiongemma_jax.studies.runs import StudyRuns
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +47,7 @@ def run_study(config: ConfigDict, workdir: Path) -> list[Result]:
         # Whichever process comes last sees every point.
         again = iter(study.visit([result.point for result in results if not result.measurement], working=False))
         results = [result if result.measurement else next(again) for result in results]
-        _publish(results, workdir)
+        publish(results, study.folder, plain_values(config))
     if waiting := sum(not (result.measurement or result.error) for result in results):
         log.info(f"{waiting} points are in other processes' hands. The last to finish writes the whole report.")
     return results
@@ -63,7 +71,7 @@ class _Study:
                 if opened:
                     result, error = _attempt(self._score, point, opened, working, f"{len(results) + 1}/{len(points)}")
                 if working and error and error not in (earlier.error for earlier in results.values()):
-                    log.warning(f"{point} failed. {error}")
+                    log.warning(f"{point} failed. {printable(error)}")
                 results[index] = result or Result(point, error=error or ("" if working else self.folder.failure(point)))
         if working and self.has_begun:
             self.folder.note_failures(results.values())
@@ -79,35 +87,46 @@ class _Study:
         settings = settings_of(self._config, point.model_changes, point.seed)
         if settings.checkpoint:
             source = open_source(settings.checkpoint, base=settings.base)
-            return Model(checkpoint_id(source), source)
+            if source.tokenizer and not source.is_run:  # A run has a date of its own.
+                source = dataclasses.replace(source, tokenizer=source.tokenizer.on_date(self.folder.date))
+            return Model(source.identity(), source)
 
-        from diffusiongemma_jax.training.experiment import build_experiment
+        from diffusiongemma_jax.studies.runs import finished
         from diffusiongemma_jax.training.loop import run_experiment
 
         if not any(key.startswith("eval.") for key in point.changes):
             check_benchmark(settings.eval, settings.data)
-        experiment = build_experiment(training_part(settings))
-        id = digest(unusual(run.training_identity(experiment.record)))
+        experiment, workdir = self._runs.find(training_part(settings), point.changes)
         self._begin()
-        if not _is_trained(workdir := self.folder.run(id)):
+        source = finished(workdir, experiment.record.settings.train.steps)
+        if source is None:
             if not working:
                 return None
-            with self.folder.claim(id) as claimed:
+            with self.folder.claim(workdir.name) as claimed:
                 if not claimed:
                     return None
                 log.info(f"Training {point.model_name or 'the model'}, seed {point.seed}, in {workdir}")
                 run_experiment(experiment, workdir)
-        return Model(id, open_source(workdir))
+            source = open_source(workdir)
+        elif working and run.read_record(workdir).code != package_fingerprint():
+            log.info(f"{workdir} was trained by another version of this package. Delete it to train it again.")
+        return Model(workdir.name, source)
+
+    @functools.cached_property
+    def _runs(self) -> "StudyRuns":
+        from diffusiongemma_jax.studies.runs import StudyRuns  # A study that only scores needs no training code.
+
+        return StudyRuns(self.folder)
 
     def _score(self, point: Point, model: Model, working: bool, place: str) -> Result | None:
         scoring = model.scoring(point, settings_of(self._config, point.changes, point.seed))
         self._begin()
-        if working and not self.folder.measurement(scoring.id):
+        if working and not self.folder.measurement(scoring.id, model.weights):
             with self.folder.claim(scoring.id) as claimed:
-                if claimed and not self.folder.measurement(scoring.id):
+                if claimed and not self.folder.measurement(scoring.id, model.weights):
                     log.info(f"[{place}] {point}")
                     self.folder.save(scoring.id, *model.measure(scoring))
-        measurement = self.folder.measurement(scoring.id)
+        measurement = self.folder.measurement(scoring.id, model.weights)
         return Result(point, scoring.id, measurement, curves=model.curves) if measurement else None
 
 
@@ -118,22 +137,3 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> tuple[Any, str]:
         return None, str(error)
     except Exception as error:  # A user's part may raise anything, and the other points go on.
         return None, f"{type(error).__name__}: {brief(error, 300)}"
-
-
-def _is_trained(workdir: Path) -> bool:
-    return any(workdir.glob("checkpoints/*")) and not run.is_unfinished(workdir)
-
-
-def _publish(results: Sequence[Result], workdir: Path) -> None:
-    """`results.csv` comes last. If it already says the same, so does the rest."""
-    text, path = tables.as_csv(tables.result_rows(results)), workdir / "results.csv"
-    others = (workdir / name for name in ("summary.csv", "report.html", "plots"))
-    if path.exists() and path.read_bytes() == text.encode() and all(map(Path.exists, others)):
-        return
-
-    from diffusiongemma_jax.studies.report import write_report
-
-    path.unlink(missing_ok=True)
-    write_atomically(workdir / "summary.csv", tables.as_csv(tables.summary_rows(tables.pool(results))))
-    write_report(results, workdir)
-    write_atomically(path, text)

@@ -10,12 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from diffusiongemma_jax.core.text import printable
 from diffusiongemma_jax.evaluation import intervals
 from diffusiongemma_jax.evaluation.scores import TIMED
 from diffusiongemma_jax.studies.folder import Measurement, Result
 from diffusiongemma_jax.studies.points import Point
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+_MEANS = {  # by the score: its column's title, and its format
+    "effective_steps": ("steps", ".2f"),
+    "tokens_per_forward": ("tokens/forward", ".2f"),
+    "loop_rate": ("loops", ".1%"),
+    "length_rate": ("cut", ".1%"),
+    "tokens_per_second": ("tokens/s", ",.0f"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,12 @@ class Pooled:
         return self.first.metric == "accuracy"
 
     def mean(self, score: str) -> float:
-        return float(np.mean([one.scores[score] for one in self.by_seed.values()]))
+        return float(np.mean([one.scores.get(score, np.nan) for one in self.by_seed.values()]))
+
+    @property
+    def trained_on(self) -> int:
+        """How many of the scored problems a run was trained on, at most over the seeds."""
+        return max(one.scores.get("trained_on", 0) for one in self.by_seed.values())
 
     @property
     def quality(self) -> float:
@@ -104,7 +117,11 @@ def summary_rows(pooled: Sequence[Pooled]) -> list[dict[str, Any]]:
         }
         if metric := one.first.metric:
             row |= {metric: one.quality, **_ends(metric, one.interval)}
-        row |= {score: one.mean(score) for score in ("effective_steps", "tokens_per_forward", "loop_rate")}
+        row |= {
+            score: one.mean(score) for score in ("effective_steps", "tokens_per_forward", "loop_rate", "length_rate")
+        }
+        if any(other.trained_on for other in pooled):
+            row["trained_on"] = one.trained_on
         if one.baseline and (gain := one.gain):
             row |= {"baseline": one.baseline.point.name, "difference": gain[0], **_ends("difference", gain[1])}
         rows.append(row)
@@ -114,7 +131,9 @@ def summary_rows(pooled: Sequence[Pooled]) -> list[dict[str, Any]]:
 def for_reading(pooled: Sequence[Pooled]) -> list[list[str]]:
     """A header, and then text."""
     metrics = " or ".join(dict.fromkeys(one.first.metric.replace("_", " ") for one in pooled))
-    lines = [["#", "setting", "seeds", metrics, "paired difference", "steps", "tokens/forward", "loops", "tokens/s"]]
+    has_overlap = any(one.trained_on for one in pooled)
+    header = ["#", "setting", "seeds", metrics, *(["trained on"] if has_overlap else []), "paired difference"]
+    lines = [header + [title for title, _ in _MEANS.values()]]
     numbers = {one.point.name: number for number, one in enumerate(pooled, 1)}
     for one in pooled:
         scale, digits, unit = (100, 1, "%") if one.is_accuracy else (1, 3, "")
@@ -122,17 +141,34 @@ def for_reading(pooled: Sequence[Pooled]) -> list[list[str]]:
         difference = ""
         if one.baseline and (gain := one.gain):
             difference = f"{_within(*gain, scale, f'+.{digits}f')} on #{numbers[one.baseline.point.name]}"
-        forms = {"effective_steps": ".2f", "tokens_per_forward": ".2f", "loop_rate": ".1%", "tokens_per_second": ",.0f"}
-        speed = [format(one.mean(score), form) for score, form in forms.items()]
-        lines.append([str(numbers[one.point.name]), one.point.name, str(len(one.by_seed)), quality, difference, *speed])
+        overlap = [f"{one.trained_on} of {one.first.scores['n']}"] if has_overlap else []
+        means = [format(one.mean(score), form) for score, (_, form) in _MEANS.items()]
+        name = one.point.name
+        lines.append([str(numbers[name]), name, str(len(one.by_seed)), quality, *overlap, difference, *means])
     return lines
+
+
+def cautions(pooled: Sequence[Pooled]) -> list[str]:
+    """What a reader must know before trusting the scores."""
+    found = []
+    if cut := [one.mean("length_rate") for one in pooled if one.is_accuracy and one.mean("length_rate") > 0]:
+        found.append(
+            f"In {len(cut)} of {len(pooled)} settings, max_new_tokens cut replies short: up to {max(cut):.1%} of them. "
+            "Raise sampler.max_new_tokens if they were not loops."
+        )
+    if leaked := [one for one in pooled if one.trained_on]:
+        found.append(
+            f"In {len(leaked)} of {len(pooled)} settings, the model was trained on some of the problems that it is "
+            "scored on, or its generator can make them."
+        )
+    return found
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     widest_first = sorted(rows, key=len, reverse=True)
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in widest_first for key in row)) or ["name"])
-    writer.writeheader()
+    writer.writerow({key: _cell(key) for key in writer.fieldnames})
     writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
     return text.getvalue()
 
@@ -140,7 +176,7 @@ def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
 def _cell(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
     if isinstance(value, str):
-        value = value.encode(errors="backslashreplace").decode()
+        value = printable(value)
         return "'" + value if value.lstrip().startswith(_FORMULA_STARTS) else value
     if isinstance(value, float):
         return float(f"{value:.10g}")

@@ -1,8 +1,10 @@
 """Builds everything that a run needs from its settings, and refuses what is wrong before anything is written."""
 
 import dataclasses
+import functools
 import logging
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -26,10 +28,11 @@ from diffusiongemma_jax.model.weights import bytes_per_device, join, weight_dime
 from diffusiongemma_jax.parallel.mesh import Dimension
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
 from diffusiongemma_jax.sampling.options import build_sampler, parts_of
-from diffusiongemma_jax.store.run import Base, RunRecord
+from diffusiongemma_jax.store.run import FORMAT_VERSION, Base, RunRecord, stored_work
 from diffusiongemma_jax.store.sources import Source
-from diffusiongemma_jax.training.applicable import refuse_idle_keys
+from diffusiongemma_jax.training.applicable import needs_reference, refuse_idle_keys
 from diffusiongemma_jax.training.optimizers import build_optimizer, learning_rate, with_default_rate
+from diffusiongemma_jax.training.resuming import fix_keys, open_same_init
 from diffusiongemma_jax.training.stage import Stage
 from diffusiongemma_jax.training.stage_two import StageTwo
 from diffusiongemma_jax.training.start import check_mask, dataset_builder, open_init, sampler_for
@@ -72,13 +75,21 @@ class Experiment(NamedTuple):
     def language_model(self, params: Params) -> LanguageModel:
         return LanguageModel(self.trainer.model, params, self.record.tokenizer, self.record.stop_tokens, self.sampler)
 
+    def copy_init_to(self, folder: Path) -> None:
+        """Only the weights of a run need keeping."""
+        if self.source and self.record.settings.init_weights:
+            self.source.copy_to(folder)
+
     def origin(self) -> Origin | None:
         return self.source.origin(self.record.settings.init_weights) if self.source else None
 
 
-def build_experiment(settings: Settings) -> Experiment:
-    source = open_init(settings)
-    refuse_idle_keys(settings, source)
+def build_experiment(settings: Settings, workdir: Path | None = None, resuming: bool = False) -> Experiment:
+    """If `workdir` holds a run, the experiment has what that run fixed at its start. `resuming` lets idle keys pass."""
+    stored = stored_work(workdir) if workdir else None
+    source = open_same_init(settings, workdir, stored) if workdir and stored else open_init(settings)
+    refuse_idle_keys(settings, source, resuming=resuming or stored is not None)
+    settings = fix_keys(settings, stored, source)
     pretrained = source if settings.init_weights else None
     builder = dataset_builder(settings, source)
     config, stop_tokens = builder.model, builder.tokenizer.stop_tokens
@@ -137,13 +148,25 @@ def build_experiment(settings: Settings) -> Experiment:
         sampler=dataclasses.asdict(sampler),
         vision=dataclasses.asdict(model.vision) if model.vision else {},
     )
-    fingerprints = {"data": stage.fingerprint, **({"init": pretrained.fingerprint()} if pretrained else {})}
-    if isinstance(builder.tokenizer, HubTokenizer):
-        fingerprints["init's tokenizer"] = builder.tokenizer.fingerprint()
-    fingerprints |= _part_fingerprints(settings, sampler)
-    base = Base(source.id, source.revision, fingerprints["init"]) if source and settings.lora.rank else None
-    size = bytes_per_device((trainer.abstract_state.weights, trainer.abstract_frozen))
-    record = RunRecord(resolved, stage.tokenizer, stop_tokens, fingerprints, size, base)
+
+    @functools.cache
+    def fingerprints(format_version: int) -> dict[str, str]:
+        found = {"data": stage.fingerprint}
+        if pretrained:
+            found["init"] = pretrained.fingerprint_in(format_version)
+        if isinstance(builder.tokenizer, HubTokenizer):
+            found["init's tokenizer"] = builder.tokenizer.fingerprint()
+        return found | registry.source_fingerprints(_parts(settings, sampler), alone=format_version == 1)
+
+    record = RunRecord(
+        settings=resolved,
+        tokenizer=stage.tokenizer,
+        stop_tokens=stop_tokens,
+        fingerprints=fingerprints(FORMAT_VERSION),
+        parameter_bytes_per_device=bytes_per_device((trainer.abstract_state.weights, trainer.abstract_frozen)),
+        start=pretrained and Base(pretrained.id, pretrained.revision, pretrained.fingerprint()),
+        version_1_fingerprints=lambda: fingerprints(1),
+    )
     return Experiment(record, stage, trainer, rate, sampler, source)
 
 
@@ -158,11 +181,6 @@ def _with_tower(
     if pretrained and not settings.lora.rank and (trained := pretrained.own_tower()):
         return model.clone(vision=trained), dataclasses.replace(tuning, freeze=(*tuning.freeze, TOWER))
     return model, tuning
-
-
-def needs_reference(settings: Settings) -> bool:
-    uses = (settings.rollout.measure_kl, settings.rl.kl_weight, settings.rollout.teacher == "frozen")
-    return settings.objective != "sft" and any(uses)
 
 
 def microbatch(settings: Settings) -> Dimension:
@@ -200,8 +218,8 @@ def _check_context(dataset: Dataset, config: ModelConfig, sampler: SamplerSettin
         )
 
 
-def _part_fingerprints(settings: Settings, sampler: SamplerSettings) -> dict[str, str]:
-    parts = [
+def _parts(settings: Settings, sampler: SamplerSettings) -> list[tuple[str, str | None]]:
+    return [
         ("schedule", settings.noise.schedule),
         ("times", settings.noise.times),
         ("optimizer", settings.optimizer.name),
@@ -211,4 +229,3 @@ def _part_fingerprints(settings: Settings, sampler: SamplerSettings) -> dict[str
         *((kind, settings.rollout.sampler.get(kind)) for kind in ("accept", "stop")),
         *(("reward", name) for name, weight in settings.reward.weights.items() if weight),
     ]
-    return registry.source_fingerprints(parts)

@@ -39,7 +39,8 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str
     Ctrl-C and SIGTERM save a checkpoint and then raise KeyboardInterrupt.
     """
     start_jax()
-    return run_experiment(build_experiment(to_settings(config)), run_path(workdir))
+    folder = run_path(workdir)
+    return run_experiment(build_experiment(to_settings(config), folder), folder)
 
 
 def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
@@ -57,6 +58,8 @@ def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
             processes.on_each(lambda: run.check_shared(workdir))
             beginning = recovery.restore(experiment, workdir, step) if step else recovery.start(experiment)
             processes.on_first(lambda: run.begin(workdir, record, step, experiment.origin))
+            processes.on_first(lambda: run.keep_init(workdir, experiment.copy_init_to))
+            processes.on_first(lambda: experiment.stage.trained_on.save(workdir))
             _train_from(experiment, workdir, checks[0] if checks else lambda: None, *beginning)
             processes.on_first(lambda: run.finish(workdir))
         return processes.on_first(lambda: (read_metrics(workdir, steps) or [{"step": steps}])[-1])
@@ -84,6 +87,7 @@ def _train_from(
         writer = stack.enter_context(contextlib.closing(open_writer(workdir, progress.step, check_held)))
         bar = stack.enter_context(contextlib.closing(ProgressBar(progress.step, options.steps)))
         last_saved = progress.step
+        stage.recall(progress.stage)
 
         def due(step: int, every: int) -> bool:
             return step == options.steps or (every > 0 and step % every == 0)
@@ -123,7 +127,8 @@ def _train_from(
             writer.flush()  # A checkpoint must never outlast the log of its steps.
             trees = {"weights": state.weights, "averaged": state.averaged}
             items = {name: tuning.to_save(tree, frozen) for name, tree in trees.items() if tree}
-            saver.save(progress, items | ({"optimizer": state.optimizer} if state.optimizer else {}))
+            items |= {"optimizer": state.optimizer} if state.optimizer else {}
+            saver.save(dataclasses.replace(progress, stage=stage.memory()), items)
 
         unread: tuple[int, Sequence[Mapping[str, Any]], Mapping[str, float]] | None = None
         steps = range(progress.step + 1, options.steps + 1)

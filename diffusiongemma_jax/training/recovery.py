@@ -1,13 +1,13 @@
 """Where a run goes on from, whatever ended it, and what it says when the disk is full."""
 
 import contextlib
-import errno
+import functools
 import logging
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.files import lack_of_room
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import count_values
 from diffusiongemma_jax.store import checkpoints, run
@@ -15,8 +15,6 @@ from diffusiongemma_jax.store.checkpoints import Progress
 from diffusiongemma_jax.training.experiment import Experiment
 from diffusiongemma_jax.training.step import TrainState
 from diffusiongemma_jax.training.writers import read_metrics
-
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 log = logging.getLogger(__name__)
 
@@ -62,12 +60,14 @@ def start(experiment: Experiment) -> tuple[TrainState, Params, Progress]:
 
 
 def restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainState, Params, Progress]:
+    """From a step that `last_good_step` has checked."""
     templates, frozen = experiment.trainer.abstract_state._asdict(), experiment.trainer.abstract_frozen
-    items = {name: shapes and checkpoints.read_item(workdir, step, name, shapes) for name, shapes in templates.items()}
+    read = functools.partial(checkpoints.read_item, workdir, step, check=False)
+    items = {name: shapes and read(name, shapes) for name, shapes in templates.items()}
     if experiment.source and experiment.record.base:
         frozen = experiment.read_init(frozen)
     elif frozen:
-        frozen = checkpoints.read_item(workdir, step, "weights", frozen)
+        frozen = read("weights", frozen)
     log.info(f"Resuming {workdir} from step {step}.")
     return TrainState(**items), frozen, checkpoints.read_progress(workdir, step)
 
@@ -76,12 +76,12 @@ def restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainStat
 def explaining_a_full_disk(workdir: Path) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # TensorStore and safetensors have their own classes, and quote the system's words.
-        causes = [words for words in map(os.strerror, _NO_ROOM) if words in str(error)]
-        if not causes or isinstance(error, UsageError):
+    except Exception as error:
+        cause = lack_of_room(error)
+        if not cause or isinstance(error, UsageError):
             raise
         saved = checkpoints.saved_steps(workdir)
         kept = f"The checkpoint of step {saved[-1]} is kept" if saved else "No checkpoint had been saved"
         raise OSError(
-            f"Cannot write to {workdir}: {causes[0]}. {kept}. Make room, and the same command goes on from there."
+            f"Cannot write to {workdir}: {cause}. {kept}. Make room, and the same command goes on from there."
         ) from error

@@ -5,21 +5,20 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import rich.console
-import rich.progress
 from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from diffusiongemma_jax.core import buckets
 from diffusiongemma_jax.core.files import json_lines, write_atomically
+from diffusiongemma_jax.core.progress import Progress
 from diffusiongemma_jax.parallel import processes
 
-_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FLUSHES, _SECONDS_BETWEEN_UPLOADS = 20, 10, 60
+_SECONDS_BETWEEN_FLUSHES = 10
+_SECONDS_BETWEEN_UPLOADS = 60
 _REPLIES_SHOWN, _CHARACTERS_ALOUD = 4, 200
 
 log = logging.getLogger(__name__)
@@ -122,33 +121,17 @@ def open_writer(run: Path, step: int, check_held: Callable[[], None]) -> MetricW
 
 
 class ProgressBar:
-    """A bar on a terminal, and now and then a line in a log file. Either gives the time left."""
+    """The step, the loss and the time left."""
 
     def __init__(self, step: int, steps: int) -> None:
-        console = rich.console.Console(stderr=True)
-        columns = ("training", rich.progress.BarColumn(), "{task.description}")
-        self._bar = rich.progress.Progress(*columns, console=console, redirect_stdout=False, refresh_per_second=2)
-        self._task = self._bar.add_task("compiling", total=steps, completed=step)
-        self._steps, self._last_line = steps, 0.0
-        self._first: tuple[int, float] | None = None  # The pace is taken from here, after compilation.
-        self._on_terminal = console.is_terminal and processes.is_first()
-        if self._on_terminal:
-            self._bar.start()
+        self._steps = steps
+        self._progress = Progress("training", step, steps, may_draw=processes.is_first())
 
     def advance(self, step: int, metrics: Mapping[str, float]) -> None:
-        now = time.monotonic()
-        first_step, began = self._first = self._first or (step, now)
         text = f"step {step}/{self._steps}  loss {metrics['loss']:.4f}"
         for key, label in {"reward": "reward", "effective_steps": "steps"}.items():
             text += f"  {label} {metrics[key]:.2f}" if key in metrics else ""
-        if step > first_step:
-            text += f"  {timedelta(seconds=round((now - began) / (step - first_step) * (self._steps - step)))} left"
-        if self._on_terminal:
-            self._bar.update(self._task, completed=step, description=text)
-        elif now - self._last_line >= _SECONDS_BETWEEN_LINES or step == self._steps:
-            log.info(text)
-            self._last_line = now
+        self._progress.advance(step, text)
 
     def close(self) -> None:
-        if self._on_terminal:
-            self._bar.stop()
+        self._progress.close()

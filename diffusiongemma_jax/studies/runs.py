@@ -1,0 +1,77 @@
+"""The runs that a study trains: which folder holds a point's run, and whether that run is finished."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Collection
+from pathlib import Path
+
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.settings import Settings
+from diffusiongemma_jax.hub.tokenizers import HubTokenizer
+from diffusiongemma_jax.store import checkpoints, run, version_1
+from diffusiongemma_jax.store.run import RunRecord
+from diffusiongemma_jax.store.sources import Source, open_source
+from diffusiongemma_jax.studies.folder import StudyFolder, digest
+from diffusiongemma_jax.studies.measure import unusual
+from diffusiongemma_jax.training.experiment import Experiment, build_experiment
+from diffusiongemma_jax.training.resuming import places_of_init
+
+
+class StudyRuns:
+    def __init__(self, folder: StudyFolder) -> None:
+        self._folder = folder
+
+    def find(self, settings: Settings, chosen: Collection[str]) -> tuple[Experiment, Path]:
+        """The experiment of a point that has `chosen` some keys itself, and its workdir."""
+        of_version_1 = {workdir: record for workdir, record in self._stored.items() if record.began_in_version_1}
+        if of_version_1:  # A new point is trained like the old ones, or the two could not be compared.
+            has_hub_tokenizer = any(isinstance(one.tokenizer, HubTokenizer) for one in of_version_1.values())
+            settings = version_1.with_its_defaults(settings, has_hub_tokenizer and bool(settings.init), chosen)
+        settings = self._with_init_at_hand(settings)
+        experiment = build_experiment(
+            _on_date(settings, settings.data.date or self._folder.date), resuming=bool(of_version_1)
+        )
+        # Version 1 named a run by other fingerprints, and fixed no date.
+        for workdir, stored in of_version_1.items():
+            date = settings.data.date or stored.settings.data.date
+            on_its_date = dataclasses.replace(experiment.record, settings=_on_date(experiment.record.settings, date))
+            is_as_long = stored.settings.train.steps == on_its_date.settings.train.steps
+            if is_as_long and not run.differences(stored, on_its_date):
+                return build_experiment(settings, workdir), workdir
+        return experiment, self._folder.run(digest(unusual(run.training_identity(experiment.record))))
+
+    @functools.cached_property
+    def _stored(self) -> dict[Path, RunRecord]:
+        found = {}
+        for workdir in sorted((self._folder.path / "runs").glob("*")):
+            with contextlib.suppress(UsageError):  # The point that it belongs to reports it.
+                found[workdir] = run.stored_work(workdir)
+        return {workdir: record for workdir, record in found.items() if record}
+
+    def _with_init_at_hand(self, settings: Settings) -> Settings:
+        """Where `init` has been deleted, a run that began from it has a copy."""
+        with contextlib.suppress(UsageError):
+            if not settings.init or open_source(settings.init, base=settings.base, weights=False):
+                return settings
+        for workdir, stored in self._stored.items():
+            kept = str(workdir / run.KEPT_INIT)
+            if kept in places_of_init(settings.init, workdir, stored):
+                return dataclasses.replace(settings, init=kept)
+        return settings
+
+
+def _on_date(settings: Settings, date: str) -> Settings:
+    return dataclasses.replace(settings, data=dataclasses.replace(settings.data, date=date))
+
+
+def finished(workdir: Path, steps: int) -> Source | None:
+    """The run's last step, if it has been reached and its weights are whole. Training mends anything else."""
+    if checkpoints.saved_steps(workdir)[-1:] != [steps] or run.is_unfinished(workdir):
+        return None
+    source = open_source(workdir)
+    try:
+        source.fingerprint()
+    except UsageError:
+        return None
+    return source
