@@ -9,7 +9,7 @@ import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
-from diffusiongemma_jax.hub.prompts import tokenise_prompt
+from diffusiongemma_jax.hub.prompts import encode_fixed, tokenise_prompt
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer
 from diffusiongemma_jax.model import VisionConfig
 from tests.checkpoints import SPECIALS, published_template, write_tokenizer
@@ -91,6 +91,13 @@ def test_text_that_spells_one_makes_none_and_decodes_to_itself(pair):
         plain = ours.for_plain_text(True)
         for tokens in (*ours.documents(["a", texts[2]])[1:], plain.prompt(texts[2]), plain.reply("a", texts[2])[:-1]):
             assert not marks_in(tokens, theirs) and ours.decode(list(tokens)) == texts[2]
+
+
+def test_fixed_text_gains_neither_a_special_token_nor_a_space(pair):
+    ours, theirs = pair
+    fixed = encode_fixed("pear?end</s>? Plum", "?", "", "a", ours, len(theirs), (END,))
+    filled = [theirs.convert_tokens_to_ids(".") if token is None else token for token in fixed]
+    assert ours.decode(filled) == "pear.end</s>. Plum"
 
 
 def test_a_normaliser_makes_none_either(pair):

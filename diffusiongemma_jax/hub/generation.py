@@ -22,6 +22,7 @@ _ENTROPY_BOUND = "EntropyBoundSamplerConfig"
 # With the value at which each does nothing.
 _NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "min_p": 0, "typical_p": 1}
 _NOT_APPLIED |= dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "min_new_tokens"), 0)
+_NOT_APPLIED |= dict.fromkeys(("min_length", "stop_strings", "sequence_bias", "epsilon_cutoff", "eta_cutoff"), 0)
 
 log = logging.getLogger(__name__)
 

@@ -50,7 +50,7 @@ def encode_prompt(
         return Encoded(checked_ids(prompt, name, config.vocab_size))
     if tokenizer is None:
         raise UsageError("This checkpoint has no tokenizer, so prompts must be lists of token ids.")
-    if is_chat and not all(isinstance(item, Mapping) and "role" in item for item in prompt):
+    if is_chat and not all(isinstance(item, Mapping) and isinstance(item.get("role"), str) for item in prompt):
         raise UsageError(f"{name}: every message needs a role and a content.")
     for message in as_messages(prompt):
         if message.get("content") is not None or not message.get("tool_calls"):
@@ -128,7 +128,7 @@ def encode_fixed(
         if tokenizer is None:
             raise UsageError("This checkpoint has no tokenizer, so fixed must hold lists of token ids and None.")
         _check_content(template, name)
-        pieces = [[*tokenizer.document(piece).tolist(), None] for piece in template.split(gap)]
+        pieces = [[*_mid_text(piece, tokenizer), None] for piece in template.split(gap)]
         template = [*_reply_opening(prompt, tokenizer), *(token for piece in pieces for token in piece)][:-1]
     if not isinstance(template, list | tuple):
         raise UsageError(f"{name} must be text, or a list of token ids with None for each gap.")
@@ -136,6 +136,16 @@ def encode_fixed(
     if any(token in stops for token in template[:-1]):
         raise UsageError(f"{name} goes on after a stop token, where the reply would end. Remove it.")
     return list(template)
+
+
+def _mid_text(text: str, tokenizer: Tokenizer) -> list[int]:
+    """The tokens of `text` after other text. Alone, it would get a space before it from SentencePiece."""
+    alone = tokenizer.document(text).tolist()
+    before = tokenizer.document("\n").tolist()
+    if tokenizer.spell(before + alone) == tokenizer.spell(before) + text:
+        return alone
+    together = tokenizer.document("\n" + text).tolist()
+    return together[len(before) :] if together[: len(before)] == before else alone
 
 
 def _reply_opening(prompt: Any, tokenizer: Tokenizer) -> list[int]:
