@@ -39,6 +39,8 @@ NUMBERS = [
                 r"It is 24. \boxed{...}",
                 r"\boxed{4!}",
                 "It is 24!",
+                "<answer>boxed{24}</answer>",
+                "\\boxed{24\n</answer>",
                 r"\boxed{24m}",
                 r"\boxed{24^{\text{th}}}",
                 r"\boxed{24 \frac{\text{km}}{\text{h}}}",
@@ -157,7 +159,17 @@ def test_millions_are_a_unit_only_where_the_question_counts_in_them():
     [
         *("3,75", "#### 3,75", "It costs 3,75 euros.", "1.250,50", "(12)", "The change is (12).", "12-", "3-5", "9:30"),
         *("#VALUE!", "#N/A", "#DIV/0!", "#####", "Err:502", "NaN", "2031-04-05", "4/5/2031", "5-Apr", "1/0", "12k"),
-        *("4 or 5", "2 hours 15 minutes", "12 34", "many", "=B2+1", "Add 2 and 3.\n#### unknown", "", None),
+        *(
+            "4 or 5",
+            "2 hours 15 minutes",
+            "12 34",
+            "many",
+            "\frac{1}{2}",
+            "=B2+1",
+            "Add 2 and 3.\n#### unknown",
+            "",
+            None,
+        ),
     ],
 )
 def test_a_stored_number_that_would_be_a_guess_is_refused(stored):

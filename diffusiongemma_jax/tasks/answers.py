@@ -15,6 +15,7 @@ _DAMAGED = re.compile(
     rf"(?i)#+|#[A-Z].*|=.*|err(?:or)?:? ?\d+|nan|n/a|<na>|null|\d{{1,4}}([-/.])\d\d?\1\d{{2,4}}(?:[ T][\d:]+)?"
     rf"|\d\d?[- ]{_MONTH}(?:[- ]\d+)?|{_MONTH}[- ]\d+"
 )
+_LOST_BACKSLASH = re.compile(r"\x08oxed|\x0crac|\x09(?:ext\{|imes)")  # JSON has read \b, \f or \t as one character.
 _TWO_QUANTITIES = re.compile(r"-?[\d.,]++(?: ?(?!is\b)[A-Za-z]{2,}+,?){1,2} -?[\d.,]++(?: ?[A-Za-z]++)?")
 _VARIABLE = re.compile(r"(?<![A-Za-z\\])[A-Za-z]{1,2}(?![A-Za-z])|\\(?!frac|times|cdot|div|sqrt)")
 
@@ -37,6 +38,8 @@ def stored_answer(text: str | None) -> str:
 
     Raises ValueError where there is none, or where its value would be a guess.
     """
+    if _LOST_BACKSLASH.search(text or ""):
+        raise ValueError("the answer's LaTeX has lost a backslash. In JSON, write \\\\frac for \\frac")
     text = (text or "").strip()
     marked = next(marked_answers(text), None)
     last_line = text.rpartition("\n")[2]

@@ -1,12 +1,12 @@
 """Finds the letter that a reply chooses. Every pattern has a bounded length, so the work is linear in the reply's."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 
 from diffusiongemma_jax.tasks.numbers import TEXT_COMMAND
 
 _NEARBY = 80  # characters
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as Chinese and Japanese text writes ASCII
 _DECORATION = re.compile(TEXT_COMMAND + r"|\\[()\[\] ,;]|[*_`$\"“”{}]")
 _CHOICE = r"(?:(?:option|choice|letter)[ ])?"
 _RIGHT_CHOICE = r"(?:correct|right|best)[ ](?:option|choice)"
@@ -65,7 +65,7 @@ def chosen_letter(reply: str) -> str | None:
     The last declaration (`Answer: B`, `\\boxed{B}`) decides. A later "the answer is C" overrides it only after a
     word of correction. Without either, a letter that is called correct decides, or one that stands as the reply.
     """
-    text = _DECORATION.sub(lambda match: " " if match[0] in "{}" else "", unicodedata.normalize("NFKC", reply))
+    text = _DECORATION.sub(lambda match: " " if match[0] in "{}" else "", reply.translate(_FULL_WIDTH))
     text = re.sub(r"[^\S\n]+", " ", text).strip()
     declared = max(_statements(_DECLARED, text), default=None)
     mentioned = max(_statements(_MENTIONED, text), default=None)

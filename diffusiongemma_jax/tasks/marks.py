@@ -11,7 +11,7 @@ from typing import NamedTuple
 LONGEST_ANSWER = 1000  # characters
 
 _MOST_MARKS = 32
-_MARK = re.compile(r"(?P<box>\\(?:boxed|fbox)\b ?)|(?P<tag><answer>)|(?<!#)####(?!#)")
+_MARK = re.compile(r"(?P<box>\\(?:boxed|fbox)\b\s?|\bboxed(?=\{))|(?P<tag><answer>)|(?<!#)####(?!#)")
 _PLACEHOLDER = re.compile(r"\\boxed\{(?:[\s.…?]|\\l?dots){0,8}\}")
 _BRACE = re.compile(r"\\.|[{}]")
 _CLOSING_TAG = "</answer"
@@ -67,7 +67,7 @@ def _box(text: str, start: int) -> tuple[str, int]:
         if depth == 0:
             return window[1 : brace.start()].strip(), start + brace.end()
     content = window[1:].partition("\n")[0]
-    return content.strip(), start + 1 + len(content)
+    return content.strip().removesuffix(">"), start + 1 + len(content)
 
 
 def _after_hashes(rest: str) -> str:
