@@ -28,7 +28,7 @@ def text_from(rng, pieces):
 @pytest.fixture(scope="module", params=["byte-level BPE", "SentencePiece BPE", "SentencePiece unigram"])
 def pair(request, tmp_path_factory):
     """Our tokenizer and theirs. It learnt from text with the spellings, and so can merge its way to them."""
-    corpus = [*WORDS, "user assistant az", *SPECIAL, *UNFLAGGED] * 9
+    corpus = [*WORDS, "user assistant az A7", *SPECIAL, *UNFLAGGED] * 9
     if request.param == "byte-level BPE":
         raw = tokenizers.Tokenizer(models.BPE())
         raw.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
