@@ -146,7 +146,7 @@ def test_what_cannot_think_is_refused(cli, tmp_path):
     flags = data_flags(tmp_path, [{"prompt": "Why?", "response": "So", "thought": "Hm"}], f"--config.init={model}")
     cli.refuses(*flags, "--config.data.thought_column=thought", saying="no place for a thought")
     cli.refuses(*flags, "--config.data.thought_column=thuoght", saying="'thuoght'")
-    assert "unless thought_column names it" in cli(*flags)[2]
+    assert "unless thought_column names" in cli(*flags)[2]
     write_tokenizer(tmp_path, template=None)
     with pytest.raises(dg.UsageError, match="thinking switch"):
         with_thinking(HubTokenizer(tmp_path, (1,)), False)
