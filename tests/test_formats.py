@@ -13,7 +13,7 @@ import pytest
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.core.settings import Settings
 from diffusiongemma_jax.store.checkpoints import saved_steps
-from diffusiongemma_jax.store.run import read_record
+from diffusiongemma_jax.store.record import read_record
 from tests.support import config_flags, metrics_of, snapshot, tuning_flags
 
 V1 = Path(__file__).parent / "formats" / "v1"

@@ -13,7 +13,7 @@ import diffusiongemma_jax as dg
 from diffusiongemma_jax.core.settings import DataSettings, Settings
 from diffusiongemma_jax.hub import dates
 from diffusiongemma_jax.store.checkpoints import saved_steps
-from diffusiongemma_jax.store.run import read_record
+from diffusiongemma_jax.store.record import read_record
 from diffusiongemma_jax.store.sources import open_source
 from diffusiongemma_jax.studies import folder, measure
 from diffusiongemma_jax.training.resuming import fix_keys
@@ -142,7 +142,7 @@ def test_a_study_repeats_nothing_on_the_next_day_or_without_its_init(cli, tmp_pa
     cli.json(*tuning_flags(first, base, QUICK | {"model.canvas_length": 8}))
     data = tmp_path / "replies.csv"
     keys = {"eval.task": "exact_match", "eval.data": data, "sampler.max_new_tokens": 4, "mesh.data": 1, "ar": False}
-    keys |= {"grid.sampler.max_steps": [2], "grid.sampler.entropy_bound": [], "grid.sampler.stop": []}
+    keys |= {"grid.sampler.max_steps": [], "grid.sampler.entropy_bound": [], "grid.sampler.stop": []}
     trains = QUICK | {"init": f"{first}@2", "data.path": data, "lora.rank": 1, "train.batch_size": 2}
     commands = [
         ["sweep", "--config=step_budget", f"--workdir={tmp_path}/{name}", *config_flags(keys | own)]

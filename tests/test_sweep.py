@@ -16,9 +16,10 @@ from diffusiongemma_jax.configs import study
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.studies import measure, plots, tables
 from diffusiongemma_jax.studies.folder import Measurement, Result, StudyFolder
-from diffusiongemma_jax.studies.points import Point, expand, settings_of
+from diffusiongemma_jax.studies.points import Point, expand, settings_of, training_part
 from diffusiongemma_jax.studies.publish import publish
 from diffusiongemma_jax.studies.report import write_report
+from diffusiongemma_jax.studies.runs import StudyRuns
 from tests.support import TINY_RUN, config_flags, snapshot
 
 HOSTILE = '=1+1 $\\bad$ </script><img src=x onerror="alert(1)">'
@@ -225,6 +226,17 @@ def test_no_changed_byte_of_a_point_is_served(tmp_path):
     for place in range(len(whole)):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
         assert folder.measurement("id") is None
+
+
+@pytest.mark.slow
+def test_a_key_that_a_run_may_change_on_resuming_gives_two_runs_only_if_the_study_varies_it(tmp_path):
+    config, runs = study.get_config(dg.load_config("sudoku4")), StudyRuns(StudyFolder(tmp_path))
+
+    def workdirs(chosen):
+        settings = (settings_of(config, {"train.eval_every": every, "train.eval_examples": 0}, 0) for every in (5, 7))
+        return {runs.find(training_part(one), chosen)[1] for one in settings}
+
+    assert (len(workdirs([])), len(workdirs(["train.eval_every"]))) == (1, 2)
 
 
 @pytest.mark.slow

@@ -59,10 +59,15 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         path.write_bytes(data)  # An object appears whole or not at all.
         return
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:  # A failed write names no file.
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise OSError(error.errno, error.strerror, str(path)) from error
     partial.replace(path)
 
 

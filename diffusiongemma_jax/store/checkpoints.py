@@ -7,10 +7,12 @@ import hashlib
 import itertools
 import json
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 import tensorstore
 
@@ -78,20 +80,27 @@ def read_progress(run: Path, step: int) -> Progress:
 def read_item(run: Path, step: int, item: str, template: Any, check: bool = True) -> Any:
     """Restores the arrays that `template` has, with its types and shardings, whichever mesh saved them.
 
-    `check` looks for damage in the whole item, and shares its files out among the processes.
+    `check` looks for damage in the whole item.
     """
-    folder, restored = _step_folder(run, step), []
 
-    def read() -> None:
-        with _naming_damage(run, step, item):
-            stored = _stored_checksums(folder, item) if check else {}
-            if check and not stored:
-                _check(run, step, item)
-            with checksums.checking(folder, stored, processes.share):
-                restored.append(_restore(buckets.absolute(folder / item), template))
+    def check_share() -> None:
+        with _naming_damage(run, step, item), _checking(run, step, item):
+            pass
 
-    processes.on_each(read)  # What one process refuses, all do.
-    return restored[0]
+    if check and jax.process_count() > 1:  # First, because a read that failed in one process would hang the others.
+        processes.on_each(check_share)
+        check = False
+    with _naming_damage(run, step, item), _checking(run, step, item) if check else contextlib.nullcontext():
+        return _restore(buckets.absolute(item_folder(run, step, item)), template)
+
+
+def _checking(run: Path, step: int, item: str) -> contextlib.AbstractContextManager[None]:
+    """The processes share out the large files."""
+    folder = _step_folder(run, step)
+    stored = _stored_checksums(folder, item)
+    if not stored:
+        _check(run, step, item)
+    return checksums.checking(folder, stored, processes.share)
 
 
 def _restore(folder: Path, template: Any) -> Any:
@@ -213,6 +222,7 @@ def _drop_late_callbacks() -> None:
     """When a read or write fails, Orbax closes its event loop, and TensorStore prints a traceback for every other."""
     if not isinstance(sys.unraisablehook, _LateCallbackFilter):
         sys.unraisablehook = _LateCallbackFilter(sys.unraisablehook)
+        warnings.filterwarnings("ignore", "coroutine 'async_serialize.* was never awaited", RuntimeWarning)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,6 +27,7 @@ from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.vision import TOWER
 from diffusiongemma_jax.model.weights import is_self_conditioning, join, select
 from diffusiongemma_jax.store import run, version_1
+from diffusiongemma_jax.store.record import RunRecord, holds_a_run, is_run, read_record
 
 EXPORT_MANIFEST = "weights.checksums.json"
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
@@ -125,7 +126,7 @@ def _open(name: str, averaged: bool, base: str, weights: bool) -> Source:
         )
     if not (folder / "config.json").exists():
         raise UsageError(f"{folder} has no config.json. Give the run directory or Hugging Face folder that holds one.")
-    if run.is_run(read_json_object(folder / "config.json")):
+    if is_run(read_json_object(folder / "config.json")):
         return _open_run(folder, selector, averaged, base)
     if buckets.in_bucket(folder):
         raise UsageError(f"{folder} is a Hugging Face folder, and only runs are read from a bucket. Copy it to a disk.")
@@ -196,7 +197,7 @@ def _with_tower(read: Callable[[Params], Params], origin: Callable[[], Origin | 
 def _open_run(folder: Path, selector: str | None, averaged: bool, base: str) -> Source:
     from diffusiongemma_jax.store import checkpoints  # Orbax takes seconds to import, and only runs need it.
 
-    record, step = run.read_record(folder), checkpoints.choose_step(folder, selector)
+    record, step = read_record(folder), checkpoints.choose_step(folder, selector)
     item = "averaged" if averaged and record.settings.train.average_decay else "weights"
     weights = checkpoints.item_folder(folder, step, item)
     run.check_copy(folder, "tokenizer")
@@ -239,7 +240,7 @@ def _open_run(folder: Path, selector: str | None, averaged: bool, base: str) -> 
     return dataclasses.replace(source, read_params=_with_tower(source.read_params, lambda: source.origin(True)))
 
 
-def _on_its_base(stored: Source, record: run.RunRecord, moved_to: str) -> Source:
+def _on_its_base(stored: Source, record: RunRecord, moved_to: str) -> Source:
     """A LoRA run as a whole model. `stored` reads only what the run trained."""
     base, lora = functools.cache(lambda: _open_base(stored.id, record, moved_to)), record.settings.lora
 
@@ -267,11 +268,11 @@ def _on_its_base(stored: Source, record: run.RunRecord, moved_to: str) -> Source
     )
 
 
-def _open_base(name: str, record: run.RunRecord, moved_to: str) -> Source:
+def _open_base(name: str, record: RunRecord, moved_to: str) -> Source:
     assert record.base is not None
     recorded = record.base.id + (f"@{record.base.revision}" if record.base.revision else "")
     kept = run_path(name) / run.KEPT_INIT
-    own = [str(kept), recorded] if run.holds_a_run(kept) else [recorded]
+    own = [str(kept), recorded] if holds_a_run(kept) else [recorded]
     places = [(place, record.settings.base) for place in ([moved_to] if moved_to else own)]
     # The base may itself be a LoRA run, and then what has moved may be that run's own base.
     places += [(place, moved_to) for place in own if moved_to]
@@ -293,7 +294,7 @@ def _open_base(name: str, record: run.RunRecord, moved_to: str) -> Source:
     raise UsageError(errors[0])
 
 
-def _difference(base: Source, record: run.RunRecord) -> str:
+def _difference(base: Source, record: RunRecord) -> str:
     """Its config counts too: a run computes with its own copy, but an export has the base's."""
     trained_on = flatten(record.settings.model)
     for key, value in flatten(dataclasses.asdict(base.config)).items():

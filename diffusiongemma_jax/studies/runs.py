@@ -10,7 +10,7 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import Settings
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer
 from diffusiongemma_jax.store import checkpoints, run, version_1
-from diffusiongemma_jax.store.run import RunRecord
+from diffusiongemma_jax.store.record import RunRecord
 from diffusiongemma_jax.store.sources import Source, open_source
 from diffusiongemma_jax.studies.folder import StudyFolder, digest
 from diffusiongemma_jax.studies.measure import unusual
@@ -39,7 +39,9 @@ class StudyRuns:
             is_as_long = stored.settings.train.steps == on_its_date.settings.train.steps
             if is_as_long and not run.differences(stored, on_its_date):
                 return build_experiment(settings, workdir), workdir
-        return experiment, self._folder.run(digest(unusual(run.training_identity(experiment.record))))
+        # A key that the study varies, such as train.eval_every or reward.timeout, must show its effect.
+        identity = run.training_identity(experiment.record, also=chosen)
+        return experiment, self._folder.run(digest(unusual(identity)))
 
     @functools.cached_property
     def _stored(self) -> dict[Path, RunRecord]:

@@ -17,8 +17,8 @@ from diffusiongemma_jax.core.identity import package_fingerprint
 from diffusiongemma_jax.core.memory import claim_device_memory
 from diffusiongemma_jax.core.text import printable
 from diffusiongemma_jax.evaluation.benchmarks import check_benchmark
-from diffusiongemma_jax.store import run
-from diffusiongemma_jax.store.sources import open_source
+from diffusiongemma_jax.store.record import read_record
+from diffusiongemma_jax.store.sources import Source, open_source
 from diffusiongemma_jax.studies import tables
 from diffusiongemma_jax.studies.folder import Result, StudyFolder, digest
 from diffusiongemma_jax.studies.measure import Model
@@ -86,10 +86,7 @@ class _Study:
         """The point's model, trained if need be. None if that is for another process to do."""
         settings = settings_of(self._config, point.model_changes, point.seed)
         if settings.checkpoint:
-            source = open_source(settings.checkpoint, base=settings.base)
-            if source.tokenizer and not source.is_run:  # A run has a date of its own.
-                source = dataclasses.replace(source, tokenizer=source.tokenizer.on_date(self.folder.date))
-            return Model(source.identity(), source)
+            return self._given_model(open_source(settings.checkpoint, base=settings.base))
 
         from diffusiongemma_jax.studies.runs import finished
         from diffusiongemma_jax.training.loop import run_experiment
@@ -108,9 +105,14 @@ class _Study:
                 log.info(f"Training {point.model_name or 'the model'}, seed {point.seed}, in {workdir}")
                 run_experiment(experiment, workdir)
             source = open_source(workdir)
-        elif working and run.read_record(workdir).code != package_fingerprint():
+        elif working and read_record(workdir).code != package_fingerprint():
             log.info(f"{workdir} was trained by another version of this package. Delete it to train it again.")
         return Model(workdir.name, source)
+
+    def _given_model(self, source: Source) -> Model:
+        if source.tokenizer and not source.is_run:  # A run has a date of its own.
+            source = dataclasses.replace(source, tokenizer=source.tokenizer.on_date(self.folder.date))
+        return Model(source.identity(), source)
 
     @functools.cached_property
     def _runs(self) -> "StudyRuns":

@@ -28,7 +28,8 @@ from diffusiongemma_jax.model.weights import bytes_per_device, join, weight_dime
 from diffusiongemma_jax.parallel.mesh import Dimension
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
 from diffusiongemma_jax.sampling.options import build_sampler, parts_of
-from diffusiongemma_jax.store.run import FORMAT_VERSION, Base, RunRecord, stored_work
+from diffusiongemma_jax.store.record import FORMAT_VERSION, Base, RunRecord
+from diffusiongemma_jax.store.run import stored_work
 from diffusiongemma_jax.store.sources import Source
 from diffusiongemma_jax.training.applicable import needs_reference, refuse_idle_keys
 from diffusiongemma_jax.training.optimizers import build_optimizer, learning_rate, with_default_rate
@@ -164,7 +165,7 @@ def build_experiment(settings: Settings, workdir: Path | None = None, resuming: 
         stop_tokens=stop_tokens,
         fingerprints=fingerprints(FORMAT_VERSION),
         parameter_bytes_per_device=bytes_per_device((trainer.abstract_state.weights, trainer.abstract_frozen)),
-        start=pretrained and Base(pretrained.id, pretrained.revision, pretrained.fingerprint()),
+        start=Base(pretrained.id, pretrained.revision, pretrained.fingerprint()) if pretrained else None,
         version_1_fingerprints=lambda: fingerprints(1),
     )
     return Experiment(record, stage, trainer, rate, sampler, source)

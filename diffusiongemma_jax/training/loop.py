@@ -126,7 +126,7 @@ def _train_from(
         def save() -> None:
             writer.flush()  # A checkpoint must never outlast the log of its steps.
             trees = {"weights": state.weights, "averaged": state.averaged}
-            items = {name: tuning.to_save(tree, frozen) for name, tree in trees.items() if tree}
+            items: dict[str, Any] = {name: tuning.to_save(tree, frozen) for name, tree in trees.items() if tree}
             items |= {"optimizer": state.optimizer} if state.optimizer else {}
             saver.save(dataclasses.replace(progress, stage=stage.memory()), items)
 

@@ -13,7 +13,7 @@ from diffusiongemma_jax.hub.dates import parse_date
 from diffusiongemma_jax.hub.tokenizers import HubTokenizer
 from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.store import run, version_1
-from diffusiongemma_jax.store.run import RunRecord
+from diffusiongemma_jax.store.record import RunRecord, holds_a_run, read_record
 from diffusiongemma_jax.store.sources import Source, open_source, split_selector
 from diffusiongemma_jax.training.start import open_init
 
@@ -68,14 +68,14 @@ def places_of_init(init: str, workdir: Path, stored: RunRecord) -> Iterator[str]
     if not (is_as_given or selector in (None, "best", start and start.revision)):
         return
     is_same_place = is_as_given or (start is not None and str(buckets.absolute(folder)) == start.id)
-    if run.holds_a_run(folder):
-        its_id = run.read_record(folder).id
-        if run.holds_a_run(kept) and run.read_record(kept).id == its_id and (its_id or is_same_place):
+    if holds_a_run(folder):
+        its_id = read_record(folder).id
+        if holds_a_run(kept) and read_record(kept).id == its_id and (its_id or is_same_place):
             yield str(kept)
         # Version 1 recorded the step only for LoRA.
         yield from (f"{folder}@{step}" for step in ([start.revision] if start else saved_steps(folder)))
     elif is_same_place and not folder.exists():
-        if run.holds_a_run(kept):
+        if holds_a_run(kept):
             yield str(kept)
         elif start and start.revision:
             yield f"{start.id}@{start.revision}"  # a hub id, at its commit
