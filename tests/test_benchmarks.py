@@ -134,6 +134,25 @@ def test_a_users_verifier_sees_the_record_and_its_failure_is_no_wrong_answer(tmp
         problems(tmp_path, "b.csv", "prompt,least\na,2\nb,many\n", verifier="long_enough").run(Scripted("a", "b"))
 
 
+def test_partial_credit_is_not_a_right_answer(tmp_path):
+    dg.register("reward", "as_told")(lambda prompt, reply, record: float(reply))
+
+    def run(*replies, **settings):
+        return problems(tmp_path, "a.txt", "a\nb\nc\n", verifier="as_told", **settings).run(Scripted(*replies))
+
+    assert run("1", "0.5", "0").each == run("5", "0", "-1").each == [1, 0, 0]
+    assert run("1", "0.5", "0", verifier_threshold=0.0).each == [1, 1, 0]
+    assert run("1", "0.5", "0").scores["mean_score"] == 0.5 and "mean_score" not in run("1", "1", "0").scores
+    with pytest.raises(dg.UsageError, match="--verifier_threshold"):
+        run("7", "2", "0")
+
+
+@pytest.mark.parametrize("task", ["", "gsm8k"])
+def test_a_task_is_a_verifier_by_its_name(tmp_path, task):
+    benchmark = problems(tmp_path, "a.csv", "prompt,answer\na,18\nb,18\n", verifier="gsm8k", task=task)
+    assert benchmark.run(Scripted("So 18.", "\\boxed{7}, not 18")).each == [1, 0]
+
+
 def test_a_generator_that_fails_fails_the_evaluation(tmp_path):
     with pytest.raises(AssertionError):
         problems(tmp_path, "a.csv", "prompt,answer\na,b\n", task="exact_match").run(Scripted())

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import diffusiongemma_jax as dg
-from diffusiongemma_jax.cli.display import printable
 from diffusiongemma_jax.cli.main import COMMANDS
 from diffusiongemma_jax.core.config import apply_overrides, config_names, to_settings
 from diffusiongemma_jax.core.schema import flatten
 from diffusiongemma_jax.core.settings import SamplerSettings, Settings, StudySettings
+from diffusiongemma_jax.core.text import printable
 from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.training.experiment import build_experiment
 

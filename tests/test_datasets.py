@@ -149,7 +149,6 @@ def test_a_token_budget_sets_the_steps(tmp_path):
 def test_a_file_is_tokenised_again_only_if_it_or_the_tokenizer_changed(tmp_path, monkeypatch):
     read, encode = [], Encoder.encode
     monkeypatch.setattr(Encoder, "encode", lambda self, file, notes: read.append(file[-7]) or encode(self, file, notes))
-    monkeypatch.setattr("diffusiongemma_jax.data.token_cache._SETTLED_SECONDS", -1)
 
     def tokenised(**options):
         read.clear()
@@ -186,7 +185,7 @@ def test_any_flipped_byte_of_the_cache_is_noticed_and_mended(tmp_path, monkeypat
 
 
 def test_decay_that_leaves_a_files_times_alone_is_noticed_when_it_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("diffusiongemma_jax.data.token_cache._SETTLED_SECONDS", -1)
+    monkeypatch.setattr("diffusiongemma_jax.data.token_cache.has_settled", lambda status: True)
     monkeypatch.setattr("diffusiongemma_jax.data.token_cache._stamp", lambda status: (0, 0, 0))
 
     def rows():

@@ -2,11 +2,11 @@
 
 import math
 import os
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from diffusiongemma_jax.core.text import printable
 from diffusiongemma_jax.tasks.sudoku import BOXES
 
 _MOST_SHOWN = 4000  # characters of a document
@@ -14,12 +14,6 @@ _TEXT_SCORES = (
     *("bits_per_byte", "ar_bits_per_byte"),
     *(f"{kind}_{measure}" for kind in ("sample", "reference") for measure in ("perplexity", "entropy")),
 )
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a model's text cannot drive the terminal."""
-    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def print_example(title: str, prompt: str, supervised: str) -> None:
@@ -39,6 +33,8 @@ def scores_table(scores: Mapping[str, Any]) -> str:
     rows = {}
     if scores["accuracy"] is not None:
         rows["accuracy"] = within("accuracy", ".1%").replace(" (", f" of {scores['n']} (")
+    if "mean_score" in scores:
+        rows["mean score"] = f"{scores['mean_score']:.3f}"
     if scores.get("trained_on"):
         rows["not new"] = f"{scores['trained_on']:,} of the {scores['n']:,} are among what this run was trained on"
     if scores.get("length_rate") and scores["accuracy"] is not None:

@@ -24,7 +24,7 @@ _PROBLEM_FLAGS = {
     "split": "Of generated problems: test (the default), or validation for choosing settings.",
     "response_column": "The file's response column, if it has an unusual name.",
     "difficulty_column": "A column by which to split the scores, in place of the task's own measure.",
-    "verifier": "A reward, which may be your own. A reply is then right if it scores above 0.",
+    "verifier": "A reward, which may be your own. A reply is then right if it earns full marks: 1 or more.",
     "judge": "For text: the AR model under which to measure the samples' perplexity.",
 }
 
@@ -35,6 +35,8 @@ def _define(values: flags.FlagValues) -> None:
     generation_flags.define_checkpoint(values)
     for name, text in _PROBLEM_FLAGS.items():
         flags.DEFINE_string(name, "", text, flag_values=values)
+    text = "With a graded --verifier, the score above which a reply is right."
+    flags.DEFINE_float("verifier_threshold", None, text, flag_values=values)
     text = "The most problems to score (default: all of --data, or 512 generated ones)."
     flags.DEFINE_integer("limit", None, text, flag_values=values)
     flags.DEFINE_integer("samples", 1, "Replies to each problem, for pass@k (default 1).", flag_values=values)
@@ -50,6 +52,7 @@ def _settings(values: flags.FlagValues) -> EvalSettings:
         "image_column",
         "context_column",
         "encoding",
+        "verifier_threshold",
         "limit",
         "samples",
         "dtype",

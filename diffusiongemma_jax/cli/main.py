@@ -10,9 +10,9 @@ from diffusiongemma_jax import __version__
 from diffusiongemma_jax.cli import bench, data, evaluate, export, plan, sample, sweep, train
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.cli.arguments import Command
-from diffusiongemma_jax.cli.display import printable
 from diffusiongemma_jax.core.errors import NonFiniteError, PointsFailed, UsageError, brief, unknown
 from diffusiongemma_jax.core.memory import claim_device_memory
+from diffusiongemma_jax.core.text import printable
 
 COMMANDS: dict[str, Command] = {
     "train": train.COMMAND,

@@ -12,8 +12,8 @@ from absl import flags
 
 from diffusiongemma_jax.cli import generation_flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides
-from diffusiongemma_jax.cli.display import printable
 from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.text import printable
 from diffusiongemma_jax.data.notes import some_of
 from diffusiongemma_jax.hub.messages import for_display
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from diffusiongemma_jax.cli.arguments import command_line
-from diffusiongemma_jax.cli.display import print_sudoku_steps, printable
+from diffusiongemma_jax.cli.display import print_sudoku_steps
+from diffusiongemma_jax.core.text import printable
 from diffusiongemma_jax.lm import LanguageModel, prepare
 from diffusiongemma_jax.model import abstract_params
 from diffusiongemma_jax.model.quantization import abstract_quantized, read_quantized

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from diffusiongemma_jax.cli.display import printable
+from diffusiongemma_jax.core.text import printable
 from diffusiongemma_jax.sampling.generation import Moment
 
 # The style of a token whose probability is under each bound.

@@ -248,6 +248,7 @@ class EvalSettings:
     quantize: Quantization | None = None  # None is as the checkpoint was trained.
     context_column: str = ""
     encoding: str = ""
+    verifier_threshold: float | None = None  # A reply is right if it scores above this. None asks for full marks.
 
 
 @dataclass(frozen=True)

@@ -207,7 +207,9 @@ class Reader:
         if not (self.keep_rows or hasattr(self.task, "read_row")):
             return [self._for_task(record, None) for record in records]
         whole = _whole(parser.place, row)
-        records = [self._for_task(record, Cells(whole, parser.cells.read)) for record in records]
+        read_by_task: set[str] = set()
+        records = [self._for_task(record, Cells(whole, read_by_task)) for record in records]
+        parser.cells.read.update(name for name in parser.cells if {name, name.partition(".")[0]} & read_by_task)
         return [record._replace(row=whole) for record in records] if self.keep_rows else records
 
     def _for_task(self, record: Record, row: Cells | None) -> Record:

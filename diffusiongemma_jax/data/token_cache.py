@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import shutil
+import stat
 import tempfile
 import threading
 import time
@@ -21,7 +22,7 @@ import filelock
 import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.files import user_path, write_atomically
+from diffusiongemma_jax.core.files import file_digest, has_settled, user_path, write_atomically
 from diffusiongemma_jax.core.identity import package_fingerprint
 from diffusiongemma_jax.data import checksums
 from diffusiongemma_jax.data.encoding import Encoder, Passage, Reply, document_hash
@@ -38,7 +39,6 @@ _FILES = ("tokens", "index", "images", "image_index")
 _TOKEN = np.dtype("<i4")
 _ENTRIES_AT_ONCE = 1 << 16
 _SECONDS_BETWEEN_LINES, _TOKENS_WORTH_A_LINE = 20, 100_000
-_SETTLED_SECONDS = 2  # A file that changed more recently could change again within one tick of its clock.
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ def _read(path: Path, dtype: np.dtype, start: int, count: int) -> np.ndarray:
 
 def token_file(file: str, encoder: Encoder, split: Split, rules: str, cache: Path) -> TokenFile:
     """From `cache` if it is there. `rules` stands for all that `encoder` would do differently."""
-    identity = [package_fingerprint(), rules, split.is_version_1, extension(file), _content_digest(file, cache)]
+    identity = [package_fingerprint(), rules, split.is_version_1, extension(file), _content_digest(file)]
     key = _digest(json.dumps(identity).encode())
     folder = cache / key
     with filelock.FileLock(cache / f"{key}.lock"):
@@ -159,7 +159,7 @@ def _is_whole(folder: Path) -> bool:
     try:
         statuses = [(folder / f"{name}{suffix}").stat() for name in (*_FILES, _SUMMARY) for suffix in ("", ".crc")]
         mark = folder / (_CHECKED + _digest(ascii(list(map(_stamp, statuses))).encode()))
-        is_settled = all(map(_is_settled, statuses))
+        is_settled = all(has_settled(status) for status in statuses)
         for name in [_SUMMARY] if mark.exists() else [_SUMMARY, *_FILES]:
             checksums.verify(folder / name)
     except (FileNotFoundError, checksums.DamagedError) as error:
@@ -174,30 +174,14 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _is_settled(status: os.stat_result) -> bool:
-    return time.time() - max(status.st_mtime, status.st_ctime) > _SETTLED_SECONDS
-
-
-def _content_digest(file: str, cache: Path) -> str:
-    """Remembered by the file's size and times, so that a launch does not even read a corpus that has not changed."""
+def _content_digest(file: str) -> str:
     path = user_path(file)
     try:
-        status = path.stat()
-        if not path.is_file():
+        if not stat.S_ISREG(path.stat().st_mode):
             raise UsageError(f"{file} is a pipe or a device, and a run must be able to read its data again. Save it.")
-        stamp = (os.fspath(path.resolve()), *_stamp(status))
-        note = cache / f"{_digest(ascii(stamp).encode())}.digest"
-        if note.exists() and (remembered := note.read_bytes()):
-            return remembered.decode(errors="replace")  # If it is damaged, it finds no tokens.
-        is_settled = _is_settled(status)
-        with path.open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        return file_digest(path)
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}. Give a file, a folder or a quoted glob.") from error
-    if is_settled:
-        with filelock.FileLock(note.with_suffix(".lock")):
-            write_atomically(note, digest)
-    return digest
 
 
 def _write(file: str, encoder: Encoder, split: Split, folder: Path) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, brief
-from diffusiongemma_jax.core.files import run_path
+from diffusiongemma_jax.core.files import run_path, write_atomically
 from diffusiongemma_jax.core.settings import DataSettings, Settings
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.records import Record
@@ -76,7 +76,7 @@ class TrainedOn:
     def save(self, run: Path) -> None:
         content = io.BytesIO()
         np.savez(content, hashes=self.hashes, generators=json.dumps(self.generators))
-        (run / FILE).write_bytes(content.getvalue())
+        write_atomically(run / FILE, content.getvalue())
 
 
 def trained_on(source: Source | None) -> TrainedOn | None:

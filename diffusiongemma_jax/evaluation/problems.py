@@ -20,6 +20,7 @@ from diffusiongemma_jax.data.split import question_hash
 from diffusiongemma_jax.data.tables import column_name
 from diffusiongemma_jax.data.trained_on import trained_on
 from diffusiongemma_jax.evaluation import scores
+from diffusiongemma_jax.evaluation.verifier import Verifier
 from diffusiongemma_jax.hub.messages import for_display
 from diffusiongemma_jax.hub.prompts import encode_prompts
 from diffusiongemma_jax.lm import LanguageModel
@@ -30,7 +31,6 @@ from diffusiongemma_jax.tasks import GeneratedTask, LiveCodeBench, Problem, Task
 from diffusiongemma_jax.tasks.task import heldout_problems
 
 GENERATED_PROBLEMS = 512
-_VERIFIER_SECONDS = 60.0
 _VERIFIED_TOKENS = 1024  # for a verifier with no task to say how long a reply may be
 _THINKING_SWITCH = 16  # tokens that --think may add to a prompt
 
@@ -56,7 +56,7 @@ class Problems:
     task: Task | None
     cases: Sequence[Case]
     samples: int
-    verifier: str
+    verifier: Verifier | None
     sampler_defaults: dict[str, Any] = field(default_factory=dict)
     trained_on: int | None = None  # how many of the cases the model's run was trained on, if that is known
 
@@ -89,10 +89,11 @@ class Problems:
 
     def identity(self) -> Any:
         """All that the scores depend on, besides the model and the sampler."""
-        sources = registry.source_fingerprints([("task", self.task_name), ("reward", self.verifier)])
+        verifier = self.verifier and (self.verifier.name, self.verifier.threshold)
+        sources = registry.source_fingerprints([("task", self.task_name), ("reward", verifier and verifier[0])])
         arguments = self.task and asdict(self.task)  # type: ignore[call-overload]
         cases = [((by_content(one.prompt), one.answer), *rest) for _, one, *rest in self.cases]
-        return [self.task_name, arguments, self.verifier, sources, self.samples, cases, self.trained_on]
+        return [self.task_name, arguments, verifier, sources, self.samples, cases, self.trained_on]
 
     def line(self, index: int, output: Output, is_correct: bool | None = None) -> dict[str, Any]:
         """The reply to `requests[index]`, as `--replies` saves it."""
@@ -113,12 +114,23 @@ class Problems:
 
     def score(self, lm: LanguageModel, outputs: Sequence[Output], timing: Timing, **options: Any) -> Evaluation:
         cases, size = [*self.cases] * self.samples, lm.config.canvas_length
-        is_judged = self.verifier or not isinstance(self.task, LiveCodeBench)
-        verdicts = self._judge(cases, [output.text for output in outputs]) if is_judged else None
+        texts = [output.text for output in outputs]
+        graded = {}
+        if self.verifier:
+            asked = [
+                calls.Case(for_rewards(case.problem, case.columns), text)
+                for case, text in zip(cases, texts, strict=True)
+            ]
+            rewards = self.verifier.scores(asked, [case.place for case in cases])
+            graded = {"mean_score": float(np.mean(rewards))} if set(rewards) - {0, 1} else {}
+            verdicts: list[bool] | None = self.verifier.verdicts(rewards)
+        else:
+            verdicts = None if isinstance(self.task, LiveCodeBench) else self._judge(cases, texts)
         table = None if verdicts is None else np.reshape(verdicts, (self.samples, -1))
         found = {
             "n": len(self.cases),
             **({"accuracy": None, "accuracy_ci95": None} if table is None else scores.quality(table)),
+            **graded,
             **({} if self.trained_on is None else {"trained_on": self.trained_on}),
             **scores.speed(outputs, timing, size, self.samples),
             "by_difficulty": scores.by_difficulty([case.difficulty for case in self.cases], outputs, table, size),
@@ -129,8 +141,6 @@ class Problems:
         return Evaluation(found, replies, *(("", []) if table is None else ("accuracy", table.mean(0).tolist())))
 
     def _judge(self, cases: Sequence[Case], replies: Sequence[str]) -> list[bool]:
-        if self.verifier:
-            return _verify(self.verifier, cases, replies)
         assert self.task is not None
         verdicts = []
         for case, reply in zip(cases, replies, strict=True):
@@ -143,13 +153,17 @@ class Problems:
 
 
 def open_problems(settings: EvalSettings, training: DataSettings) -> Problems:
-    if settings.verifier:
-        calls.checked_reward(settings.verifier)
     name, task = _task(settings, training)
+    verifier = None
+    if settings.verifier:
+        reward = calls.checked_reward(settings.verifier, name, task and asdict(task))  # type: ignore[call-overload]
+        verifier = Verifier(settings.verifier, reward, settings.verifier_threshold)
+    elif settings.verifier_threshold is not None:
+        raise UsageError("--verifier_threshold applies only with --verifier.")
     cases = _read(settings, task) if settings.data else _generate(settings, task)
     if isinstance(task, LiveCodeBench) and len({case.problem.answer for case in cases}) < len(cases):
         raise UsageError(f"{settings.data} has a question_id twice. Remove the repeats.")
-    return Problems(name, task, cases, settings.samples, settings.verifier)
+    return Problems(name, task, cases, settings.samples, verifier)
 
 
 def _task(settings: EvalSettings, training: DataSettings) -> tuple[str, Task | None]:
@@ -212,21 +226,3 @@ def _as_level(value: Any) -> float | str | None:
         return value
     text = "" if value is None else str(value).strip()
     return int(text) if text.isdecimal() and len(text) < 10 else text or None
-
-
-def _verify(name: str, cases: Sequence[Case], replies: Sequence[str]) -> list[bool]:
-    """A reply is right if the reward `name` gives it more than 0."""
-    verifier = registry.lookup("reward", name)
-    asked = [
-        calls.Case(for_rewards(case.problem, case.columns), reply) for case, reply in zip(cases, replies, strict=True)
-    ]
-    width, verdicts = len(asked) if calls.is_batched(verifier) else 1, []
-    for first in range(0, len(asked), width):
-        part = asked[first : first + width]
-        seconds = _VERIFIER_SECONDS * width
-        outcome = calls.call_within(seconds, verifier, part) if calls.can_interrupt() else calls.call(verifier, part)
-        if isinstance(outcome, str):
-            where = "" if width > 1 else f" on {cases[first].place}, whose reply was {replies[first]!r:.80}"
-            raise UsageError(f"The verifier {name!r} {outcome.removesuffix(' (reward.timeout)').rstrip('.')}{where}.")
-        verdicts += [score > 0 for score in outcome]
-    return verdicts

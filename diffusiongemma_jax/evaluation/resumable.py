@@ -40,14 +40,7 @@ def replies_identity(
     # The journal has the day on which it began, so that a template's date is no obstacle to resuming on the next.
     undated = dataclasses.replace(source, tokenizer=source.tokenizer and source.tokenizer.on_date(_ANY_DATE))
     parts = {
-        "the model": [
-            undated.fingerprint(),
-            repr(source.config),
-            source.stop_tokens,
-            undated.tokenizer and undated.tokenizer.cache_key(),
-            source.data.date,
-            precision,
-        ],
+        "the model": [undated.identity(), source.data.date, precision],
         "the prompts": [by_content(prompt) for prompt in prompts],
         "the sampler": [dataclasses.asdict(settings), own, registry.source_fingerprints(parts_of(settings))],
         "the version of diffusiongemma-jax": package_fingerprint(),

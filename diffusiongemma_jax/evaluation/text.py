@@ -70,7 +70,7 @@ class Text:
         return {"max_new_tokens": self.arguments.window_tokens}
 
     def identity(self) -> Any:
-        judge = self.judge and self.judge.fingerprint()
+        judge = self.judge and self.judge.identity()
         return [
             dataclasses.asdict(self.arguments),
             judge,
@@ -151,7 +151,7 @@ def unigram_entropy(tokens: Sequence[int]) -> float:
 def read_text(settings: EvalSettings) -> tuple[TextArguments, Source | None, list[str]]:
     """The arguments, the judge and the documents: all that does not depend on the model."""
     columns = (f"{kind}_column" for kind in ("difficulty", "prompt", "response", "image", "context"))
-    for name in ("verifier", "samples", "split", *columns):
+    for name in ("verifier", "verifier_threshold", "samples", "split", *columns):
         if getattr(settings, name) != getattr(EvalSettings, name):
             raise UsageError(f"--{name} does not apply to the task text. Leave it out.")
     if not settings.data:
