@@ -157,6 +157,7 @@ def test_a_test_file_is_trained_on_only_if_it_is_asked_for_and_is_never_scored_w
     assert read(tmp_path, "a.csv", content) == [("a", "b")] != read(tmp_path, "a.csv", content, PROMPTS)
 
 
+@pytest.mark.extended  # lm-eval brings the library.
 def test_a_folder_that_the_datasets_library_saved_gives_its_training_shards(tmp_path):
     import datasets
 

@@ -96,8 +96,7 @@ def remembered(measure: Callable[[Path], str], path: Path) -> str:
     if buckets.in_bucket(path):
         return measure(path)
     about = path.stat()
-    # On Windows, ctime is the time of creation.
-    if about.st_size < _BLOCK_BYTES or time.time() - about.st_ctime < _SETTLED_SECONDS or os.name == "nt":
+    if about.st_size < _BLOCK_BYTES or not has_settled(about):
         return measure(path)
     key = measure.__name__, str(path.resolve()), about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns
     name = hashlib.sha256(repr(key).encode()).hexdigest()
@@ -110,6 +109,11 @@ def remembered(measure: Callable[[Path], str], path: Path) -> str:
         cache_folder("digests").mkdir(parents=True, exist_ok=True)
         (cache_folder("digests") / name).write_text(json.dumps([value, hashlib.sha256(value.encode()).hexdigest()]))
     return value
+
+
+def has_settled(status: os.stat_result) -> bool:
+    """Whether a later write to the file is sure to change its ctime. On Windows, that is the time of creation."""
+    return time.time() - status.st_ctime >= _SETTLED_SECONDS and os.name != "nt"
 
 
 def read_optional(path: Path) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.records import Record
 from diffusiongemma_jax.data.sources import DataSources
 from diffusiongemma_jax.data.split import NO_HASHES, is_among, question_hash
-from diffusiongemma_jax.store.run import read_record
+from diffusiongemma_jax.store.record import read_record
 from diffusiongemma_jax.store.sources import Source
 from diffusiongemma_jax.tasks import Problem
 from diffusiongemma_jax.tasks.task import split_of

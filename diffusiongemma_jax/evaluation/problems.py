@@ -89,11 +89,11 @@ class Problems:
 
     def identity(self) -> Any:
         """All that the scores depend on, besides the model and the sampler."""
-        verifier = self.verifier and (self.verifier.name, self.verifier.threshold)
-        sources = registry.source_fingerprints([("task", self.task_name), ("reward", verifier and verifier[0])])
+        verifier, threshold = (self.verifier.name, self.verifier.threshold) if self.verifier else ("", None)
+        sources = registry.source_fingerprints([("task", self.task_name), ("reward", verifier)])
         arguments = self.task and asdict(self.task)  # type: ignore[call-overload]
         cases = [((by_content(one.prompt), one.answer), *rest) for _, one, *rest in self.cases]
-        return [self.task_name, arguments, verifier, sources, self.samples, cases, self.trained_on]
+        return [self.task_name, arguments, verifier, threshold, sources, self.samples, cases, self.trained_on]
 
     def line(self, index: int, output: Output, is_correct: bool | None = None) -> dict[str, Any]:
         """The reply to `requests[index]`, as `--replies` saves it."""
@@ -156,7 +156,7 @@ def open_problems(settings: EvalSettings, training: DataSettings) -> Problems:
     name, task = _task(settings, training)
     verifier = None
     if settings.verifier:
-        reward = calls.checked_reward(settings.verifier, name, task and asdict(task))  # type: ignore[call-overload]
+        reward = calls.checked_reward(settings.verifier, name, asdict(task) if task else None)  # type: ignore[call-overload]
         verifier = Verifier(settings.verifier, reward, settings.verifier_threshold)
     elif settings.verifier_threshold is not None:
         raise UsageError("--verifier_threshold applies only with --verifier.")

@@ -28,7 +28,8 @@ def get_config() -> ConfigDict:
     config.lora.rank = 8
     config.reward.weights.grounded = 1.0
     config.sampler.max_steps = config.rollout.sampler.max_steps = 4
-    config.rollout.update(group_size=4, save_every=1)
+    config.reward.threshold = 0.0  # Hardly any reply has full marks, so any credit earns distillation.
+    config.rollout.update(group_size=4, save_every=1, encoder_weight=0.0)  # AR mode is not kept.
     config.rl.update(sample_weight=0.1, canvas_weight=1.0, negative_weight=0.5)
     config.speed.update(start=0.7, end=1.0)
     config.optimizer.update(learning_rate=5e-4, schedule="linear", final_fraction=0.0)
