@@ -90,6 +90,19 @@ def test_a_failing_reward_stops_the_run_with_its_example_and_loses_nothing(cli, 
     assert_trees_close(weights(run), weights(trained), 0)
 
 
+@pytest.mark.extended
+def test_a_resumed_run_remembers_its_best(cli, flags, tmp_path, monkeypatch):
+    score = [1.0]
+    dg.register("reward", "fading")(lambda prompt, reply, record: score[0])
+    monkeypatch.setattr("diffusiongemma_jax.training.watch._WINDOW_PROMPTS", 2)
+    keys = RL | {"reward.weights.digits": 0, "reward.weights.fading": 1, "train.eval_examples": 0}
+    cli.json(*flags(tmp_path, keys))
+    shutil.rmtree(tmp_path / "checkpoints" / "4")
+    score[0] = 0.5
+    code, _, err = cli(*flags(tmp_path, keys), "--json")
+    assert code == 0 and "step 3: the model may have collapsed: the share of replies that pass has fallen" in err
+
+
 @pytest.mark.slow
 def test_stage_two_never_sees_a_solution(cli, flags, trained, tmp_path, monkeypatch):
     """Without solutions the run is the same to the bit, and the built-in reward needs none either."""
@@ -149,7 +162,7 @@ def test_teachers(cli, flags, tmp_path):
     assert texts["frozen"] == texts["still"] and len({str(texts[name]) for name in runs}) == 3
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_with_no_reward_and_lora_the_encoders_loss_holds_ar_mode_near_init(cli, flags, tiny_run, tmp_path):
     keys = {"objective": "distill", "reward.weights.digits": 0, "train.eval_examples": 0, "lora.rank": 2}
     keys |= {"rollout.measure_kl": False, "train.steps": 20, "train.checkpoint_every": 0}
