@@ -178,3 +178,11 @@ def test_eval_reads_the_answer_and_counts_the_thought(tiny_run, tmp_path):
     assert (scores["replies"][0]["thought"], scores["replies"][0]["text"]) == ("maybe 3", "2")
     with pytest.raises(dg.UsageError, match="no room for a thought"):
         dg.load(tiny_run).generate(["1+1"], think=True, fixed=["_"])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
+def test_a_thought_is_read_back_when_its_tags_are_not_tokens(tmp_path, name):
+    write_tokenizer(tmp_path, template=published_template(name), specials=CHATML[:-2])
+    tokenizer = HubTokenizer(tmp_path, (1,)).for_training().for_thinking(True)
+    reply = tokenizer.reply("Why?", "So", "Hm")
+    assert tokenizer.split(reply[:-1], False, tokenizer.prompt("Why?")) == ("Hm", "So")

@@ -193,6 +193,8 @@ class HubTokenizer:
             self._tokenizer.decode(part, skip_special_tokens=not spelt, clean_up_tokenization_spaces=False)
             for part in split_thought(tokens, cut, prompt, opening, closing)
         )
+        if closing < 0:  # The template's tags, if it has any, are text and not tokens.
+            return self.thought_in(answer)
         if closing in tokens:
             answer = answer.lstrip("\n")
         elif tokens[:1] == [opening]:
