@@ -82,7 +82,7 @@ class Credit:
                 sharpened.ravel() * np.float32(self.pressure * self.settings.speed.entropy_weight),
             )
             if self.settings.rollout.encoder_weight:
-                batch = batch._replace(replies=self._replies(batch, requests.prompt_length, layout))
+                batch = batch._replace(replies=self._replies(batch, np.asarray(requests.prompt_length), layout))
             yield batch
 
     @functools.cached_property

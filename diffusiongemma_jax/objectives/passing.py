@@ -17,7 +17,7 @@ def passes(
     They are 1, or the most that the reward gave in this batch if that is more. Partial credit is thus no pass.
     """
     if threshold is not None:
-        return sum(weight * rewards[name] for name, weight in weights.items()) > np.float64(threshold)
+        return np.sum([weight * rewards[name] for name, weight in weights.items()], axis=0) > threshold
     greatest = max(weights.values())
     deciding = [rewards[name] for name, weight in weights.items() if weight == greatest]
     if greatest < 0:  # Penalties alone say nothing of what is right.
