@@ -199,6 +199,21 @@ def test_countdown_in_latex_and_markdown(reply, is_right):
     assert Countdown().is_correct(Problem("9,7,3=42"), reply) == rewards.countdown("9,7,3=42", reply, {}) == is_right
 
 
+def test_a_problem_has_the_generators_prompt_however_it_is_written():
+    task = Countdown()
+    for seed in range(20):
+        made = task.generate(random.Random(seed))
+        numbers, target = made.prompt.split("=")
+        row = {"nums": [int(number) for number in reversed(numbers.split(","))], "target": int(target)}
+        worded = task.read(task.read_row(Problem("Reach it in 2 steps."), row))
+        assert task.canonical(worded) == task.question_in(row) == made.prompt and task.can_generate(worded)
+        assert task.read_row(Problem(made.prompt, target), row) == Problem(made.prompt)
+    assert task.question_in({"nums": [1, 2]}) is None
+    puzzle = Sudoku().generate(random.Random(0)).prompt
+    listed = Problem(f"p7 {puzzle.replace('0', '.')} 2.5")
+    assert Sudoku().canonical(listed) == puzzle and Sudoku().can_generate(listed)
+
+
 def test_countdown_divides_in_latex_and_reads_a_problem_in_words():
     problem = Countdown().read(Countdown().read_row(Problem("Make 5."), {"nums": [2, 8, 18], "target": 5}))
     assert problem.prompt == "Make 5.\n\n18,8,2=5"

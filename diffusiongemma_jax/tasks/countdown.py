@@ -46,15 +46,22 @@ class Countdown:
         tries.append(next(expression for expression, value in values.items() if value == target))
         return Problem(_prompt(numbers, target), "\n".join(f"{one}={values[one]}" for one in tries))
 
-    def read_row(self, problem: Problem, row: Mapping[str, Any]) -> Problem:
-        """With the columns `nums` and `target`, the prompt may be in any words. The problem becomes its last line."""
+    def question_in(self, row: Mapping[str, Any]) -> str | None:
+        """The prompt for the columns `nums` and `target`, if the record has them."""
         column = next((name for name in ("nums", "numbers") if name in row), None)
         if column is None or "target" not in row:
-            return problem
+            return None
         numbers = re.sub(r"""[\s'"()\[\]]+""", " ", str(row[column])).strip()
-        line = _prompt(*_parse(f"{numbers}={str(row['target']).removesuffix('.0')}"))
+        return _prompt(*_parse(f"{numbers}={str(row['target']).removesuffix('.0')}"))
+
+    def read_row(self, problem: Problem, row: Mapping[str, Any]) -> Problem:
+        """With the columns `nums` and `target`, the prompt may be in any words. The problem becomes its last line."""
+        line = self.question_in(row)
+        if line is None:
+            return problem
         if not re.search(r"[^\W\d]", problem.prompt):
-            return Problem(line, problem.answer if "=" in problem.prompt else None)
+            is_working = "=" in problem.prompt and problem.answer != str(row["target"])
+            return Problem(line, problem.answer if is_working else None)
         return (
             problem if problem.prompt.endswith(f"\n{line}") else Problem(f"{problem.prompt}\n\n{line}", problem.answer)
         )
@@ -67,8 +74,12 @@ class Countdown:
         words, newline, _ = prompt.strip().rpartition("\n")
         return Problem(words + newline + _prompt(*_parse(prompt)), answer)
 
+    def canonical(self, problem: Problem) -> str:
+        """The numbers and the target, without any words before them."""
+        return _prompt(*_parse(problem.prompt))
+
     def can_generate(self, problem: Problem) -> bool:
-        """By its numbers and its target."""
+        """By its numbers and its target, whatever its words."""
         numbers, target = _parse(problem.prompt)
         return len(numbers) == 3 and all(1 <= number <= self.largest for number in (*numbers, target))
 

@@ -163,9 +163,14 @@ class Sudoku:
             and not _has_repeats(grid)
         )
 
+    def canonical(self, problem: Problem) -> str:
+        """The digits, with 0 for a blank."""
+        return _puzzle_in(problem.prompt)
+
     def can_generate(self, problem: Problem) -> bool:
         """By its size and its blanks."""
-        return len(problem.prompt) == self.size**2 and self.min_blanks <= problem.prompt.count("0") <= self.max_blanks
+        puzzle = self.canonical(problem)
+        return len(puzzle) == self.size**2 and self.min_blanks <= puzzle.count("0") <= self.max_blanks
 
     def difficulty(self, problem: Problem) -> int:
         """The blanks."""

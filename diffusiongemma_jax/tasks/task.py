@@ -21,8 +21,11 @@ class Task(Protocol):
     """Reads problems and judges replies. Its name is also that of a reward, which is 1 where `is_correct`, or else 0.
 
     It may also have:
+    - `question_in(row)`: the prompt of a record that has no prompt column, or None. It may raise ValueError;
     - `read_row(problem, row)`, which sees a record's other columns before `read`;
     - `difficulty(problem)`, by which scores are split;
+    - `canonical(problem)`: the prompt that `generate` would give a problem that `read` returned, however that is
+      worded. It decides the problem's split, and whether two problems are the same;
     - `can_generate(problem)`: whether `generate` could have made a problem that `read` returned;
     - the class variables `prompt_column`, and `max_new_tokens` for the room that a reply needs.
     """
