@@ -36,7 +36,7 @@ def largest_array(text: str, scope: str, floats: bool = False) -> list[int]:
     inside = re.compile(rf'op_name="[^"]*[/(]{re.escape(scope)}[/)]')
     results, touched = {}, set()
     for line in text.splitlines():
-        operation = line.partition(", metadata=")[0]
+        operation = line.partition(", metadata=")[0].partition(", control-predecessors=")[0]
         if " = " in operation and (names := _NAME.findall(operation)):
             results[names[0]] = operation
             # Taking one array from a loop's state touches none of the others.
