@@ -139,6 +139,9 @@ def test_a_folder_gives_its_data_files_in_order_and_names_the_others(tmp_path):
         ("sft.csv", "val.csv"),
         ("TrainSet.csv", "myTestSet.csv"),
         ("qa_eval_train.csv", "qa_eval_dev.csv"),
+        ("train_test_split_train.csv", "train_test_split_test.csv"),
+        ("train.csv", "testmini.csv"),
+        ("GSM8KTrain.csv", "GSM8KTest.csv"),
         ("part-0.csv", "holdout-00000-of-00001.csv"),
     ],
 )
@@ -147,14 +150,23 @@ def test_training_leaves_out_test_files_and_names_them(tmp_path, kept, left_out,
     assert files == [kept] and left_out in notes
 
 
+@pytest.mark.parametrize("pattern", ["", "test*/*.csv"])
+def test_a_files_own_name_outranks_its_folders(tmp_path, pattern):
+    assert found(tmp_path, ["test_data/train.csv", "test_data/test.csv"], pattern)[0] == ["test_data/train.csv"]
+
+
 def test_a_test_file_is_trained_on_only_if_it_is_asked_for_and_is_never_scored_with_a_training_file(tmp_path):
     with pytest.raises(dg.UsageError, match="only test or validation data"):
         found(tmp_path, ["test.csv"])
     assert found(tmp_path, [], "*test*") == found(tmp_path, [], "test.csv") == found(tmp_path, [], "", False)
     with pytest.raises(dg.UsageError, match="more than one split"):
         found(tmp_path, ["train.csv"], "*.csv", False)
-    content = "prompt,response,split\na,b,train\nc,d,Test\n"
-    assert read(tmp_path, "a.csv", content) == [("a", "b")] != read(tmp_path, "a.csv", content, PROMPTS)
+    for column in ("split", "Subset"):
+        content = f"prompt,response,{column}\na,b,train\nc,d,Test\n"
+        assert read(tmp_path, "a.csv", content) == [("a", "b")]
+        with pytest.raises(dg.UsageError, match="line 3: .* as training and as test data"):
+            read(tmp_path, "a.csv", content, PROMPTS)
+    assert read(tmp_path, "a.csv", "prompt,response,subset\na,b,unit_tests\n") == [("a", "b")]
 
 
 @pytest.mark.extended  # lm-eval brings the library.
@@ -228,6 +240,10 @@ def test_text_has_one_prompt_a_line_unless_it_is_a_spreadsheets_table(tmp_path):
         ("a.txt", '```json\n{"prompt": "q", "response": "a"}\n```\n', "line 1: this record is not valid JSON"),
         ("a.csv", "prompt,response\nq,1\nr,2\nGrand total:,3\n\n", "line 4: the last row looks like a total"),
         ("a.csv", "prompt,response\nq,#REF!\n", "line 2: response is #REF!"),
+        ("a.csv", "prompt,completion,label\nq,a,0\n", "a completion to avoid"),
+        ("a.csv", "prompt,response,train\nq,a,TRUE\nr,b,FALSE\n", "line 3: train may say"),
+        ("a.jsonl", '{"prompt": "q", "response": "a", "loss_mask": [0, 1]}', "loss_mask may say"),
+        ("a.jsonl", '{"question": "Which?", "options": ["cat", "dog"], "answer": 1}', "without its options"),
         ("a.yml", "- prompt: q\n  response: a\n", "Save them as JSONL"),
         ("a.arrow", b"\xff\xff\xff\xff and no more", "cannot read this Arrow file"),
         ("a.jsonl", '{"question": "q", "text": "a"}', "could be its response or a whole document"),
@@ -280,6 +296,9 @@ def quoted(value):
         ("a.csv", f"prompt,completion\n{quoted(ASKED)},{quoted(ANSWERED[1:])}\n", [("q", "a")]),
         ("a.csv", f"prompt,completion\nq,{quoted(ASKED)}\n", [("q", json.dumps(ASKED))]),
         ("a.csv", f"prompt,completion\nq,{quoted(ANSWERED)}\n", [("q", "a")]),
+        ("a.md", "| Input | Output |\n|-|-|\n| a | b |\nProse.", ["| Input | Output |\n|-|-|\n| a | b |\nProse."]),
+        ("a.txt", "Question, answer, and say why.\na, b, c", ["Question, answer, and say why.\na, b, c"]),
+        ("a.csv", "prompt,response,label,choices\ncat or dog?,a,0,cat;dog\n", [("cat or dog?", "a")]),
         ("a.csv", "System Prompt,prompt,response\ns,q,a\n", [([{"role": "system", "content": "s"}, *ASKED], "a")]),
         ("a.md", '# Pairs\n| Prompt | Response |\n| :-- | --- |\n| a \\| b | "c |\n', [("a | b", '"c')]),
         ("a.md", "# Notes\n```\ncode\n```\n", ["# Notes\n```\ncode\n```\n"]),
@@ -354,7 +373,8 @@ def test_the_passage_comes_before_its_question_in_every_command(tmp_path, job):
     assert prompt({"Passage": ["One.", "Two."], "question": "Why?"}) == "One.\n\nTwo.\n\nWhy?"
     assert prompt({"doc": {"body": "One."}, "question": "Why?"}, context="doc.body") == "One.\n\nWhy?"
     assert prompt({"context": "", "question": "Why?"}) == prompt({"context": "x", "question": "Why?"}, context="none")
-    assert prompt({"context": "One.", "prompt": "Read One. Why?"}) == "Read One. Why?"
+    assert prompt({"context": "One. " * 9, "prompt": "One. " * 9 + "Why?"}) == "One. " * 9 + "Why?"
+    assert prompt({"context": "Rome", "prompt": "Is Romeo from there?"}) == "Rome\n\nIs Romeo from there?"
     assert prompt({"article": "One."}, prompt="article") == "One."
 
 

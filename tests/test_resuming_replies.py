@@ -60,7 +60,11 @@ def test_a_stopped_command_generates_only_what_is_missing_and_gives_the_same_fil
     kept = file.read_bytes()
     cli.refuses(*flags, f"--replies={file}", "--seed=1", saying="differs in the sampler")
     assert file.read_bytes() == kept
-    journal.write_bytes(journal.read_bytes().replace(b'"forwards": ', b'"forwards": 1', 1))
+    file.write_text("My own notes")
+    cli.refuses(*flags, f"--replies={file}", saying="nothing is overwritten")
+    assert file.read_text() == "My own notes"
+    file.write_bytes(kept)
+    journal.write_bytes(journal.read_bytes().replace(b'"forwards": ', b'"forwards": 1', 1).replace(b"date", b"gate", 1))
     stop_after(None)
     code, _, err = cli(*flags, f"--replies={file}")
     assert code == 0 and "damaged" in err and "20 of 20 replies" in err

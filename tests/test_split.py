@@ -9,6 +9,7 @@ import pytest
 from diffusiongemma_jax.core.settings import DataSettings
 from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.data.prompts import build_prompts
+from diffusiongemma_jax.data.sources import DataSources
 from diffusiongemma_jax.data.split import question_hash
 from diffusiongemma_jax.data.trained_on import TrainedOn
 from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
@@ -81,3 +82,26 @@ def test_a_run_of_format_version_1_keeps_the_lowest_hashes_of_its_data(tmp_path,
     lowest = set(sorted(range(count), key=lowest_64_bits)[:held])
     old = builder(tmp_path / "a.jsonl", pairs(count), 8, split="version_1")
     assert sft_sides(old) == rl_sides(old) == (set(range(count)) - lowest, lowest)
+
+
+@pytest.mark.parametrize("stage", [lambda one: one.build(), lambda one: build_prompts(one, 200)])
+def test_overlap_is_of_the_question_that_is_answered(tmp_path, stage):
+    def chat(*questions):
+        masked = {"role": "assistant", "content": "a", "weight": 0}
+        return [turn for text in questions for turn in ({"role": "user", "content": text}, masked)][:-1]
+
+    chats = [chat("example", "old"), chat("plain"), chat("first", "Go on")]
+    records = [{"prompt": one, "response": "a"} for one in chats]
+    known = stage(builder(tmp_path / "a.jsonl", records, heldout_fraction=0.0)).trained_on
+    seen = ["old", chat("example", "old"), chat("example", "plain"), chat("first", "Go on")]
+    new = ["new", chat("example", "new"), chat("other", "Go on")]
+    assert [known.count([prompt], []) for prompt in seen + new] == [1] * 4 + [0] * 3
+
+
+def test_a_puzzle_is_the_same_however_a_file_spells_it(tmp_path):
+    worded = {"prompt": "Make 17 from 3, 16 and 67.", "nums": [3, 16, 67], "target": 17}
+    spellings = [worded, {"input": "16,3,67", "output": "17"}, {"nums": [67, 3, 16], "target": 17}]
+    for record in spellings:
+        (tmp_path / "a.jsonl").write_text(json.dumps(record))
+        data = DataSettings(task="countdown", exclude=str(tmp_path / "a.jsonl"))
+        assert DataSources(data, 0, "sft").excluded() == {"67,16,3=17"}

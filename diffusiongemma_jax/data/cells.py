@@ -54,6 +54,13 @@ def role_of(name: Any) -> str | None:
     return _ROLES.get(column_name(str(name)))
 
 
+def says_no(value: Any) -> bool:
+    """Whether a cell is 0 or false, or is a list that holds one."""
+    if isinstance(value, list):
+        return any(map(says_no, value))
+    return _FLAGS.get(str(value).strip().lower()) is False
+
+
 def holds_turns(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 

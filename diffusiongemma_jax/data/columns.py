@@ -14,9 +14,24 @@ RESPONSES = ("response", "completion", "answer", "solution", "output")
 CONVERSATIONS = ("messages", "conversations", "conversation")
 PASSAGES = ("context", "passage", "article", "paragraph", "story")
 SYSTEM = ("system", "system_prompt")
+CHOICES = ("choices", "options")
+SPLITS = ("split", "data_split", "subset", "set", "partition")
+MASKS = ("weight", "loss_weight", "loss_mask", "train", "trainable")  # of a whole record
 NO_PASSAGE = "none"
 _TEXT = "text"
-_USUAL = {*PROMPTS, *RESPONSES, *CONVERSATIONS, *PASSAGES, *SYSTEM, _TEXT, "split", "label"}
+_USUAL = {
+    *PROMPTS,
+    *RESPONSES,
+    *CONVERSATIONS,
+    *PASSAGES,
+    *SYSTEM,
+    *CHOICES,
+    *SPLITS,
+    *MASKS,
+    _TEXT,
+    "label",
+    "extra_info",
+}
 
 
 class Found(NamedTuple):

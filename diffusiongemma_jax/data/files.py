@@ -27,8 +27,9 @@ _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 _WILDCARD = re.compile(r"[*?\[]")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice)(\..*)?|(dataset_(infos?|dict)|state)\.json", re.IGNORECASE)
 _SPLIT_NAME = re.compile(
-    r"(?<![a-z])(train(?:ing)?|test(?:s|ing)?|val(?:id|idate|idation)?|dev|eval(?:s|uation)?|h[eo]ld[-_ ]?out)"
-    r"(?:set|data|split)?(?![a-z])"
+    r"(?<![a-z])(?:mini|dev)?"
+    r"(train(?:ing)?|test(?:s|ing)?|val(?:id|idate|idation)?|dev|eval(?:s|uation)?|h[eo]ld[-_ ]?out)"
+    r"(?:set|data|split|mini)?(?![a-z])"
 )
 
 
@@ -38,10 +39,13 @@ def extension(file: str) -> str:
     return (Path(name.stem.strip()) if name.suffix in _PACKED else name).suffix.strip()
 
 
-def splits_named(name: str) -> set[str]:
-    """The splits that a name mentions, as `gsm8k_test` and `TestSet` do. Each spelling of training is `train`."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    return {"train" if split.startswith("train") else split for split in _SPLIT_NAME.findall(words)}
+def split_named(name: str) -> str:
+    """`train` or `test`, which stands for any held-out split, or empty. The last word decides: test_data/train.csv."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?=[A-Z][a-z])", " ", name).lower()
+    splits = _SPLIT_NAME.findall(words)
+    if not splits:
+        return ""
+    return "train" if splits[-1].startswith("train") else "test"
 
 
 def find_files(pattern: str, notes: Notes, for_training: bool) -> list[str]:
@@ -61,18 +65,17 @@ def find_files(pattern: str, notes: Notes, for_training: bool) -> list[str]:
         names = sorted(os.path.relpath(match, folder) for match in matches)
         if not names:
             raise UsageError(f"No file matches {pattern}. Check the pattern; ** reaches into folders.")
-    asked = splits_named(os.path.relpath(path, folder))
-    return [str(folder / name) for name in _of_one_split(pattern, names, asked, notes, for_training)]
+    is_asked_for = split_named(os.path.relpath(path, folder)) == "test"
+    return [str(folder / name) for name in _of_one_split(pattern, names, is_asked_for, notes, for_training)]
 
 
-def _of_one_split(pattern: str, names: list[str], asked: set[str], notes: Notes, for_training: bool) -> list[str]:
-    splits = {name: splits_named(name) for name in names}
-    training = [name for name in names if "train" in splits[name]]
-    # A word that every file has, as `eval` in eval_train.csv and eval_test.csv, names the data set.
-    shared = set.intersection(*splits.values()) if training else set()
-    held_out = [name for name in names if splits[name] - {"train"} - shared - asked]
+def _of_one_split(pattern: str, names: list[str], is_asked_for: bool, notes: Notes, for_training: bool) -> list[str]:
+    training = [name for name in names if split_named(name) == "train"]
+    held_out = [name for name in names if split_named(name) == "test"]
+    if is_asked_for and not training:
+        return names
     if not for_training:
-        if held_out and set(training) - set(held_out):
+        if held_out and training:
             raise UsageError(
                 f"{pattern} holds more than one split, such as {training[0]} and {held_out[0]}. "
                 "Choose the files with a glob, such as '*test*'."

@@ -42,7 +42,7 @@ def pair_rows(name: str, tokens: Tokens, reader: Reader, limits: Layout, sides: 
             is_held = sides.is_held_out(entries["key"])
             is_scored = np.isin(entries["key"], sides.scored)
             heldout.update(zip(entries["key"][is_scored].tolist(), numbers[is_scored].tolist(), strict=True))
-            hashes.append(entries["question"][~is_held])
+            hashes.append(np.union1d(entries["question"][~is_held], entries["follow_up"][~is_held]))
             longest.update({part: int(entries[part].max(initial=length)) for part, length in longest.items()})
             counts.update(dropped=int((~fits).sum()), cut=int((entries["reply"] > room).sum()))
             counts.update(tokens=int(np.minimum(entries["reply"][~is_held], room).sum()))

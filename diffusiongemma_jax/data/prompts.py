@@ -19,7 +19,7 @@ from diffusiongemma_jax.data.pairs import nothing_left
 from diffusiongemma_jax.data.parts import Rows
 from diffusiongemma_jax.data.records import Record
 from diffusiongemma_jax.data.sources import TEXT_KEYS, DataSources
-from diffusiongemma_jax.data.split import question_hash
+from diffusiongemma_jax.data.split import follow_up_hashes, question_hash
 from diffusiongemma_jax.data.trained_on import Generated, TrainedOn
 from diffusiongemma_jax.hub.messages import as_messages, images_in, text_of
 from diffusiongemma_jax.hub.prompts import checked_ids
@@ -57,7 +57,7 @@ class _Entry(NamedTuple):
     prompt: Prompt
     answer: str | None
     key: int  # decides the side of the split
-    question: int
+    hashes: tuple[int, ...]  # of its question, and then as a follow-up
 
 
 def sources_of(builder: DatasetBuilder) -> DataSources:
@@ -135,7 +135,8 @@ def _from_files(builder: DatasetBuilder, data: DataSources, most_tokens: int) ->
     for source, entries in zip(data.sources, read, strict=True):
         notes = Notes()
         for prompt, record in read_source(builder, data, source, most_tokens, notes):
-            entries.append(_Entry(prompt, record.response, data.split.key(record), question_hash(record.as_asked)))
+            its_hashes = (question_hash(record.as_asked), *follow_up_hashes(record.as_asked))
+            entries.append(_Entry(prompt, record.response, data.split.key(record), its_hashes))
             content.update(prompt.problem.encode(errors="surrogatepass"))
             size += len(prompt.problem) + prompt.tokens.nbytes + len(record.response or "") + _BYTES_BESIDE_EACH
             if size > MAX_BYTES:
@@ -146,7 +147,8 @@ def _from_files(builder: DatasetBuilder, data: DataSources, most_tokens: int) ->
         notes.report(source.path)
 
     keys = [np.array([entry.key for entry in entries], np.uint64) for entries in read]
-    questions = [np.array([entry.question for entry in entries], np.uint64) for entries in read]
+    hashes = [np.array([entry.hashes for entry in entries], np.uint64).reshape(-1, 3) for entries in read]
+    questions = [some[:, 0] for some in hashes]
     inherited = builder.inherited()
     sides = data.split.sides(lambda: zip(keys, questions, strict=True), inherited.hashes)
     is_trained = [~sides.is_held_out(some) for some in keys]
@@ -166,5 +168,5 @@ def _from_files(builder: DatasetBuilder, data: DataSources, most_tokens: int) ->
         problems=[Problem(entry.prompt.text, entry.answer) for entry in heldout],
         longest=max(len(entry.prompt.tokens) for entries in read for entry in entries),
         fingerprint=digest([content.hexdigest(), list(map(len, read)), data.weights]),
-        trained_on=inherited.plus(some[chosen] for some, chosen in zip(questions, is_trained, strict=True)),
+        trained_on=inherited.plus(some[chosen].ravel() for some, chosen in zip(hashes, is_trained, strict=True)),
     )

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -11,7 +12,7 @@ from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.data import files, tables, text_files
 from diffusiongemma_jax.data.arrow_files import arrow_format, arrow_rows
 from diffusiongemma_jax.data.cells import as_text, holds_turns, parsed_turns
-from diffusiongemma_jax.data.columns import CONVERSATIONS, Cells, Columns, Found, nested_cell
+from diffusiongemma_jax.data.columns import CONVERSATIONS, SPLITS, Cells, Columns, Found, nested_cell
 from diffusiongemma_jax.data.delimited import delimited_rows, refuse_fence
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.records import Document, Record, RowParser
@@ -20,6 +21,7 @@ from diffusiongemma_jax.hub.messages import images_in, text_of
 from diffusiongemma_jax.tasks import ExactMatch, Gsm8k, Math, MultipleChoice, Task
 
 _TITLE_LINES = 2
+_SENTENCE = re.compile(r"[^_]+(_[^_]+){2,}[.?!]")  # as `column_name` spells one
 _OTHER_RECORDS = (".yaml", ".yml", ".toml", ".xml")
 _IMAGE = "\ufffc"  # holds an image's place while a task rewrites the text around it
 _HINTS = dict.fromkeys(("thought", "thinking", "reasoning"), " unless thought_column names one")
@@ -125,8 +127,10 @@ class Reader:
         """A column is named, or a spreadsheet's `.txt` has its header on top or under a title."""
         top = [line for line in start[:4000].split("\n") if line.strip(' \t,;"')]
         for number, line in enumerate(top[: _TITLE_LINES + 1], 1):
-            for mark in "\t,;|":
-                found = Columns().find((column_name(cell.strip(' "')) for cell in line.split(mark)), True)
+            # A Markdown table with prose after it is part of a document.
+            for mark in "\t,;" + "|" * all("|" in row for row in top[number:]):
+                names = [column_name(cell.strip(' "')) for cell in line.split(mark)]
+                found = None if _SENTENCE.fullmatch(names[-1]) else Columns().find(names, True)
                 if found and (found.prompt or (found.conversation and "[{" in "".join(top[number : number + 1]))):
                     return True
         return bool(self.columns.prompt or self.columns.response or self.columns.text)
@@ -143,15 +147,19 @@ class Reader:
         first_places: dict[str, str] = {}  # by the column of the prompt
         unseen = set(self.columns.named)
         folder = os.path.dirname(user_path(file))
-        held_out = 0
+        splits: set[str] = set()
         for place, row in rows:
             read: set[str] = set()
-            if self._trains and _is_held_out(row, read):
-                held_out += 1
-                notes.add(
-                    "a record is left out of training, as its column split says that it is test or validation data"
-                )
+            split = _split_of(row, read)
+            splits.add(split)
+            if self._trains and split == "test":
+                notes.add("a record is left out of training, as it is marked as test or validation data")
                 continue
+            if self.job in ("eval", "text") and splits >= {"train", "test"}:
+                raise UsageError(
+                    f"{place}: this file's records are marked as training and as test data. Separate them."
+                )
+            row = self._with_question(place, row)
             found = self._layout(place, row, first_places)
             cells = self._cells(place, row, read)
             unseen -= cells.keys()
@@ -159,16 +167,29 @@ class Reader:
                 text = cells[found.text]
                 items: list[Any] = [Document(place, ["" if text is None else as_text(place, found.text, text)])]
             else:
-                items = self._records(RowParser(place, cells, found, self.columns, folder, notes), row)
+                parser = RowParser(place, cells, found, self.columns, folder, notes)
+                items = self._records(parser, row)
+                if self.job != "sample":
+                    parser.refuse_lost_choices(items[-1].prompt)
             for name in sorted(cells.keys() - read - {""}):
                 unused = "are seen only by rewards and scores" if self.keep_rows else "are not read"
                 notes.add_name(f"these columns {unused}{_HINTS.get(name, '')}", name)
             yield from items
         if not first_places:
-            reason = "only records whose column split says test or validation" if held_out else "no records"
+            reason = "only records that are marked as test or validation data" if splits else "no records"
             raise text_files.EmptyFileError(f"{file} holds {reason}.")
         if unseen:
             raise UsageError(f"{file}: no record with a prompt has the column {min(unseen)!r}. Check its name.")
+
+    def _with_question(self, place: str, row: dict[str, Any]) -> dict[str, Any]:
+        """A task may know how to ask a record that has no prompt."""
+        if not hasattr(self.task, "question_in") or self.columns.prompt or Columns().find(row, False):
+            return row
+        try:
+            question = self.task.question_in(_whole(place, row))  # type: ignore[union-attr]
+        except ValueError as error:
+            raise UsageError(f"{place}: {error}.") from error
+        return row if question is None else row | {"prompt": question}
 
     def _layout(self, place: str, row: dict[str, Any], first_places: dict[str, str]) -> Found:
         """The row's columns, checked against those of the rows before it."""
@@ -228,7 +249,8 @@ class Reader:
             problem = problem if task is None else task.read(problem)
         except ValueError as error:
             raise UsageError(f"{record.place}: {error}.") from error
-        return record._replace(prompt=problem.prompt, response=problem.answer)
+        as_asked = task.canonical(problem) if hasattr(task, "canonical") else record.as_asked  # type: ignore[union-attr]
+        return record._replace(prompt=problem.prompt, response=problem.answer, as_asked=as_asked)
 
     def _last_turn_for_task(self, record: Record, row: Cells | None) -> Record:
         """The task rewrites the text of the last turn, and its images stay where they were."""
@@ -247,12 +269,18 @@ class Reader:
         return rewritten._replace(prompt=[*before, {**last, "content": content}])
 
 
-def _is_held_out(row: dict[str, Any], read: set[str]) -> bool:
-    """Whether its column `split` says so."""
-    splits = files.splits_named(row["split"]) if isinstance(row.get("split"), str) else set()
-    if splits:
-        read.add("split")
-    return bool(splits) and "train" not in splits
+def _split_of(row: dict[str, Any], read: set[str]) -> str:
+    """`train`, `test` or empty, as the record's own columns say. verl keeps that in `extra_info`."""
+    extra = row.get("extra_info")
+    cells = {name: row.get(name) for name in SPLITS} | {"": extra.get("split") if isinstance(extra, dict) else None}
+    for name, cell in cells.items():
+        # A `subset` is often a subject, such as unit_tests.
+        is_a_name = isinstance(cell, str) and (name == "split" or cell.strip().isalpha())
+        split = files.split_named(str(cell)) if is_a_name else ""
+        if split:
+            read.add(name)
+            return split
+    return ""
 
 
 def _is_chat(place: str, row: dict[str, Any], found: Found) -> bool:

@@ -1,19 +1,21 @@
 """From one row of a file to its prompts and responses."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.data.cells import Turn, as_text, as_turns, holds_turns, parsed_turns, role_of
-from diffusiongemma_jax.data.columns import NO_PASSAGE, PASSAGES, SYSTEM, Cells, Columns, Found
+from diffusiongemma_jax.data.cells import Turn, as_text, as_turns, holds_turns, parsed_turns, role_of, says_no
+from diffusiongemma_jax.data.columns import CHOICES, MASKS, NO_PASSAGE, PASSAGES, SYSTEM, Cells, Columns, Found
 from diffusiongemma_jax.data.images import illustrated
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.tables import Number
-from diffusiongemma_jax.hub.messages import text_of
+from diffusiongemma_jax.hub.messages import as_messages, text_of
 from diffusiongemma_jax.tasks import Problem
 
 MAX_TURN_CHARACTERS = 16 << 20  # Each is tokenised whole.
+_SHORTEST_QUOTE = 40  # A shorter passage may stand in its question by chance.
 
 
 class Record(NamedTuple):
@@ -22,7 +24,7 @@ class Record(NamedTuple):
     place: str  # the file and line, for messages
     prompt: Any  # text, or a list of messages; for sampling, also a list of token ids
     response: str | None
-    as_asked: Any  # the prompt before a task put it in its own form
+    as_asked: Any  # the prompt without a task's instructions; or its `canonical` form, if the task has one
     thought: str | None = None  # Empty says that thinking is off, and None says nothing.
     row: dict[str, Any] | None = None  # every column, where a reward may read any
 
@@ -47,8 +49,7 @@ class RowParser:
 
     def supervised(self) -> Iterator[Record]:
         """Each of the assistant's turns that is trained on, after the turns before it."""
-        if self.found.response == "completion" and dict.get(self.cells, "label") is False:
-            raise UsageError(f"{self.place}: label is false, as for a completion to avoid. Remove those records.")
+        self._refuse_masked()
         turns = self._turns(needs_response=True)
         # An opening line by the assistant answers nothing, and generation never starts there.
         first_question = next((index for index, turn in enumerate(turns) if turn.role == "user"), len(turns))
@@ -77,6 +78,31 @@ class RowParser:
             self.notes.add("a masked last turn is not taken as the expected response")
         prompt = _prompt(turns)
         return Record(self.place, prompt, response.content if response and response.supervised else None, prompt)
+
+    def refuse_lost_choices(self, prompt: Any) -> None:
+        """For after a task has had its turn to read them."""
+        if self.columns.context == NO_PASSAGE:
+            return
+        for name in self.cells.keys() & set(CHOICES) - self.cells.read:
+            choices = dict.get(self.cells, name) or []
+            asked = "\n".join(text_of(turn["content"]) for turn in as_messages(prompt))
+            if not all(word in asked for word in re.findall(r"\w+", str(choices))):
+                raise UsageError(
+                    f"{self.place}: the question would be asked without its {name}. Use the task multiple_choice, "
+                    "or set context_column to none to ask it alone."
+                )
+
+    def _refuse_masked(self) -> None:
+        unnamed = {name: cell for name, cell in self.cells.items() if name not in self.columns.named}
+        label = unnamed.get("label")
+        if says_no(label) and (self.found.response == "completion" or str(label).lower() == "false"):
+            raise UsageError(f"{self.place}: label is false, as for a completion to avoid. Remove those records.")
+        for name in MASKS:
+            if says_no(unnamed.get(name)):
+                raise UsageError(
+                    f"{self.place}: {name} may say that this record, or a part of it, is not to be trained on. "
+                    'Remove the record, or the column. To mask a turn, give its message "weight": 0.'
+                )
 
     @property
     def _prompt_column(self) -> str:
@@ -167,7 +193,8 @@ class RowParser:
             listed = " and ".join(name for name in names if name in self.cells)
             raise UsageError(f"{self.place}: {listed} could each be the passage. Set context_column to one, or none.")
         passage = passages.pop() if passages else ""
-        if any(passage in text_of(turn.content) for turn in turns[: first + 1]):
+        is_quoted = any(passage in text_of(turn.content) for turn in turns[: first + 1])
+        if not passage or (is_quoted and len(passage) >= _SHORTEST_QUOTE):
             return turns
         opening = passage + "\n\n"
         content = turns[first].content

@@ -73,7 +73,8 @@ class DataSources:
         """The prompts that the generator must not train on."""
         data = self.settings
         reader = Reader("eval", Columns.of(data), data.encoding, self.generator())
-        return {record.prompt for record in reader.all_records(data.exclude)} if data.exclude else set()
+        records = reader.all_records(data.exclude) if data.exclude else []
+        return {record.as_asked if hasattr(self.task, "canonical") else record.prompt for record in records}
 
     def refuse_idle(self, where: str, *keys: str) -> None:
         for key in keys:

@@ -26,10 +26,30 @@ def text_hash(text: str) -> int:
 
 def question_hash(prompt: Any) -> int:
     """Of the first user turn with its images, whatever the system prompt, the letter case and the white space."""
+    return _hash_of(_user_turns(prompt)[:1])
+
+
+def follow_up_hashes(prompt: Any) -> tuple[int, int]:
+    """Of all the user's turns, and of the last alone. The last is marked, as "Go on" is not the same question twice."""
+    turns = _user_turns(prompt)
+    return _hash_of(turns), _hash_of(turns[-1:]) ^ (len(turns) > 1)
+
+
+def matching_hashes(prompt: Any) -> tuple[int, int]:
+    """A model has been asked `prompt` if it was trained on either. Few-shot examples may precede it there or here."""
+    whole, marked_last = follow_up_hashes(prompt)
+    return whole, marked_last ^ 1
+
+
+def _user_turns(prompt: Any) -> list[Any]:
     turns = as_messages(prompt)
-    question = next((turn for turn in turns if turn["role"] == "user"), turns[0])
-    words = unicodedata.normalize("NFKC", text_of(question["content"], " ")).casefold().split()
-    return text_hash(" ".join([*words, *images_in(by_content([question]))]))
+    return [turn for turn in turns if turn["role"] == "user"] or [turns[0]]
+
+
+def _hash_of(turns: list[Any]) -> int:
+    text = " ".join(text_of(turn["content"], " ") for turn in turns)
+    words = unicodedata.normalize("NFKC", text).casefold().split()
+    return text_hash(" ".join([*words, *images_in(by_content(turns))]))
 
 
 class Sides(NamedTuple):

@@ -18,7 +18,7 @@ from diffusiongemma_jax.core.settings import DataSettings, Settings
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.records import Record
 from diffusiongemma_jax.data.sources import DataSources
-from diffusiongemma_jax.data.split import NO_HASHES, is_among, question_hash
+from diffusiongemma_jax.data.split import NO_HASHES, is_among, matching_hashes, question_hash
 from diffusiongemma_jax.store.record import read_record
 from diffusiongemma_jax.store.sources import Source
 from diffusiongemma_jax.tasks import Problem
@@ -51,7 +51,8 @@ class Generated(NamedTuple):
                 problem = task.read(problem)
             except ValueError:
                 return False
-            is_training = split_of(problem.prompt) == "train" and question_hash(problem.prompt) not in excluded
+            prompt = task.canonical(problem) if hasattr(task, "canonical") else problem.prompt
+            is_training = split_of(prompt) == "train" and question_hash(prompt) not in excluded
             return is_training and bool(can_generate(problem))
 
         return np.array([isinstance(problem.prompt, str) and could(problem) for problem in problems], bool)
@@ -69,9 +70,10 @@ class TrainedOn:
     def has(self, hashes: Sequence[int]) -> np.ndarray:
         return is_among(np.array(hashes, np.uint64), self.hashes)
 
-    def count(self, questions: Sequence[int], problems: Sequence[Problem]) -> int:
-        """How many of `problems`, whose questions have these hashes, are not new."""
-        return int(np.any([self.has(questions), *(one.could_make(problems) for one in self.generators)], 0).sum())
+    def count(self, as_asked: Sequence[Any], problems: Sequence[Problem]) -> int:
+        """How many of `problems` are not new. `as_asked` has each one's `Record.as_asked`."""
+        is_known = self.has([one for prompt in as_asked for one in matching_hashes(prompt)]).reshape(-1, 2).any(1)
+        return int(np.any([is_known, *(one.could_make(problems) for one in self.generators)], 0).sum())
 
     def save(self, run: Path) -> None:
         content = io.BytesIO()

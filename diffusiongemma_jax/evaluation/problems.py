@@ -16,7 +16,6 @@ from diffusiongemma_jax.data.images import by_content
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.prompts import for_rewards
 from diffusiongemma_jax.data.reader import Reader
-from diffusiongemma_jax.data.split import question_hash
 from diffusiongemma_jax.data.tables import column_name
 from diffusiongemma_jax.data.trained_on import trained_on
 from diffusiongemma_jax.evaluation import scores
@@ -47,7 +46,7 @@ class Case(NamedTuple):
     problem: Problem
     difficulty: float | str | None
     columns: dict[str, Any]  # kept only for a verifier
-    question: int  # its hash
+    as_asked: Any  # see `Record`
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class Problems:
 
     def for_model(self, source: Source) -> "Problems":
         known = trained_on(source)
-        questions = [case.question for case in self.cases]
+        questions = [case.as_asked for case in self.cases]
         count = known.count(questions, [case.problem for case in self.cases]) if known else None
         cases = [case._replace(problem=without_thought(case.problem, source.tokenizer)) for case in self.cases]
         return replace(self, cases=cases, sampler_defaults=self._room_to_reason(source), trained_on=count)
@@ -92,7 +91,7 @@ class Problems:
         verifier, threshold = (self.verifier.name, self.verifier.threshold) if self.verifier else ("", None)
         sources = registry.source_fingerprints([("task", self.task_name), ("reward", verifier)])
         arguments = self.task and asdict(self.task)  # type: ignore[call-overload]
-        cases = [((by_content(one.prompt), one.answer), *rest) for _, one, *rest in self.cases]
+        cases = [((by_content(one.prompt), one.answer), *rest) for _, one, *rest, _ in self.cases]
         return [self.task_name, arguments, verifier, threshold, sources, self.samples, cases, self.trained_on]
 
     def line(self, index: int, output: Output, is_correct: bool | None = None) -> dict[str, Any]:
@@ -197,7 +196,7 @@ def _read(settings: EvalSettings, task: Task | None) -> list[Case]:
             raise UsageError(f"{record.place} has no column {settings.difficulty_column}.")
         difficulty = _as_level(row[level]) if level else _difficulty(task, record.problem)
         kept = row if settings.verifier else {}
-        cases.append(Case(record.place, record.problem, difficulty, kept, question_hash(record.as_asked)))
+        cases.append(Case(record.place, record.problem, difficulty, kept, record.as_asked))
     notes.report(settings.data)
     if not cases:
         raise UsageError(f"{settings.data} holds no problems.")
@@ -211,8 +210,7 @@ def _generate(settings: EvalSettings, task: Task | None) -> list[Case]:
         raise UsageError("This task generates no problems. Give them with --data=FILE.")
     problems = heldout_problems(task, settings.split, settings.limit or GENERATED_PROBLEMS)
     return [
-        Case(f"problem {number}", one, _difficulty(task, one), {}, question_hash(one.prompt))
-        for number, one in enumerate(problems, 1)
+        Case(f"problem {number}", one, _difficulty(task, one), {}, one.prompt) for number, one in enumerate(problems, 1)
     ]
 
 

@@ -7,6 +7,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,12 @@ from diffusiongemma_jax.lm import LanguageModel, prepare, sampler_settings
 from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.sampling.options import parts_of
 from diffusiongemma_jax.sampling.outputs import Output, Timing
-from diffusiongemma_jax.store.journal import Journal
+from diffusiongemma_jax.store.journal import Journal, append
 from diffusiongemma_jax.store.sources import Source
 
 Line = Callable[[int, Output], dict[str, Any]]  # what a file of replies holds for the prompt with this index
 
+_TOKENS = re.compile(rb'"tokens": (\[[\d, ]*\])')
 _ANY_DATE = "2000-01-01"
 
 log = logging.getLogger(__name__)
@@ -128,8 +130,7 @@ class Replies:
         if self._journal:
             self._journal.add(self._entries[-1])
         if self._file:
-            with self._file.open("a", encoding="utf-8", newline="") as file:
-                file.write(json_lines([self._line(index, output)]))
+            append(self._file, json_lines([self._line(index, output)]))
 
     def _open(self, identity: Mapping[str, str] | None, file: str) -> tuple[str, list[dict[str, Any]]]:
         """The day on which the work began, and its entries so far."""
@@ -145,7 +146,8 @@ class Replies:
                 f"{file} holds {len(entries):,} replies of an unfinished command that differs in {changed}. "
                 "Undo the change to resume it, or choose another file, as nothing is overwritten."
             )
-        if file and not entries and user_path(file).exists() and user_path(file).stat().st_size:
+        # A damaged line break joins two lines.
+        if file and _lines_unknown(user_path(file), entries) > 2 * self._journal.damaged:
             self._journal.close(delete=False)
             new_file(file)  # Whatever it holds, the journal cannot give it back.
         if entries:
@@ -155,6 +157,14 @@ class Replies:
         self._file = user_path(file) if file else None
         self.finish(self._line(entry["index"], Output(**entry["output"])) for entry in entries)
         return date, entries
+
+
+def _lines_unknown(file: Path, entries: Sequence[Mapping[str, Any]]) -> int:
+    """The lines of `file` that hold no reply of `entries`, but for a last one that a crash cut short."""
+    known = {json.dumps(entry["output"]["tokens"]).encode() for entry in entries}
+    *whole, rest = (file.read_bytes() if file.is_file() else b"").split(b"\n")
+    found = (_TOKENS.search(line) for line in whole)
+    return sum(match is None or match[1] not in known for match in found) + (rest[:1] not in (b"", b"{"))
 
 
 def _journal_beside(file: str) -> Journal:

@@ -14,11 +14,12 @@ log = logging.getLogger(__name__)
 
 
 class Journal:
-    """A header, and then an entry for each reply. Each is a line of JSON after its CRC-32."""
+    """A header, twice since all else depends on it, and then an entry for each reply. Each is a line of JSON after its CRC-32."""
 
     def __init__(self, path: Path) -> None:
         """Raises TimeoutError if another process has it."""
         self.path = path
+        self.damaged = 0  # lines, at the last reading
         self._lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=0)
         self._lock.acquire()
 
@@ -26,22 +27,31 @@ class Journal:
         """The header and the entries, without any that a crash cut short or that is damaged."""
         lines = self.path.read_bytes().split(b"\n") if self.path.exists() else [b""]
         whole = [json.loads(line[9:]) for line in lines if line[:9] == _checksum(line[9:])]
-        if damaged := sum(line[:9] != _checksum(line[9:]) for line in lines[:-1]):
-            log.warning(f"{self.path} is damaged in {damaged:,} of its lines. What they held is generated again.")
-        return (whole[0], whole[1:]) if whole and "index" not in whole[0] else ({}, [])
+        self.damaged = sum(line[:9] != _checksum(line[9:]) for line in lines[:-1])
+        if self.damaged:
+            log.warning(f"{self.path} is damaged in {self.damaged:,} of its lines. What they held is made again.")
+        header = next((one for one in whole if "index" not in one), {})
+        return header, [one for one in whole if header and "index" in one]
 
     def begin(self, header: dict[str, Any], entries: list[dict[str, Any]]) -> None:
-        write_atomically(self.path, "".join(map(_line, [header, *entries])))
+        write_atomically(self.path, "".join(map(_line, [header, header, *entries])))
 
     def add(self, entry: dict[str, Any]) -> None:
-        with self.path.open("a", encoding="utf-8", newline="") as file:
-            file.write(_line(entry))
+        append(self.path, _line(entry))
 
     def close(self, delete: bool) -> None:
         if delete:
             self.path.unlink(missing_ok=True)
         self._lock.release()
         Path(self._lock.lock_file).unlink(missing_ok=True)
+
+
+def append(path: Path, text: str) -> None:
+    try:
+        with path.open("ab") as file:
+            file.write(text.encode())
+    except OSError as error:  # A failed write names no file.
+        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def _line(value: dict[str, Any]) -> str:
