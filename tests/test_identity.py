@@ -11,6 +11,9 @@ import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.core import identity, registry
+from diffusiongemma_jax.rewards import calls
+from diffusiongemma_jax.studies.folder import StudyFolder
+from diffusiongemma_jax.studies.inputs import Inputs
 
 PLUGIN = """
 import json, numpy
@@ -80,6 +83,76 @@ def test_a_parts_fingerprint_follows_the_code_that_runs(project, top, body, edit
     assert registry.source_fingerprint("reward", "mine") == first  # The old code is still the one that is loaded.
     second, value = load()
     assert value == 2 and second != first
+
+
+def scored(project, study):
+    """The score of the plugin in `project`, newly loaded, with the `Inputs` of a point and their record."""
+    registry.run_user_file(project / "plugin.py")
+    (score,) = calls.call(registry.lookup("reward", "mine"), [calls.Case('["", {}]', "")])
+    folder = StudyFolder(study)
+    folder.begin({})
+    inputs = Inputs([("reward", "mine")], folder)
+    return score, inputs, inputs.record()
+
+
+@pytest.mark.parametrize(
+    ("top", "body"),
+    [
+        ("from leaf import PATH; VALUE = int(PATH.read_text())", "return VALUE"),
+        ("import leaf", "return float(numpy.loadtxt(leaf.PATH))"),
+        ("import leaf", "return leaf.read_once()"),
+        ("", "import middle; return middle.VALUE"),
+    ],
+)
+def test_a_points_inputs_are_the_files_that_its_parts_read(project, tmp_path_factory, top, body):
+    (project / "plugin.py").write_text(PLUGIN.format(top=top, body=body))
+    (project / "middle.py").write_text("import leaf\nVALUE = int(leaf.PATH.read_text())\n")
+    (project / "leaf.py").write_text(
+        "import functools, pathlib\n"
+        "PATH = pathlib.Path(__file__).with_suffix('.txt')\n"
+        "read_once = functools.cache(lambda: int(PATH.read_text()))\n"
+    )
+    (project / "leaf.txt").write_text("1")
+    score, inputs, first = scored(project, project / "study")
+    code = registry.source_fingerprint("reward", "mine")
+    assert score == 1 and list(first["files"]) == [str(project / "leaf.txt")] and inputs.are_as(first)
+    assert registry.has_read_files("reward", "mine")
+    (project / "leaf.txt").write_text("22")
+    assert not inputs.are_as(first)
+    score, inputs, second = scored(project, project / "study")
+    assert score == 22 and inputs.are_as(second)
+    assert registry.source_fingerprint("reward", "mine") == code  # It is what a run needs to resume.
+    copy = shutil.copytree(project, tmp_path_factory.mktemp("copy") / "project")
+    assert not scored(copy, copy / "study")[1].are_as(second)
+
+
+def test_a_score_from_a_files_old_content_is_never_current(project):
+    (project / "plugin.py").write_text(PLUGIN.format(top="import leaf", body="return leaf.VALUE"))
+    (project / "leaf.py").write_text(f"import pathlib\nVALUE = int(pathlib.Path(r'{project}/value').read_text())\n")
+    (project / "value").write_text("1")
+    _, inputs, _ = scored(project, project / "study")
+    (project / "value").write_text("22")
+    assert not inputs.are_as(inputs.record())
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "CACHE.write_text(text)",
+        "NEW.write_text(text); NEW.replace(CACHE)",
+        "thread = threading.Thread(target=lambda: CACHE.write_text(text)); thread.start(); thread.join()",
+    ],
+)
+def test_a_cache_that_another_worker_writes_is_no_input(project, write):
+    top = "import pathlib, threading\nCACHE = pathlib.Path(__file__).with_name('cache'); NEW = CACHE.with_name('new')"
+    body = f"text = CACHE.read_text() + '!'\n    if text == 'miss!': {write}\n    return 1"
+    (project / "plugin.py").write_text(PLUGIN.format(top=top, body=body))
+    (project / "cache").write_text("hit")
+    _, inputs, of_reader = scored(project, project / "study")
+    (project / "cache").write_text("miss")
+    assert not inputs.are_as(of_reader)
+    _, _, of_writer = scored(project, project / "study")
+    assert of_writer == {} and inputs.are_as(of_reader)
 
 
 def test_a_partial_counts_the_file_that_gave_its_arguments(project):

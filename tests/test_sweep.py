@@ -251,6 +251,32 @@ def test_a_point_depends_on_its_batch_size_and_on_the_package(tiny_run, tmp_path
 
 
 @pytest.mark.slow
+def test_a_point_is_measured_again_when_a_file_that_its_verifier_reads_changes(tiny_run, tmp_path, measured, no_report):
+    (tmp_path / "judge.py").write_text(
+        "import pathlib, diffusiongemma_jax as dg\n"
+        "HERE = pathlib.Path(__file__).parent\n"
+        "FIRST = int((HERE / 'first').read_text())\n"
+        "@dg.register('reward', 'product')\n"
+        "def product(prompt, reply, record):\n"
+        "    with open(HERE / 'log', 'a') as log:\n"
+        "        print(reply, file=log)\n"
+        "    return FIRST * int((HERE / 'second').read_text())\n"
+    )
+    config = budgets_of(tiny_run, [1, 2])
+    config.eval.verifier = "product"
+
+    def sweep(first, second):
+        (tmp_path / "first").write_text(str(first))
+        (tmp_path / "second").write_text(str(second))
+        registry.run_user_file(tmp_path / "judge.py")
+        return [row["accuracy"] for row in dg.sweep(config, tmp_path / "study")], len(measured)
+
+    assert sweep(0, 1) == sweep(0, 1) == ([0, 0], 2)
+    assert sweep(1, 1) == sweep(1, 1) == ([1, 1], 4)
+    assert sweep(1, 0) == ([0, 0], 6)
+
+
+@pytest.mark.slow
 def test_a_sampler_sweep_loads_and_compiles_once_and_agrees_with_eval(
     tiny_run, tmp_path, monkeypatch, compilations, no_report
 ):

@@ -43,6 +43,15 @@ def own_fingerprint(part: Any, namespace: Mapping[str, Any]) -> str | None:
 def part_fingerprint(part: Any, namespaces: Sequence[Mapping[str, Any]]) -> str | None:
     """`own_fingerprint`, with all of the user's other code that the part can reach. With none, the two are equal."""
     own = own_fingerprint(part, namespaces[0])
+    modules, others = reached_by(part, namespaces)
+    for module in modules:
+        if _hash_of(module) != own:
+            others.add(f"{_short_name(module)} {_hash_of(module)}")
+    return _hash(json.dumps([own, sorted(others)]).encode()) if others else own
+
+
+def reached_by(part: Any, namespaces: Sequence[Mapping[str, Any]]) -> tuple[list[Module], set[str]]:
+    """The user's modules that `part` can reach, and as text what it uses from a notebook's other cells."""
     modules = [user_modules.of_namespace(namespace) for namespace in namespaces]
     roots = [module for module in modules if module]
     others: set[str] = set()
@@ -52,10 +61,7 @@ def part_fingerprint(part: Any, namespaces: Sequence[Mapping[str, Any]]) -> str 
                 roots.append(used)
             else:
                 others.add(used)
-    for module in user_modules.reachable(roots):
-        if _hash_of(module) != own:
-            others.add(f"{_short_name(module)} {_hash_of(module)}")
-    return _hash(json.dumps([own, sorted(others)]).encode()) if others else own
+    return user_modules.reachable(roots), others
 
 
 def _hash(content: bytes) -> str:

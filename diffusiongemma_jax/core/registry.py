@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import hashlib
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from diffusiongemma_jax.core import identity, user_modules
+from diffusiongemma_jax.core import identity, opened_files, user_modules
 from diffusiongemma_jax.core.errors import UsageError, brief, unknown
 from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.core.schema import parse
@@ -87,7 +88,7 @@ def source_fingerprint(kind: str, name: str, alone: bool = False) -> str | None:
     part = lookup(kind, name)
     if _is_built_in(part):
         return None
-    namespaces = _DEFINED_IN.get((kind if name in _PARTS[kind] else "task", name)) or [_namespace_of(part)]
+    namespaces = _defined_in(kind, name)
     return identity.own_fingerprint(part, namespaces[0]) if alone else identity.part_fingerprint(part, namespaces)
 
 
@@ -95,6 +96,35 @@ def source_fingerprints(parts: Iterable[tuple[str, str | None]], alone: bool = F
     """Of those among `parts`, each a kind and a name, that are the user's."""
     sources = {f"the {kind} {name!r}": source_fingerprint(kind, name, alone) for kind, name in parts if name}
     return {part: source for part, source in sources.items() if source}
+
+
+class Reach(NamedTuple):
+    """The user's code that some parts can run."""
+
+    paths: list[str]  # of its files
+    namespaces: list[Mapping[str, Any]]  # the globals of what has been loaded, a notebook's too
+
+
+def reach(parts: Iterable[tuple[str, str | None]]) -> Reach:
+    """Of those among `parts`, each a kind and a name, that are the user's."""
+    paths: set[str] = set()
+    namespaces: list[Mapping[str, Any]] = []
+    for kind, name in parts:
+        if name and not _is_built_in(lookup(kind, name)):
+            modules, _ = identity.reached_by(lookup(kind, name), _defined_in(kind, name))
+            paths.update(os.path.realpath(str(module.spec.origin)) for module in modules)
+            namespaces += _defined_in(kind, name)
+            namespaces += [module.namespace for module in modules if module.namespace]
+    return Reach(sorted(paths), list({id(namespace): namespace for namespace in namespaces}.values()))
+
+
+def has_read_files(kind: str, name: str | None) -> bool:
+    """Whether a user's part has read any in this process, so that its source does not say all that it does."""
+    return any(map(opened_files.read_by, reach([(kind, name)]).namespaces))
+
+
+def _defined_in(kind: str, name: str) -> list[dict[str, Any]]:
+    return _DEFINED_IN.get((kind if name in _PARTS[kind] else "task", name)) or [_namespace_of(lookup(kind, name))]
 
 
 def _is_built_in(part: Any) -> bool:

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from diffusiongemma_jax.core import opened_files
 from diffusiongemma_jax.core.errors import UsageError
 
 PACKAGE = __name__.partition(".")[0]
@@ -78,8 +79,9 @@ def _is_current(spec: ModuleSpec) -> bool:
 
 
 def _is_edited(module: Module) -> bool:
+    """An edit to a file that it has read counts too."""
     path = Path(str(module.spec.origin))
-    return not path.is_file() or path.read_bytes() != module.source
+    return not path.is_file() or path.read_bytes() != module.source or opened_files.is_outdated(module.namespace)
 
 
 def is_own(spec: ModuleSpec) -> bool:

@@ -33,6 +33,7 @@ class Measurement:
     replay: dict[str, Any] | None
     is_hybrid: bool = False
     weights: str = ""  # their fingerprint; a run that is trained again keeps its name
+    inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # the files that the user's parts read
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +128,13 @@ class StudyFolder:
         write_atomically(self._file("replies", f"{id}.jsonl"), json_lines(replies))
         text = checksums.sealed_json(dataclasses.asdict(measurement), indent=None)
         write_atomically(self._file("points", f"{id}.json"), text)
+
+    def note_written(self, key: str) -> None:
+        """Tells the other processes that the user's code writes the file that `key` stands for."""
+        self._file(".written", key).touch()
+
+    def was_written(self, key: str) -> bool:
+        return (self.path / ".written" / key).exists()
 
     def failure(self, point: Point) -> str:
         """Call it while `alone`."""

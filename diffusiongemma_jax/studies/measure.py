@@ -15,6 +15,7 @@ from diffusiongemma_jax.core.identity import package_fingerprint
 from diffusiongemma_jax.core.schema import flatten
 from diffusiongemma_jax.core.settings import SamplerSettings, Settings, StudySettings
 from diffusiongemma_jax.evaluation.benchmarks import Benchmark, open_benchmark
+from diffusiongemma_jax.evaluation.problems import Problems
 from diffusiongemma_jax.hub.messages import as_messages, text_of
 from diffusiongemma_jax.lm import LanguageModel, from_source, prepare
 from diffusiongemma_jax.model import ModelConfig
@@ -34,6 +35,14 @@ class Scoring(NamedTuple):
     sampler: SamplerSettings
     benchmark: Benchmark
     problems: str
+
+    @property
+    def parts(self) -> list[tuple[str, str]]:
+        """The kind and name of each that runs for this point."""
+        parts = parts_of(self.sampler)
+        if isinstance(self.benchmark, Problems):
+            parts += [("task", self.benchmark.task_name), ("reward", self.settings.eval.verifier)]
+        return parts
 
 
 def unusual(flat: Mapping[str, Any]) -> dict[str, Any]:

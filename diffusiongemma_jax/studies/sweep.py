@@ -20,7 +20,8 @@ from diffusiongemma_jax.evaluation.benchmarks import check_benchmark
 from diffusiongemma_jax.store.record import read_record
 from diffusiongemma_jax.store.sources import Source, open_source
 from diffusiongemma_jax.studies import tables
-from diffusiongemma_jax.studies.folder import Result, StudyFolder, digest
+from diffusiongemma_jax.studies.folder import Measurement, Result, StudyFolder, digest
+from diffusiongemma_jax.studies.inputs import Inputs
 from diffusiongemma_jax.studies.measure import Model
 from diffusiongemma_jax.studies.points import Point, expand, settings_of, training_part
 from diffusiongemma_jax.studies.publish import publish
@@ -123,12 +124,21 @@ class _Study:
     def _score(self, point: Point, model: Model, working: bool, place: str) -> Result | None:
         scoring = model.scoring(point, settings_of(self._config, point.changes, point.seed))
         self._begin()
-        if working and not self.folder.measurement(scoring.id, model.weights):
+        inputs = Inputs(scoring.parts, self.folder)
+
+        def current() -> Measurement | None:
+            stored = self.folder.measurement(scoring.id, model.weights)
+            return stored if stored and inputs.are_as(stored.inputs) else None
+
+        measurement = current()
+        if working and not measurement:
             with self.folder.claim(scoring.id) as claimed:
-                if claimed and not self.folder.measurement(scoring.id, model.weights):
+                measurement = current()
+                if claimed and not measurement:
                     log.info(f"[{place}] {point}")
-                    self.folder.save(scoring.id, *model.measure(scoring))
-        measurement = self.folder.measurement(scoring.id, model.weights)
+                    measured, replies = model.measure(scoring)
+                    self.folder.save(scoring.id, dataclasses.replace(measured, inputs=inputs.record()), replies)
+                    measurement = self.folder.measurement(scoring.id)
         return Result(point, scoring.id, measurement, curves=model.curves) if measurement else None
 
 
