@@ -164,7 +164,7 @@ def test_a_test_file_is_trained_on_only_if_it_is_asked_for_and_is_never_scored_w
     for column in ("split", "Subset"):
         content = f"prompt,response,{column}\na,b,train\nc,d,Test\n"
         assert read(tmp_path, "a.csv", content) == [("a", "b")]
-        with pytest.raises(dg.UsageError, match="line 3: .* as training and as test data"):
+        with pytest.raises(dg.UsageError, match=r"line 3: .* as training and as test data"):
             read(tmp_path, "a.csv", content, PROMPTS)
     assert read(tmp_path, "a.csv", "prompt,response,subset\na,b,unit_tests\n") == [("a", "b")]
 

@@ -19,19 +19,8 @@ SPLITS = ("split", "data_split", "subset", "set", "partition")
 MASKS = ("weight", "loss_weight", "loss_mask", "train", "trainable")  # of a whole record
 NO_PASSAGE = "none"
 _TEXT = "text"
-_USUAL = {
-    *PROMPTS,
-    *RESPONSES,
-    *CONVERSATIONS,
-    *PASSAGES,
-    *SYSTEM,
-    *CHOICES,
-    *SPLITS,
-    *MASKS,
-    _TEXT,
-    "label",
-    "extra_info",
-}
+_ABOUT_THE_RECORD = (*SPLITS, *MASKS, "label", "extra_info")
+_USUAL = {*PROMPTS, *RESPONSES, *CONVERSATIONS, *PASSAGES, *SYSTEM, *CHOICES, _TEXT, *_ABOUT_THE_RECORD}
 
 
 class Found(NamedTuple):

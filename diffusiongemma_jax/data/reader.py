@@ -157,7 +157,7 @@ class Reader:
                 continue
             if self.job in ("eval", "text") and splits >= {"train", "test"}:
                 raise UsageError(
-                    f"{place}: this file's records are marked as training and as test data. Separate them."
+                    f"{place}: the records are marked as training and as test data. Separate them."
                 )
             row = self._with_question(place, row)
             found = self._layout(place, row, first_places)

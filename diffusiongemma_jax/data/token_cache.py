@@ -32,15 +32,15 @@ from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.split import Split, follow_up_hashes, question_hash
 from diffusiongemma_jax.model.pictures import Placed
 
-# One entry for each reply or document. A document's prompt is its first token. `key` decides the side of the split.
+# One entry for each reply or document. A document's prompt is its first token.
 ENTRY = np.dtype(
     [
         ("start", "<i8"),
         ("prompt", "<i8"),
         ("reply", "<i8"),
-        ("key", "<u8"),
-        ("question", "<u8"),
-        ("follow_up", "<u8", 2),
+        ("key", "<u8"),  # decides the side of the split
+        ("question", "<u8"),  # its hash
+        ("follow_up", "<u8", 2),  # see `follow_up_hashes`
     ]
 )
 _SUMMARY, _CHECKED = "summary", "checked-"

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Journal:
-    """A header, twice since all else depends on it, and then an entry for each reply. Each is a line of JSON after its CRC-32."""
+    """Lines of JSON, each after its CRC-32: a header, twice as all else depends on it, and an entry for each reply."""
 
     def __init__(self, path: Path) -> None:
         """Raises TimeoutError if another process has it."""
@@ -30,7 +30,7 @@ class Journal:
         self.damaged = sum(line[:9] != _checksum(line[9:]) for line in lines[:-1])
         if self.damaged:
             log.warning(f"{self.path} is damaged in {self.damaged:,} of its lines. What they held is made again.")
-        header = next((one for one in whole if "index" not in one), {})
+        header: dict[str, Any] = next((one for one in whole if "index" not in one), {})
         return header, [one for one in whole if header and "index" in one]
 
     def begin(self, header: dict[str, Any], entries: list[dict[str, Any]]) -> None:
