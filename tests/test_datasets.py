@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import diffusiongemma_jax as dg
+from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.config import apply_overrides, to_settings
 from diffusiongemma_jax.core.settings import DataSettings, SourceSettings
 from diffusiongemma_jax.data.batches import Example, Layout, collate
@@ -231,6 +232,25 @@ def test_excluded_puzzles_leave_the_stream(tmp_path):
     after = build(task="sudoku4", exclude=str(tmp_path / "test.txt"))
     assert first(after) != first(before) and after.fingerprint != before.fingerprint
     assert first(after, 1) == first(before, 1)
+
+
+@pytest.mark.parametrize("prefix", ["AT_IMPORT", "FILE.read_text()"])
+def test_the_token_cache_follows_a_file_that_a_task_reads(tmp_path, prefix):
+    (tmp_path / "task.py").write_text(
+        "import dataclasses, pathlib, diffusiongemma_jax as dg\n"
+        "FILE = pathlib.Path(__file__).with_name('prefix')\n"
+        + ("AT_IMPORT = FILE.read_text()\n" if prefix == "AT_IMPORT" else "")
+        + "@dg.register('task', 'prefixed')\n"
+        "@dataclasses.dataclass\n"
+        "class Prefixed:\n"
+        f"    def read(self, problem): return problem._replace(prompt={prefix} + problem.prompt)\n"
+        "    def is_correct(self, problem, reply): return True\n"
+    )
+    for text in ("old ", "new "):
+        (tmp_path / "prefix").write_text(text)
+        registry.run_user_file(tmp_path / "task.py")
+        dataset = from_records(tmp_path, [("question", "answer")], task="prefixed")
+        assert decode(first(dataset).prompt[1:-1]) == text + "question"
 
 
 def test_a_task_tidies_and_checks_the_responses_that_it_trains_on(tmp_path):

@@ -131,7 +131,7 @@ class DatasetBuilder:
         files, notes = [], Notes()
 
         def tokenised(name: str) -> list[TokenFile]:
-            return [token_file(name, encoder, self.data.split, rules, self._cache)]
+            return [token_file(name, encoder, self.data.split, rules, self._cache, data.task)]
 
         for file in encoder.reader.each_file(source.path, tokenised, notes):
             files.append(file)

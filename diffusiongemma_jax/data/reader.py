@@ -156,9 +156,7 @@ class Reader:
                 notes.add("a record is left out of training, as it is marked as test or validation data")
                 continue
             if self.job in ("eval", "text") and splits >= {"train", "test"}:
-                raise UsageError(
-                    f"{place}: the records are marked as training and as test data. Separate them."
-                )
+                raise UsageError(f"{place}: the records are marked as training and as test data. Separate them.")
             row = self._with_question(place, row)
             found = self._layout(place, row, first_places)
             cells = self._cells(place, row, read)

@@ -21,6 +21,7 @@ from typing import Any
 import filelock
 import numpy as np
 
+from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import file_digest, has_settled, user_path, write_atomically
 from diffusiongemma_jax.core.identity import package_fingerprint
@@ -134,8 +135,8 @@ def _read(path: Path, dtype: np.dtype, start: int, count: int) -> np.ndarray:
         raise OSError(f"The token cache is damaged: {error}. Run the same command again to rebuild it.") from error
 
 
-def token_file(file: str, encoder: Encoder, split: Split, rules: str, cache: Path) -> TokenFile:
-    """From `cache` if it is there. `rules` stands for all that `encoder` would do differently."""
+def token_file(file: str, encoder: Encoder, split: Split, rules: str, cache: Path, task: str) -> TokenFile:
+    """From `cache` if it is there. `rules` stands for all that `encoder` would do differently, with its `task`."""
     identity = [package_fingerprint(), rules, split.is_version_1, extension(file), _content_digest(file)]
     key = _digest(json.dumps(identity).encode())
     folder = cache / key
@@ -149,8 +150,9 @@ def token_file(file: str, encoder: Encoder, split: Split, rules: str, cache: Pat
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
         summary = json.loads((folder / _SUMMARY).read_text())
-        if summary["images"]:
-            # Images can change under a file that has not, so this key finds nothing, and each launch reads them.
+        if summary["images"] or registry.has_read_files("task", task):
+            # Images and a task's own files can change under a file that has not. So this key finds nothing, and each
+            # launch reads them.
             named = cache / _digest(json.dumps([key, summary["fingerprint"], summary["placed"]]).encode())
             if _is_whole(named):
                 shutil.rmtree(folder)
