@@ -77,6 +77,51 @@ NUMBERS = [
         [r"\boxed{4\frac{1}{4}}", r"\boxed{4 \tfrac14}", "It takes 4 1/4 hours.", "4¼", r"\boxed{4{,}25}", "17/4"],
         [r"\boxed{\frac{1}{4}}", "4.3", r"\boxed{4}"],
     ),
+    (
+        "#### 36",
+        [
+            *(
+                "The final answer is $36 for the 4 pens.",
+                "The answer is 36 dollars, after 4 days.",
+                "Answer: 36 (9 * 4)",
+            ),
+            *("The answer is 36 (9 * 4).", "**Answer:** 36 dollars per day from 4 pens", "**Final Answer:**\n- 36"),
+            *(r"\boxed{4}. Wait, that is wrong. The final answer is 36.", "#### 4\nOops, the answer is 36, not 4."),
+            *(r"\boxed{36}. Wait, if the answer is 4, it fails.", r"\boxed{36}. Wait, yes, the answer is right."),
+            *(
+                "The answer is 9 * 4 = 36 pens in 4 boxes.",
+                "Answer: 4 boxes with 9 each make 36",
+                "It rose from 4 to 36",
+            ),
+            *(
+                "The answer is 4 (5 + 4) = 36",
+                "Answer:\n- 4 boxes\n- 36 pens",
+                "The answer is 4 at first, but then 36.",
+            ),
+            *(r"The answer is $\mathbf{36}$ km over 4 days.", "Answer: 4 pens per box are sold.\nThat is 36."),
+        ],
+        [
+            *("It is between 35 and 36", "It is between $35.50 and $36.", "It takes 35 to 36 days", "She earns $36k"),
+            *("The answer is 36, or 37.", "The answer is 36 to 40.", "The answer is 36 hours 5 minutes", "So $36M."),
+            *(
+                "The answer is 36 + 4.",
+                "The answer is 36, 37",
+                r"\boxed{36}. Actually, the answer is 4.",
+                "Answer: - 36",
+            ),
+        ],
+    ),
+    (
+        "#### 45000",
+        [
+            "She earns $45k.",
+            "Answer: 45,000 dollars a year for 2 jobs",
+            "The answer is 45000 every 2 years.",
+            r"\boxed{\$45K}",
+            "The answer is $45k after 2 years.",
+        ],
+        ["45", "$45M"],
+    ),
     ("#### 10.25", [r"\boxed{\dfrac{41}{4}}"], [r"\boxed{4\frac{1}{4}}"]),
     ("-2.5", [r"\boxed{-2\frac12}", r"\boxed{-\$2.50}", r"\boxed{\frac{-5}{2}}", r"\boxed{- 2.5}", "$−2.5$"], ["2.5"]),
     ("1/3", ["0.333333", r"\boxed{\frac13}"], ["0.33", "3"]),
@@ -106,6 +151,20 @@ FORMULAS = [
     (r"\text{Odd}", [r"\boxed{odd}", "odd", "The answer is odd."], [r"\boxed{\text{even}}", r"\boxed{dod}"]),
     (r"\text{(D)}", [r"\boxed{D}"], [r"\boxed{A}"]),
     ("y = 3x - 1", [r"\boxed{y = -1 + 3x}"], [r"\boxed{y = 3x}"]),
+    ("north", [r"\boxed{\text{North}}"], [r"\boxed{thorn}"]),
+    ("no", [r"\boxed{No}", r"\boxed{no}. Wait, yes, the answer is right."], [r"\boxed{on}"]),
+    ("PQRS", [r"\boxed{\text{PQRS}}"], [r"\boxed{SRQP}"]),
+    ("north, west", [r"\boxed{\text{west and north}}"], [r"\boxed{thorn, stew}"]),
+    ("ab", [r"\boxed{ba}", r"\boxed{b \cdot a}"], [r"\boxed{a}"]),
+    ("xyz", [r"\boxed{zxy}"], [r"\boxed{xy}"]),
+    ("3,3,5", [r"\boxed{5, 3, \frac{6}{2}}"], [r"\boxed{3,5}", r"\boxed{3,5,5}", r"\boxed{\{3,5\}}"]),
+    ("3,5,5", [r"\boxed{3}, \boxed{5} and \boxed{5}"], [r"\boxed{3} and \boxed{5}"]),
+    ("3,5", [r"\boxed{5,3}"], [r"\boxed{3,3,5}"]),
+    ("-7,250", [r"\boxed{-7, 250}", r"\boxed{250, -7}", r"\boxed{-7250}"], [r"\boxed{7, 250}", r"\boxed{250}"]),
+    (r"7,\!250", [r"\boxed{7250}"], [r"\boxed{7, 250}"]),
+    (r"\emptyset", [r"\boxed{\varnothing}", r"\boxed{∅}", r"\boxed{\{\}}"], [r"\boxed{0}"]),
+    (r"\text{7:15 p.m.}", [r"\boxed{7:15 \text{ p.m.}}", r"\boxed{07:15 PM}"], [r"\boxed{7:15 \text{ a.m.}}"]),
+    (r"7:15 \text{ p.m.}", [r"\boxed{\text{7:15 pm}}"], [r"\boxed{7:15 \text{ a.m.}}", r"\boxed{14:30 \text{ p.m.}}"]),
     ("x=7", [r"\boxed{7}", "So it is 7."], [r"\boxed{8}"]),
     (r"\sin^2 x", [r"\boxed{1 - \cos^2 x}"], [r"\boxed{\cos^2 x}"]),
     (r"\frac{1}{2^{70}}", [r"\boxed{4^{-35}}"], [r"\boxed{2^{-71}}"]),
@@ -193,6 +252,11 @@ def test_a_stored_number_that_would_be_a_guess_is_refused(stored):
         (r"\boxed{9 + 3 \times 7 = 42}", False),
         (r"\boxed{6 \times 7}", False),
         (r"\boxed{42}", False),
+        ("(9-3)*7=42\nDone!", True),
+        ("So (9-3)*7 is 42.\n\nThat uses 9, 7 and 3.\nThe result is 42.", True),
+        ("(9-3)*7=42\n9*3+7 is 42\nDone!", False),
+        ("(9-3)*7=42\n9^3+7=42", False),
+        ("(9-3)*7=42\n\\boxed{no solution}", False),
     ],
 )
 def test_countdown_in_latex_and_markdown(reply, is_right):
@@ -249,6 +313,18 @@ def test_countdown_divides_in_latex_and_reads_a_problem_in_words():
                     "Answer:\nA) no\nB) no\nThe answer is C",
                     r"Answer: C, as \boxed{x = 3}",
                     "Option C",
+                    *(
+                        "The answer is the moon (C).",
+                        "Answer: The moon (C)",
+                        "Answer: It is C",
+                        "Answer: I think it is C",
+                    ),
+                    *(
+                        "Answer: A moon (C), not the sun (D)",
+                        "Answer: Start with (A).\nThe answer is C",
+                        "Answer:\n- C",
+                    ),
+                    *("Answer: A\nAnswer: the moon (option C)", "Answer: C\nFinal answer: 5 volts (V)"),
                 ),
                 "Answer: C\nA) is too small, and B) too large.",
             ],
@@ -279,6 +355,8 @@ def test_countdown_divides_in_latex_and_reads_a_problem_in_words():
                     "Answer: Both",
                     "Answer: A) tin or C) zinc",
                     "A or C is correct",
+                    *("Answer: the sun (B) or the moon (C)", "The answer is not the sun (B).", "Answer: It is not B"),
+                    *("Answer: I think it is B or C", "Answer: the sun (B) is wrong", "Answer: the value of f(B)"),
                     "A is correct. B is correct.",
                 ),
             ],
@@ -311,6 +389,8 @@ METALS = ["tin", "lead", "it's zinc"]
         (None, {"endings": METALS, "label": "1"}),
         (None, {"options": METALS, "correct_answer": "lead"}),
         *(("B", {"choices": cell}) for cell in (json.dumps(METALS), repr(METALS), "['tin' 'lead'\n \"it's zinc\"]")),
+        *((answer, {"choices": ["A. tin", "B. lead", "C. it's zinc"]}) for answer in ("B", "1", "lead", "B. lead")),
+        *((answer, {"choices": ["(b) lead", "(c) it's zinc", "(a) tin"]}) for answer in ("B", "0", "lead")),
         ("B", {"a": "tin", "b": "lead", "c": "it's zinc", "d": ""}),
         ("lead", {"option_c": "it's zinc", "option_a": "tin", "option_b": "lead"}),
         (None, {"ending0": "tin", "ending1": "lead", "ending2": "it's zinc", "label": 1}),
@@ -328,6 +408,8 @@ def test_each_layout_of_choices_gives_the_same_problem(answer, row):
         ("A", {"choices": ["O", "AB", "A"]}, {"text": "C", "letter": "A"}),
         ("2", {"choices": ["2", "4"], "labels": ["1", "2"]}, {"text": "A", "label": "B"}),
         ("1", {"choice1": "tin", "choice2": "lead"}, {"from_0": "B", "from_1": "A"}),
+        ("0", {"choices": ["tin", "lead"], "labels": [1, 0], "answer": 0}, {"from_0": "A", "label": "B"}),
+        ("A", {"choices": ["B) tin", "A) lead"], "labels": ["A", "B"]}, {"letter": "A", "label": "B"}),
         ("3", {"choices": METALS}, {"from_1": "C"}),
         ("0", {"choices": METALS, "labels": [1, 2, 3]}, {"from_0": "A"}),
     ],
@@ -337,6 +419,23 @@ def test_an_answer_that_could_mean_two_choices_needs_its_format(answer, row, mea
         MultipleChoice().read_row(Problem("?", answer), row)
     asked = {name: MultipleChoice(answer_format=name).read_row(Problem("?", answer), row) for name in meanings}
     assert {name: problem.answer for name, problem in asked.items()} == meanings
+
+
+def test_an_initial_is_no_letter_of_a_choice():
+    problem = MultipleChoice(instruction="").read_row(Problem("?", "A"), {"choices": ["E. coli", "A. niger"]})
+    assert problem == Problem("?\n\nA) E. coli\nB) A. niger", "A")
+
+
+@pytest.mark.parametrize(
+    "columns", [{"choices": METALS}, {"a": "tin", "b": "lead"}, {"correct_answer": "lead", "distractor1": "tin"}]
+)
+def test_the_reward_refuses_a_question_that_was_asked_without_its_choices(columns):
+    record = {"response": "B", **columns}
+    for prompt in ("Is tin or lead heavier?", [{"role": "user", "content": "Heaviest?"}]):
+        with pytest.raises(ValueError, match=r"data\.task=multiple_choice"):
+            checked_reward("multiple_choice")(prompt, "B", record)
+    for prompt in ("Heaviest?\nA) tin\nB) lead", "Heaviest? A - tin, B - lead, C - it's zinc"):
+        assert checked_reward("multiple_choice")(prompt, "B", record) == 1
 
 
 def test_an_integer_beside_choices_that_are_strings_is_an_index():
@@ -367,6 +466,7 @@ HOSTILE = [
         piece * (200_000 // len(piece))
         for piece in (r"\boxed{", r"\boxed{1},", "<answer>", "answer: a ", "#### ", "```a")
     ),
+    *(piece * (200_000 // len(piece)) for piece in ("if answer is 1 ", "answer: x y (", "1+\n", r"\boxed{1} wait ")),
     *(rf"\boxed{{2 {piece * (900 // len(piece))}#}}" for piece in ("a ", "abc ", ",000", r"\text{a}", "-")),
 ]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from diffusiongemma_jax.core.registry import register
 from diffusiongemma_jax.tasks import Countdown, ExactMatch, Gsm8k, Math, MultipleChoice, Problem, Sudoku, Task
+from diffusiongemma_jax.tasks.multiple_choice import check_choices_are_shown
 
 # Their `read` only checks a problem and words its prompt, which a reply has already answered.
 _JUDGED_BY_THE_ANSWER = (Gsm8k, Math, MultipleChoice)
@@ -21,6 +22,9 @@ class TaskReward:
     def __call__(self, prompt: Any, reply: str, record: Mapping[str, Any]) -> float:
         response = record.get("response")
         problem = Problem(prompt, None if response is None else str(response))
+        if not self.is_read and isinstance(self.task, MultipleChoice):
+            turns = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
+            check_choices_are_shown("\n".join(map(str, turns)), record)
         if not self.is_read and type(self.task) not in _JUDGED_BY_THE_ANSWER:
             if not isinstance(prompt, str):  # A task reads text, so it gets a conversation's last turn.
                 problem = problem._replace(prompt=prompt[-1]["content"])

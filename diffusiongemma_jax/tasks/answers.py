@@ -4,8 +4,9 @@ import re
 
 from diffusiongemma_jax.tasks import symbolic
 from diffusiongemma_jax.tasks.marks import LONGEST_ANSWER, marked_answers
-from diffusiongemma_jax.tasks.numbers import SCALES, Number, as_number, as_words, tidy
+from diffusiongemma_jax.tasks.numbers import SCALES, Number, as_number, as_words, tidy, with_scales_in_words
 from diffusiongemma_jax.tasks.prose import is_prose, last_value, stated_value
+from diffusiongemma_jax.tasks.wording import CORRECTION
 
 _EQUALS = re.compile(r"(?<![<>!])=")
 _LIST = re.compile(r";|,(?!\d{3})|\b(?:or|and)\b")
@@ -67,6 +68,8 @@ def _final_answer(reply: str, wants_number: bool) -> str:
     """What the reply marks as its answer, or else states to be it, or else its last value."""
     marked = next(marked_answers(reply), None)
     if marked is not None:
+        if corrected := _corrected(marked.onward, wants_number):
+            return corrected
         if not (marked.in_tags and is_prose(marked.text)):
             return tidy(marked.text)
         reply = marked.text
@@ -74,6 +77,13 @@ def _final_answer(reply: str, wants_number: bool) -> str:
     if whole and not is_prose(reply) and (not wants_number or as_number(whole)):
         return whole
     return tidy(stated_value(reply, wants_number) or last_value(reply)) or ("" if wants_number else whole)
+
+
+def _corrected(text: str, wants_number: bool) -> str:
+    """The value that is stated after a word such as "wait". A word is none: "the answer is right" changes nothing."""
+    correction = CORRECTION.search(text)
+    stated = stated_value(text[correction.start() :], wants_number) if correction else ""
+    return stated if re.search(r"[\d\\]", stated) else ""
 
 
 def _result(answer: str) -> str:
@@ -84,7 +94,8 @@ def _result(answer: str) -> str:
 
 
 def _has_value(found: str, expected: Number, question: str) -> bool:
-    given = as_number(re.sub(r"(?<=\d)(?=[mgshlL]$)", " ", found))  # Where a number is asked for, 5m is metres.
+    # Where a number is asked for, 5m is metres and 5k is 5000.
+    given = as_number(with_scales_in_words(re.sub(r"(?<=\d)(?=[mgshlL]$)", " ", found)))
     if given is None:
         value = expected.value / 100 if expected.is_percent else expected.value
         return symbolic.are_equal(f"\\frac{{{value.numerator}}}{{{value.denominator}}}", found)

@@ -16,6 +16,7 @@ _LABELS = ("labels", "choice_labels", "option_labels", "label")
 _KEYS = ("answerkey", "answer_key", "answer_letter", "answer_idx", "answer_index")  # These never hold a choice's text.
 _ANSWERS = (*_KEYS, "label", "correct_answer", "correct_option", "correct", "gold", "target", "cop")
 _ONE_CHOICE = re.compile(r"(|(?:option|choice|answer|ending|sol|op)_?)([a-z]|\d\d?)")
+_OWN_LETTER = re.compile(r"(?:\(?([A-Za-z])\)|([A-Za-z])[.:]\s)\s*(\S.*)", re.DOTALL)
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 # As Python prints a list of strings, and as NumPy does, with no commas.
 _PRINTED_LIST = re.compile(rf"\[\s*(?:{_QUOTED})(?:(?:,\s*(?:{_QUOTED}))++|(?:\s+(?:{_QUOTED}))++)\s*\]")
@@ -84,6 +85,16 @@ def as_texts(values: list[Any]) -> list[str]:
     return texts
 
 
+def own_letters(texts: list[str]) -> tuple[list[str], list[str]]:
+    """Each choice's letter, and its text without it. Choices such as `B) tin` and `A) zinc` carry their own."""
+    letters = LETTERS[: len(texts)]
+    matches = [match for match in map(_OWN_LETTER.fullmatch, texts) if match]
+    carried = [(match[1] or match[2]).upper() for match in matches]
+    if sorted(carried) != letters:  # E. coli is a name.
+        return letters, texts
+    return carried, [match[3] for match in matches]
+
+
 def _parsed(cell: Any) -> Any:
     if not isinstance(cell, str):
         return cell
@@ -122,7 +133,10 @@ def _from_cell(cell: Any, row: Mapping[str, Any]) -> Choices:
     texts = as_texts(values)
     labels = [_bare(str(label)) for label in labels]
     if labels and not len(set(labels)) == len(labels) == len(texts):
-        raise ValueError(f"the labels {labels!r:.60} must name each of the {len(texts)} choices once")
+        raise ValueError(
+            f"the labels {labels!r:.60} must name each of the {len(texts)} choices once. "
+            "If they mark the right choice, remove them and give that as the answer"
+        )
     return Choices(texts, labels, are_strings=not isinstance(cell, str) and all(type(one) is str for one in values))
 
 
@@ -158,10 +172,11 @@ def _readings(choices: Choices, answer: str) -> dict[str, list[int]]:
         return [place for place, name in enumerate(names) if name == wanted and place < len(choices.texts)]
 
     count = len(choices.texts)
+    letters, bare_texts = own_letters(choices.texts)
     return {
         "label": among(choices.labels, _bare(answer)),
-        "letter": among(LETTERS, _bare(answer)),
-        "text": among(choices.texts, answer) or among(map(_as_value, choices.texts), _as_value(answer)),
+        "letter": among(letters, _bare(answer)),
+        "text": among(choices.texts, answer) or among(map(_as_value, bare_texts), _as_value(answer)),
         "from_0": among(map(str, range(count)), _bare(answer)),
         "from_1": among(map(str, range(1, count + 1)), _bare(answer)),
     }
@@ -174,6 +189,10 @@ def _as_value(text: str) -> str:
 
 def _possible_formats(choices: Choices, readings: dict[str, list[int]], may_be_text: bool) -> list[str]:
     formats = ["text"] if may_be_text else []
+    if choices.labels == ["1", "0"]:  # These may be names, or may mark the right choice, as TruthfulQA's do.
+        formats.append("from_0")
+    if own_letters(choices.texts)[1] != choices.texts:
+        formats.append("letter")
     if readings["label"]:
         return [*formats, "label"]
     if any(map(str.isdecimal, choices.labels)) or not (readings["from_0"] or readings["from_1"]):

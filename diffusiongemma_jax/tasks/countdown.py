@@ -14,6 +14,9 @@ from diffusiongemma_jax.tasks.marks import LONGEST_ANSWER, marked_answers
 from diffusiongemma_jax.tasks.task import Problem
 
 _PROMPT = re.compile(r"\[?([0-9]{1,9}(?:[, ]+[0-9]{1,9})+)\]?\s*=\s*(-?[0-9]{1,9})")
+_OPERATION = re.compile(r"[0-9][ )!]*+[-+*/×x·÷^%][-+*/ (]*+[0-9]")
+_BEFORE_AN_EXPRESSION = re.compile(r":|\b(?:is|[Ss]o|[Tt]hus|[Tt]herefore)\b,?|</?answer>|####")
+_MOST_LINES = 32  # from a reply's end
 _MOST_SEARCHED = 12
 _SUMS = ("{0}+{1}+{2}", "{0}+{1}-{2}", "{0}-{1}+{2}", "{0}-{1}-{2}", "{1}+{2}-{0}")
 _PRODUCTS = (
@@ -102,18 +105,24 @@ def reaches(numbers: list[int], target: int, reply: str) -> bool:
 
 
 def _last_expression(reply: str) -> str:
-    """It is in the last box or <answer> tags, or else on the last line. The value that it claims is not believed."""
-    for answer in [*(marked.text for marked in marked_answers(reply, hashes=False)), reply]:
-        lines = (line for line in reversed(answer.splitlines()) if any(map(str.isalnum, line)))  # not a closing `$$`
-        line = next(lines, "")
+    """It is in the last box or <answer> tags, or else on the last line that holds one."""
+    for marked in marked_answers(reply, hashes=False):
+        # A lone number is the claimed value, as in `93+30-100 = \boxed{23}`.
+        if not re.fullmatch(r"-?[0-9]+|[A-Za-z]+", from_latex(marked.text)):
+            return _expression_in(marked.text)
+    return _expression_in(reply)
+
+
+def _expression_in(text: str) -> str:
+    """The value that it claims beside `=` is not believed."""
+    for line in reversed(text.rstrip().splitlines()[-_MOST_LINES:]):
         if len(line) > LONGEST_ANSWER:
             break
-        line = re.split(r":|\bis\b|<answer>|####", line.partition("</answer>")[0])[-1]
-        for side in line.split("="):
-            expression = from_latex(side)
-            # A lone number is the claimed value, as in `23 = 93+30-100` and `93+30-100 = \boxed{23}`.
-            if not re.fullmatch(r"-?[0-9]+|[A-Za-z]+", expression):
-                return expression
+        for part in reversed(_BEFORE_AN_EXPRESSION.split(line)):
+            for side in part.split("="):
+                expression = from_latex(side)
+                if _OPERATION.search(expression):
+                    return expression
     return ""
 
 

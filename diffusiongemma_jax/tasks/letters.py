@@ -2,20 +2,28 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from diffusiongemma_jax.tasks.numbers import TEXT_COMMAND
+from diffusiongemma_jax.tasks.wording import CORRECTION, is_supposed
 
-_NEARBY = 80  # characters
+_LONGEST_CLAUSE = 200  # characters
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as Chinese and Japanese text writes ASCII
 _DECORATION = re.compile(TEXT_COMMAND + r"|\\[()\[\] ,;]|[*_`$\"“”{}]")
-_CHOICE = r"(?:(?:option|choice|letter)[ ])?"
+# What may stand between a label and its letter: I think it is probably option B.
+_LEAD_IN = r"""
+    (?: I[ ](?:think|believe|would[ ]say),?[ ] (?:that[ ])? )?
+    (?: (?:it|that|this) (?:[ ]is|['’]s|[ ](?:must|should|would)[ ]be) [ ] )?
+    (?: (?:probably|clearly|definitely|(?:most[ ])?likely) [ ] )?
+    (?: (?:option|choice|letter) [ ] )?
+"""
 _RIGHT_CHOICE = r"(?:correct|right|best)[ ](?:option|choice)"
 # The form that the prompt asks for, and its equals.
 _DECLARED = re.compile(
     rf"""
     (?: \banswer[ ]?[:=] | \bfinal[ ](?:answer|choice)(?:[ ]is[ ]?:?|[ ]?:|\n)
       | \\boxed | \\fbox | <answer> | \#{{4}}(?=[ ]?.\.?$) )
-    \s{{0,8}} {_CHOICE}
+    \s{{0,8}} (?:(?<=\n)[-•][ ])? {_LEAD_IN}
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -26,24 +34,17 @@ _MENTIONED = re.compile(
         (?:[ ](?:therefore|clearly|actually|thus|indeed|likely|probably))? [ ]?:?
       | \b{_RIGHT_CHOICE}[ ]?:
       | \bI(?:[ ]would|[ ]will|'d|'ll)?[ ](?:choose|pick|select|go[ ]with) )
-    \s{{0,8}} {_CHOICE}
+    \s{{0,8}} {_LEAD_IN}
     """,
     re.VERBOSE | re.IGNORECASE,
 )
 _CALLED_RIGHT = re.compile(r"(?<![\w'’])(?<![A-Z] or )\(?([A-Z])\)? is (?:the )?(?:correct|right|best|answer)\b")
-_SUPPOSED = re.compile(
-    r"(?i)(?:\b(?:if|whether|unless|suppose|assume|assuming)\b[^.,:\n]*"
-    r"|\b(?:wrong|incorrect|tempting|other|common|naive|previous) )$"
-)
-_CORRECTION = re.compile(
-    r"(?i)\b(?:wait|actually|(?-i:No)[,.]|correction|instead|sorry|oops|second thought|reconsider|I was)"
-)
 
 _LETTER = re.compile(r"[(\[]? ?([A-Za-z])(?![\w'’+#]|[-.]\w| ?[=^])(?P<closed> ?[)\]])?")
 # "A" and "I" may be words. They are letters if a sentence could not go on with the next word.
 _GOES_ON = re.compile(r" (?!(?:because|since|as|is|or|and|but|which|for|given|due|based|with)\b)[a-z]")
 _REJECTED = re.compile(r" (?:is|would be|was) (?:wrong|incorrect|not|a trap|tempting)\b")
-_NEXT_IN_A_LIST = re.compile(r"[^\n]{0,200}\n\(?B[).] ")
+_NEXT_IN_A_LIST = re.compile(r"[^\n]{0,200}\n(?:[-•] )?\(?B[).] ")
 _ANOTHER = re.compile(
     r"""
     (?: (?<=\)) [^\n.]{1,60}? (?=[ ]or[ ]\(?[A-Z]\)) )?                 # the text of the first, in "A) tin or C) zinc"
@@ -56,7 +57,16 @@ _ANOTHER = re.compile(
     """,
     re.VERBOSE,
 )
+_END_OF_CLAUSE = re.compile(r"\n|</answer|(?<![A-Z])\.(?: |$)|,? (?:because|since|which)\b|, (?:as|not)\b")
+_BRACKETED = re.compile(r"(?<!\w)\((?:(?i:option|choice) )?([A-J])\)")  # Later letters are more often units.
+_DENIAL = re.compile(r"(?i)\b(?:not|never|neither|except|but|than|unlike|different)\b|n['’]t\b")
 _LABELLED_LINE = re.compile(r"(?m)^[ #>-]{0,8}\(?(?:([A-Z])[.:](?!\w)|([A-Za-z])(?:\)|\.? ?$))")
+
+
+class _Statement(NamedTuple):
+    position: int
+    letter: str  # empty for a hedge
+    follows_words: bool = False  # as in "Answer: the ferry (B)"
 
 
 def chosen_letter(reply: str) -> str | None:
@@ -69,40 +79,53 @@ def chosen_letter(reply: str) -> str | None:
     text = re.sub(r"[^\S\n]+", " ", text).strip()
     declared = max(_statements(_DECLARED, text), default=None)
     mentioned = max(_statements(_MENTIONED, text), default=None)
-    if declared and mentioned and _CORRECTION.search(text, declared[0], mentioned[0]):
-        declared = None
+    if declared and mentioned and mentioned.position > declared.position:
+        # "Answer: Start with (A)." only opens the working.
+        is_replaced = declared.follows_words or CORRECTION.search(text, declared.position, mentioned.position)
+        declared = None if is_replaced else declared
     statement = declared or mentioned
     if statement:
-        return statement[1] or None
-    called_right = {match[1] for match in _CALLED_RIGHT.finditer(text) if not _is_supposed(text, match.start())}
+        return statement.letter or None
+    called_right = {match[1] for match in _CALLED_RIGHT.finditer(text) if not is_supposed(text, match.start())}
     if called_right:
         return called_right.pop() if len(called_right) == 1 else None
     return _standing_alone(text)
 
 
-def _statements(label: re.Pattern[str], text: str) -> Iterator[tuple[int, str]]:
-    """Where each is, and its letter, which is empty for a hedge."""
+def _statements(label: re.Pattern[str], text: str) -> Iterator[_Statement]:
     hedge_end = 0
     for match in label.finditer(text):
+        if match.end() < hedge_end or is_supposed(text, match.start()):
+            continue
         letter = _LETTER.match(text, match.end())
-        if letter is None or letter.start() < hedge_end or _is_supposed(text, match.start()):
+        if letter is None or _is_a_word(letter):
+            bracketed = _letter_after_words(text[match.end() : match.end() + _LONGEST_CLAUSE])
+            if bracketed is not None:
+                yield _Statement(match.end(), bracketed, follows_words=True)
             continue
         opens_a_list = letter[1] == "A" and "\n" in match[0] and _NEXT_IN_A_LIST.match(text, letter.end())
         if opens_a_list or _REJECTED.match(text, letter.end()):
             continue
-        may_be_a_word = letter[1] in "AIai"
-        if may_be_a_word and not letter["closed"] and _GOES_ON.match(text, letter.end()):
-            continue
         another = _ANOTHER.match(text, letter.end())
         if another and (another[1] or another[2]).upper() != letter[1].upper():
             hedge_end = another.end()
-            yield match.end(), ""
+            yield _Statement(match.end(), "")
         else:
-            yield match.end(), letter[1].upper()
+            yield _Statement(match.end(), letter[1].upper())
 
 
-def _is_supposed(text: str, position: int) -> bool:
-    return bool(_SUPPOSED.search(text[max(0, position - _NEARBY) : position]))
+def _is_a_word(letter: re.Match[str]) -> bool:
+    return letter[1] in "AIai" and not letter["closed"] and bool(_GOES_ON.match(letter.string, letter.end()))
+
+
+def _letter_after_words(text: str) -> str | None:
+    """The bracketed letter that ends the first clause, as in "the ferry (B)". Empty if the clause has several."""
+    clause = _END_OF_CLAUSE.split(text, maxsplit=1)[0].rstrip(" .!")
+    letters = list(_BRACKETED.finditer(clause))
+    if not letters or letters[-1].end() < len(clause) or _DENIAL.search(clause):
+        return None
+    is_hedge = len({letter[1] for letter in letters}) > 1 or re.search(r"\b[A-J]\)? or ", clause)
+    return "" if is_hedge else letters[0][1]
 
 
 def _standing_alone(text: str) -> str | None:

@@ -13,6 +13,7 @@ LONGEST_ANSWER = 1000  # characters
 _MOST_MARKS = 32
 _MARK = re.compile(r"(?P<box>\\(?:boxed|fbox)\b\s?|\bboxed(?=\{))|(?P<tag><answer>)|(?<!#)####(?!#)")
 _PLACEHOLDER = re.compile(r"\\boxed\{(?:[\s.…?]|\\l?dots){0,8}\}")
+_SAYS_SOMETHING = re.compile(r"[^\W_]|[∅∞]|\\\{ ?\\\}")
 _BRACE = re.compile(r"\\.|[{}]")
 _CLOSING_TAG = "</answer"
 _BETWEEN_BOXES = re.compile(
@@ -25,6 +26,7 @@ _QUANTITY = re.compile(r"[-−$]*\d[\d,./]*+(?<!\.)(?: [a-z]+){1,2}\.?")
 class Marked(NamedTuple):
     text: str
     in_tags: bool = False  # Tags may hold whole sentences.
+    onward: str = ""  # the text from the mark to the end
 
 
 def marked_answers(text: str, hashes: bool = True) -> Iterator[Marked]:
@@ -37,22 +39,24 @@ def marked_answers(text: str, hashes: bool = True) -> Iterator[Marked]:
     marks = deque(_MARK.finditer(text), _MOST_MARKS)
     while marks:
         mark = marks.pop()
+        onward = text[mark.end() :]
         if mark["box"]:
-            answer, _ = _box(text, mark.end())
+            boxes = [_box(text, mark.end())[0]]
             while marks and marks[-1]["box"]:
                 earlier, end = _box(text, marks[-1].end())
                 if not _BETWEEN_BOXES.fullmatch(text, end, mark.start()):
                     break
                 mark = marks.pop()
-                answer = answer if earlier == answer else f"{earlier}, {answer}"
+                boxes.insert(0, earlier)
+            answer = ", ".join(boxes) if len(set(boxes)) > 1 else boxes[0]
         elif mark["tag"]:
-            answer = text[mark.end() :].partition(_CLOSING_TAG)[0].strip()
+            answer = onward.partition(_CLOSING_TAG)[0].strip()
         else:
-            answer = _after_hashes(text[mark.end() :]) if hashes else ""
+            answer = _after_hashes(onward) if hashes else ""
         if len(answer) > LONGEST_ANSWER:
-            yield Marked("")
-        elif any(map(str.isalnum, answer)):
-            yield Marked(answer, in_tags=bool(mark["tag"]))
+            yield Marked("", onward=onward)
+        elif _SAYS_SOMETHING.search(answer):
+            yield Marked(answer, in_tags=bool(mark["tag"]), onward=onward)
 
 
 def _box(text: str, start: int) -> tuple[str, int]:

@@ -8,7 +8,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from diffusiongemma_jax.core.registry import register
-from diffusiongemma_jax.tasks.choices import LETTERS, AnswerFormat, as_list, as_texts, read_choices, right_choice
+from diffusiongemma_jax.tasks.choices import (
+    LETTERS,
+    AnswerFormat,
+    as_list,
+    as_texts,
+    own_letters,
+    read_choices,
+    right_choice,
+)
 from diffusiongemma_jax.tasks.letters import chosen_letter
 from diffusiongemma_jax.tasks.task import Problem
 
@@ -54,8 +62,20 @@ class MultipleChoice:
         return _right_letter(problem) == chosen_letter(reply)
 
     def _asked(self, question: str, texts: list[str], right: int) -> Problem:
-        listed = "\n".join(f"{letter}) {text}" for letter, text in zip(LETTERS, texts, strict=False))
-        return Problem("\n\n".join(filter(None, (question, listed, self.instruction))), LETTERS[right])
+        letters, texts = own_letters(texts)
+        listed = "\n".join(f"{letter}) {text}" for letter, text in sorted(zip(letters, texts, strict=True)))
+        answer = letters[right] if texts else LETTERS[right]
+        return Problem("\n\n".join(filter(None, (question, listed, self.instruction))), answer)
+
+
+def check_choices_are_shown(prompt: str, row: Mapping[str, Any]) -> None:
+    """Raises ValueError if the record has choices, and a prompt that the task has not worded leaves them out."""
+    if _LISTS_ITS_CHOICES.search(prompt):
+        return
+    choices = read_choices(row)
+    texts = own_letters(choices.texts)[1] if choices else _wrong_choices(row)
+    if texts and not (re.search(r"\bB\b", prompt) and all(str(text) in prompt for text in texts)):
+        raise ValueError("the question was asked without its choices. Set data.task=multiple_choice, which lists them")
 
 
 def _wrong_choices(row: Mapping[str, Any]) -> list[Any]:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 _LONGEST_NUMBER = 100
 _ROUNDED_DIGITS = 6  # as in math-verify
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SHORT_SCALES = {"k": "thousand", "K": "thousand", "M": "million", "B": "billion", "bn": "billion"}
+SHORT_SCALE = re.compile(rf"(?<=\d)(?:{'|'.join(_SHORT_SCALES)})\b")
 
 TEXT_COMMAND = r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf|tt)|mbox|boldsymbol|bm|emph|underline) ?"
 
@@ -117,6 +119,11 @@ def as_words(text: str) -> str:
     for _ in range(3):
         text = _TEXT.sub(unwrap, _UNIT_POWER.sub(r"\1\2", text))
     return " ".join(text.replace("**", "").split()).rstrip(".")
+
+
+def with_scales_in_words(text: str) -> str:
+    """70k is 70 thousand. This is only for text that is known to be a number, as k may be a variable."""
+    return SHORT_SCALE.sub(lambda scale: f" {_SHORT_SCALES[scale[0]]}", text)
 
 
 def changes_the_value(before: str, after: str) -> bool:

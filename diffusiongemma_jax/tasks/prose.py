@@ -3,10 +3,32 @@
 import re
 
 from diffusiongemma_jax.tasks.marks import LONGEST_ANSWER
-from diffusiongemma_jax.tasks.numbers import NUMBER, TEXT_COMMAND, as_number, as_words, tidy
+from diffusiongemma_jax.tasks.numbers import (
+    NUMBER,
+    SHORT_SCALE,
+    TEXT_COMMAND,
+    as_number,
+    as_words,
+    tidy,
+    with_scales_in_words,
+)
+from diffusiongemma_jax.tasks.wording import is_supposed
 
-_STATED = re.compile(r"(?i)\banswer[* ]{0,3}(?::|is\b:?)[*\s]{0,8}")
-_END_OF_CLAUSE = re.compile(r"\n|[.!](?:\s|$)|,? (?:because|since|which)\b| \((?=[a-z]{2})")
+# A bare "Answer:" may also open the working. The other labels are final.
+_STATED = re.compile(
+    r"(?i)\b(?P<final>final )?answer(?: to (?:the|this|your) (?:question|problem))?[* ]{0,3}"
+    r"(?::|(?P<verb>is|(?:must|should|would|will) be)\b:?)[*\s]{0,8}"
+)
+_BULLET = re.compile(r"[-+•] +")
+_END_OF_CLAUSE = re.compile(r"\n|[.!](?:\s|$)|,? (?:because|since|which)\b|, as\b| \((?=[a-z]{2})")
+# What opens a remark on a value: 18 for the 9 eggs.
+_REMARK = re.compile(
+    r" \(|(?:[,;]| -| ?—) ?(?!and\b)(?=[A-Za-z]{2})|(?<=[a-z]) (?:over|by|to)\b"
+    r"|: | (?:each|every|out of|an?(?= day| week| month| year| hour)|and(?= s?he| they| it| we)) "
+    r"| (?:for|from|after|before|in|on|at|per|with|when|if|as|that|given|during|across|among|[a-z]{2,}ing) "
+)
+_GOES_ON_TO_ANOTHER = re.compile(r"=|\b(?:or|but|so|then|plus|minus|maybe|perhaps|actually|wait)\b.*\d")
+_VERB = re.compile(r"\b(?:is|are|was|were|has|have|will|would|(?:make|give|equal|cost|total|leave|mean|take|need)s?)\b")
 # A dollar sign opens mathematics only by Pandoc's rule, which tells it from a price.
 _MATHEMATICS = re.compile(
     r"\\\(((?:(?!\\\().)+?)\\\)|\\\[((?:(?!\\\[).)+?)\\\]|\$\$(.+?)\$\$"
@@ -16,9 +38,10 @@ _MATHEMATICS = re.compile(
 _WRITTEN_OUT = re.compile(TEXT_COMMAND + r"\{[^{}]*\}|\\(?:begin|end)\{\w+\*?\}|\\[A-Za-z]+")
 _FORMULA_SIGN = re.compile(r"[\\^√π]|sqrt")
 _ONE_OF_TWO_PARTS = re.compile(r"\(?-?[\d.]+,(?!\d{3}\b)[\d.]+|.*\d:\d\d|.*\d[./]\d+[./]\d+")  # 2,5 and 9:30 and 1.2.3
-# With \0 for a text's last number: it is an operand, is denied, or is one of two guesses.
+# With \0 for a text's last number: it is an operand, is denied, is one of two guesses, or ends a range.
 _NOT_THE_RESULT = re.compile(
     r"(?:[\d)}] ?(?:[+*×÷]|\\times|\\cdot|\\div| [-/] )|(?:^| )\d+ or"
+    r"|\bbetween -?[\d.,/]+%?(?: [a-z]+)? and|(?<!from )(?<![^ ])[\d.,]+ to"
     r"|√|\b(?:sqrt|log|ln|sin|cos|tan|root of|not) ?[{(]?) ?\0"
     r"|\0(?:[xyzi]| ?(?:pi|squared|cubed|factorial|and a half))\b"
 )
@@ -37,20 +60,39 @@ def is_prose(text: str) -> bool:
 
 
 def stated_value(text: str, wants_number: bool = True) -> str:
-    """What follows the last "Answer:" or "the answer is", if that is a value and no more. Otherwise empty."""
-    labels = list(_STATED.finditer(text))
-    if not labels:
+    """The value that follows the last "Answer:" or "the answer is", without any remark on it. Otherwise empty."""
+    labels = reversed(list(_STATED.finditer(text)))
+    label = next((one for one in labels if not is_supposed(text, one.start())), None)
+    if label is None:
         return ""
-    label = labels[-1]
     rest = text[label.end() : label.end() + LONGEST_ANSWER]
+    if "\n" in label[0]:
+        if re.match(r"1\.\s+\w|[-+•] .*\n\s*[-+•] ", rest):  # a list of steps
+            return ""
+        bullet = _BULLET.match(rest)
+        rest = rest[bullet.end() :] if bullet else rest
     clause = tidy(_END_OF_CLAUSE.split(rest, maxsplit=1)[0])
-    starts_a_list = "\n" in label[0] and re.match(r"1\.\s+\w", rest)
-    if len(clause) > LONGEST_ANSWER // 2 or starts_a_list:
+    if len(clause) > LONGEST_ANSWER // 2:
         return ""
-    if as_number(clause):
-        words = as_words(clause)
-        return clause if NUMBER.match(words) and len(words.split()) <= 3 else ""
-    return "" if wants_number or is_prose(clause) else clause
+    if not (wants_number or as_number(clause) or is_prose(clause)):
+        return clause
+    return _opening_number(clause, is_final=bool(label["final"] or label["verb"]))
+
+
+def _opening_number(clause: str, is_final: bool) -> str:
+    """The number that opens a clause, with its unit, unless the clause works towards another."""
+    words = as_words(clause)
+    remark = _REMARK.search(words)
+    value = words[: remark.start()] if remark else words
+    rest = re.sub(r"\([^()]*\)", "", words[len(value) :])
+    if is_final:
+        value = re.sub(r"^(?:about|approximately|exactly|therefore|just) |^[-+*/×÷\d., ]+= ?", "", value)
+    elif len(value.split()) > 3 or _VERB.search(rest):
+        return ""
+    is_number = NUMBER.match(value) and as_number(with_scales_in_words(value))
+    if not is_number or _GOES_ON_TO_ANOTHER.search(rest):
+        return ""
+    return value
 
 
 def last_value(text: str, whole_word: bool = False) -> str:
@@ -92,4 +134,5 @@ def _last_number(text: str, whole_word: bool) -> str:
         return word
     if _NOT_THE_RESULT.search(f"{before[-30:]}\0{after}"):
         return ""
-    return word if whole_word else number[0]
+    scale = SHORT_SCALE.match(text, number.end())
+    return word if whole_word else number[0] + (scale[0] if scale else "")

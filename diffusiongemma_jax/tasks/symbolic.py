@@ -16,7 +16,8 @@ import subprocess
 import sys
 
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.tasks.numbers import TEXT_COMMAND, without_unit
+from diffusiongemma_jax.tasks.formulas import are_same_time, are_same_words, without_text_commands
+from diffusiongemma_jax.tasks.numbers import without_unit
 
 _DEEPEST = 16  # brackets within brackets
 _PROGRAM = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {__name__}_worker import serve; serve()"
@@ -32,6 +33,12 @@ _idle: list[subprocess.Popen[str]] = []
 @functools.lru_cache(maxsize=4096)
 def are_equal(expected: str, found: str) -> bool:
     """Whether two tidy formulas have the same value. One that cannot be compared within the limits has not."""
+    if _as_text(expected) == _as_text(found):
+        return True
+    for are_same in (are_same_time, are_same_words):
+        verdict = are_same(expected, found)
+        if verdict is not None:
+            return verdict
     expected = _for_the_parser(expected)
     found = _for_the_parser(found)
     if _as_text(expected) == _as_text(found):
@@ -51,6 +58,7 @@ def are_equal(expected: str, found: str) -> bool:
 def _for_the_parser(formula: str) -> str:
     """Without units, and with the products written out that the parser would take for mixed numbers, as in 2(3)."""
     formula = without_unit(formula)
+    formula = re.sub(r"\\varnothing|∅|\\\{ ?\\\}", r"\\emptyset", formula)
     formula = re.sub(r"((?<![\w^])\d+|\)) ?\((?=\d|\\frac)", r"\1\\cdot(", formula)
     formula = re.sub(r"√ ?(?:(\w+)|\(([^()]*)\))", r"\\sqrt{\1\2}", formula)
     return re.sub(r"π|(?<![\\A-Za-z])pi\b", r"\\pi ", formula).replace("×", "\\times ").replace("÷", "/").strip()
@@ -58,7 +66,7 @@ def _for_the_parser(formula: str) -> str:
 
 def _as_text(formula: str) -> str:
     """A word is the same in either case, and a choice such as (B) with or without its brackets."""
-    text = re.sub(TEXT_COMMAND + r"\{([^{}]*)\}", r"\1", formula).strip()
+    text = without_text_commands(formula)
     text = re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"^\(([A-Z])\)$", r"\1", text))
     return text.casefold() if text.isalpha() and len(text) > 1 else text
 

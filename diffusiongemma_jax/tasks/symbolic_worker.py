@@ -19,6 +19,8 @@ import sympy
 import sympy.physics.units  # `simplify` imports it, and it parses strings of its own, which is forbidden later.
 from sympy.parsing import sympy_parser
 
+from diffusiongemma_jax.tasks.formulas import list_items
+
 CPU_SECONDS = 3.0  # for one comparison; time spent waiting for a core does not count
 MEMORY_BYTES = 1 << 30
 
@@ -50,7 +52,22 @@ def serve() -> None:
 
 
 def compare(expected: str, found: str) -> bool:
-    """math-verify's verdict, from the same state whatever was compared before."""
+    """math-verify's verdict. It reads a list as a set, so the items that repeat are counted here."""
+    if not _are_equal(expected, found):
+        return False
+    wanted = list_items(expected)
+    given = list_items(found)
+    if len(set(wanted)) == len(wanted) and len(set(given)) == len(given):
+        return True
+    return all(_count(item, wanted) == _count(item, given) for item in set(wanted))
+
+
+def _count(item: str, items: list[str]) -> int:
+    return sum(item == other or _are_equal(item, other) for other in items)
+
+
+def _are_equal(expected: str, found: str) -> bool:
+    """From the same state whatever was compared before."""
     sympy.core.cache.clear_cache()
     sympy.core.random.seed(0)
     gold = _parse(expected)
