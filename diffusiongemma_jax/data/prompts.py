@@ -19,7 +19,7 @@ from diffusiongemma_jax.data.pairs import nothing_left
 from diffusiongemma_jax.data.parts import Rows
 from diffusiongemma_jax.data.records import Record
 from diffusiongemma_jax.data.sources import TEXT_KEYS, DataSources
-from diffusiongemma_jax.data.split import follow_up_hashes, question_hash
+from diffusiongemma_jax.data.split import Hashes
 from diffusiongemma_jax.data.trained_on import Generated, TrainedOn
 from diffusiongemma_jax.hub.messages import as_messages, images_in, text_of
 from diffusiongemma_jax.hub.prompts import checked_ids
@@ -56,8 +56,7 @@ class Prompts(NamedTuple):
 class _Entry(NamedTuple):
     prompt: Prompt
     answer: str | None
-    key: int  # decides the side of the split
-    hashes: tuple[int, ...]  # of its question, and then as a follow-up
+    hashes: Hashes
 
 
 def sources_of(builder: DatasetBuilder) -> DataSources:
@@ -135,8 +134,7 @@ def _from_files(builder: DatasetBuilder, data: DataSources, most_tokens: int) ->
     for source, entries in zip(data.sources, read, strict=True):
         notes = Notes()
         for prompt, record in read_source(builder, data, source, most_tokens, notes):
-            its_hashes = (question_hash(record.as_asked), *follow_up_hashes(record.as_asked))
-            entries.append(_Entry(prompt, record.response, data.split.key(record), its_hashes))
+            entries.append(_Entry(prompt, record.response, data.split.hashes(record)))
             content.update(prompt.problem.encode(errors="surrogatepass"))
             size += len(prompt.problem) + prompt.tokens.nbytes + len(record.response or "") + _BYTES_BESIDE_EACH
             if size > MAX_BYTES:
@@ -146,21 +144,22 @@ def _from_files(builder: DatasetBuilder, data: DataSources, most_tokens: int) ->
                 )
         notes.report(source.path)
 
-    keys = [np.array([entry.key for entry in entries], np.uint64) for entries in read]
-    hashes = [np.array([entry.hashes for entry in entries], np.uint64).reshape(-1, 3) for entries in read]
-    questions = [some[:, 0] for some in hashes]
+    keys = [np.array([entry.hashes.key for entry in entries], np.uint64) for entries in read]
+    questions = [np.array([entry.hashes.question for entry in entries], np.uint64) for entries in read]
     inherited = builder.inherited()
     sides = data.split.sides(lambda: zip(keys, questions, strict=True), inherited.hashes)
-    is_trained = [~sides.is_held_out(some) for some in keys]
     sources = []
-    for source, entries, chosen in zip(data.sources, read, is_trained, strict=True):
-        train = [entry.prompt for entry in itertools.compress(entries, chosen)]
+    trained: list[int] = []  # hashes
+    for source, entries, its_keys in zip(data.sources, read, keys, strict=True):
+        chosen = list(itertools.compress(entries, ~sides.is_held_out(its_keys)))
+        trained += (one for entry in chosen for one in (entry.hashes.question, *entry.hashes.follow_up))
+        train = [entry.prompt for entry in chosen]
         if not train:
             raise nothing_left(source.path, len(entries))
         log.info(f"{source.path}: {len(train):,} prompts to train on; {len(entries) - len(train):,} held out.")
         sources.append(Rows(len(train), train.__getitem__))
     scored = set(sides.scored.tolist())
-    heldout = {entry.key: entry for entries in read for entry in entries if entry.key in scored}.values()
+    heldout = {one.hashes.key: one for entries in read for one in entries if one.hashes.key in scored}.values()
     return Prompts(
         sources=sources,
         weights=data.weights,
@@ -168,5 +167,5 @@ def _from_files(builder: DatasetBuilder, data: DataSources, most_tokens: int) ->
         problems=[Problem(entry.prompt.text, entry.answer) for entry in heldout],
         longest=max(len(entry.prompt.tokens) for entries in read for entry in entries),
         fingerprint=digest([content.hexdigest(), list(map(len, read)), data.weights]),
-        trained_on=inherited.plus(some[chosen].ravel() for some, chosen in zip(hashes, is_trained, strict=True)),
+        trained_on=inherited.plus([np.array(trained, np.uint64)]),
     )

@@ -13,6 +13,7 @@ from diffusiongemma_jax.data.columns import NO_PASSAGE, Columns
 from diffusiongemma_jax.data.reader import Reader
 from diffusiongemma_jax.data.split import Split
 from diffusiongemma_jax.tasks import GeneratedTask, Task
+from diffusiongemma_jax.tasks.task import canonical_prompt
 
 TEXT_KEYS = ("text_prompt_tokens", "text_canvases")
 _COLUMN_KEYS = tuple(f"{field.name}_column" for field in dataclasses.fields(Columns))
@@ -72,9 +73,10 @@ class DataSources:
     def excluded(self) -> set[str]:
         """The prompts that the generator must not train on."""
         data = self.settings
-        reader = Reader("eval", Columns.of(data), data.encoding, self.generator())
+        task = self.generator()
+        reader = Reader("eval", Columns.of(data), data.encoding, task)
         records = reader.all_records(data.exclude) if data.exclude else []
-        return {record.as_asked if hasattr(self.task, "canonical") else record.prompt for record in records}
+        return {canonical_prompt(task, record.problem) for record in records}
 
     def refuse_idle(self, where: str, *keys: str) -> None:
         for key in keys:

@@ -29,16 +29,16 @@ def question_hash(prompt: Any) -> int:
     return _hash_of(_user_turns(prompt)[:1])
 
 
-def follow_up_hashes(prompt: Any) -> tuple[int, int]:
-    """Of all the user's turns, and of the last alone. The last is marked, as "Go on" is not the same question twice."""
-    turns = _user_turns(prompt)
-    return _hash_of(turns), _hash_of(turns[-1:]) ^ (len(turns) > 1)
-
-
 def matching_hashes(prompt: Any) -> tuple[int, int]:
     """A model has been asked `prompt` if it was trained on either. Few-shot examples may precede it there or here."""
-    whole, marked_last = follow_up_hashes(prompt)
+    whole, marked_last = _follow_up_hashes(_user_turns(prompt))
     return whole, marked_last ^ 1
+
+
+def _follow_up_hashes(turns: list[Any]) -> tuple[int, int]:
+    """Of all the user's turns, and of the last alone. The last is marked, as "Go on" is not the same question twice."""
+    whole = _hash_of(turns)
+    return whole, (_hash_of(turns[-1:]) ^ 1 if len(turns) > 1 else whole)
 
 
 def _user_turns(prompt: Any) -> list[Any]:
@@ -50,6 +50,14 @@ def _hash_of(turns: list[Any]) -> int:
     text = " ".join(text_of(turn["content"], " ") for turn in turns)
     words = unicodedata.normalize("NFKC", text).casefold().split()
     return text_hash(" ".join([*words, *images_in(by_content(turns))]))
+
+
+class Hashes(NamedTuple):
+    """Of one record."""
+
+    key: int  # decides the side of the split
+    question: int
+    follow_up: tuple[int, int]
 
 
 class Sides(NamedTuple):
@@ -73,12 +81,11 @@ class Split:
     most_scored: int
     is_version_1: bool = False
 
-    def key(self, record: Record) -> int:
-        if not self.is_version_1:
-            return question_hash(record.as_asked)
-        turns = as_messages(by_content(record.prompt))
-        asked = next((index for index, turn in enumerate(turns) if turn["role"] == "user"), 0)
-        return text_hash(json.dumps(turns[: asked + 1]) if asked or images_in(turns[:1]) else turns[0]["content"])
+    def hashes(self, record: Record) -> Hashes:
+        turns = _user_turns(record.as_asked)
+        follow_up = _follow_up_hashes(turns)
+        question = _hash_of(turns[:1]) if len(turns) > 1 else follow_up[0]  # Hashing an image reads its file.
+        return Hashes(_key_in_version_1(record) if self.is_version_1 else question, question, follow_up)
 
     def sides(
         self, batches: Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]], seen: np.ndarray = NO_HASHES
@@ -103,6 +110,12 @@ class Split:
             lowest = np.union1d(lowest, keys)[:enough]
         count = min(int(self.fraction * len(lowest)), self.most_scored)
         return int(lowest[count]) if count else 0
+
+
+def _key_in_version_1(record: Record) -> int:
+    turns = as_messages(by_content(record.prompt))
+    asked = next((index for index, turn in enumerate(turns) if turn["role"] == "user"), 0)
+    return text_hash(json.dumps(turns[: asked + 1]) if asked or images_in(turns[:1]) else turns[0]["content"])
 
 
 def is_among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ from diffusiongemma_jax.data.encoding import Encoder, Passage, Reply, document_h
 from diffusiongemma_jax.data.files import extension
 from diffusiongemma_jax.data.images import by_content
 from diffusiongemma_jax.data.notes import Notes
-from diffusiongemma_jax.data.split import Split, follow_up_hashes, question_hash
+from diffusiongemma_jax.data.split import Hashes, Split
 from diffusiongemma_jax.model.pictures import Placed
 
 # One entry for each reply or document. A document's prompt is its first token.
@@ -39,9 +39,9 @@ ENTRY = np.dtype(
         ("start", "<i8"),
         ("prompt", "<i8"),
         ("reply", "<i8"),
-        ("key", "<u8"),  # decides the side of the split
-        ("question", "<u8"),  # its hash
-        ("follow_up", "<u8", 2),  # see `follow_up_hashes`
+        ("key", "<u8"),  # These three are `Hashes`.
+        ("question", "<u8"),
+        ("follow_up", "<u8", 2),
     ]
 )
 _SUMMARY, _CHECKED = "summary", "checked-"
@@ -206,9 +206,7 @@ def _write(file: str, encoder: Encoder, split: Split, folder: Path) -> None:
             if isinstance(item, Reply):
                 tokens, prompt, is_last = np.concatenate(item.example[:2]), len(item.example.prompt), True
                 record = item.record
-                question = question_hash(record.as_asked)
-                follow_up = follow_up_hashes(record.as_asked)
-                key = split.key(record)
+                hashes = split.hashes(record)
                 problem = record.problem._replace(prompt=by_content(record.prompt))
                 content.update(json.dumps(problem if record.thought is None else [problem, record.thought]).encode())
                 listed, images = json.dumps(item.example.images).encode(), max(images, len(item.example.images))
@@ -221,13 +219,13 @@ def _write(file: str, encoder: Encoder, split: Split, folder: Path) -> None:
                     empty += 1
                     continue
                 if written == start:
-                    key = question = document_hash(item.text)
-                    follow_up = (question, question)
+                    document = document_hash(item.text)
+                    hashes = Hashes(document, document, (document, document))
                 content.update(json.dumps([item.text, is_last]).encode())
             tokens_file.write(tokens.astype(_TOKEN).tobytes())
             written, highest = written + len(tokens), max(highest, int(tokens.max(initial=0)))
             if is_last:
-                entry = (start, prompt, written - start - prompt, key, question, follow_up)
+                entry = (start, prompt, written - start - prompt, *hashes)
                 index_file.write(np.array(entry, ENTRY).tobytes())
                 start, entries = written, entries + 1
             if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:

@@ -22,7 +22,7 @@ from diffusiongemma_jax.data.split import NO_HASHES, is_among, matching_hashes, 
 from diffusiongemma_jax.store.record import read_record
 from diffusiongemma_jax.store.sources import Source
 from diffusiongemma_jax.tasks import Problem
-from diffusiongemma_jax.tasks.task import split_of
+from diffusiongemma_jax.tasks.task import canonical_prompt, split_of
 
 FILE = "trained_on.npz"
 
@@ -51,7 +51,7 @@ class Generated(NamedTuple):
                 problem = task.read(problem)
             except ValueError:
                 return False
-            prompt = task.canonical(problem) if hasattr(task, "canonical") else problem.prompt
+            prompt = canonical_prompt(task, problem)
             is_training = split_of(prompt) == "train" and question_hash(prompt) not in excluded
             return is_training and bool(can_generate(problem))
 
@@ -107,7 +107,8 @@ def _from_its_data(settings: Settings) -> TrainedOn | None:
             for item in data.reader(source).read(source.path, Notes()):
                 if not isinstance(item, Record):
                     return None  # A corpus may be far too large to read again.
-                hashes.append((data.split.key(item), question_hash(item.as_asked)))
+                key, question, _ = data.split.hashes(item)
+                hashes.append((key, question))
     except UsageError:
         return None
     keys, questions = np.array(hashes, np.uint64).T

@@ -42,6 +42,11 @@ class GeneratedTask(Task, Protocol):
         """A random problem with its answer, drawn from `rng` alone."""
 
 
+def canonical_prompt(task: Task, problem: Problem) -> str:
+    """The prompt that the task's generator would write for `problem`."""
+    return task.canonical(problem) if hasattr(task, "canonical") else problem.prompt
+
+
 def split_of(prompt: str) -> Split:
     """A prompt's split follows from its text, so no seed or setting can put a held-out prompt into training."""
     held_out: dict[int, Split] = {0: "validation", 1: "test"}
