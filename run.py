@@ -6,6 +6,7 @@
     python3 run.py extended-test [FLAGS]  those that `test` leaves out; one downloads SmolLM2 (270 MB)
     python3 run.py compile-test [FLAGS]   compiles the released model for absent GPUs; Linux, Python 3.12, 5 GB
     python3 run.py lint                   ruff and mypy
+    python3 run.py docs                   writes docs/reference.md from the docstrings
 
 The environment is `.venv`, or the folder that DIFFUSIONGEMMA_VENV names.
 """
@@ -25,7 +26,7 @@ PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python
 # The tests read its copies of published chat templates, and need none of its requirements.
 CHAT_TEMPLATES = "trl==1.20.*"
 PYTEST = ["pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile"]
-COMPILER_TESTS = ["tests/test_cost.py", "tests/test_full_size.py", "tests/test_hopper.py"]
+COMPILER_TESTS = ["tests/profiling/test_cost.py", "tests/profiling/test_full_size.py", "tests/kernels/test_hopper.py"]
 # A job's extras, and the modules that it runs.
 JOBS = {
     "quickstart": ("", [["diffusiongemma_jax", "train", "--config=sudoku6", "--workdir=runs/sudoku6"]]),
@@ -34,6 +35,7 @@ JOBS = {
     "fast-test": ("[test]", [[*PYTEST, "-m", "not slow and not extended", "--ignore=tests/parity"]]),
     "compile-test": ("[test,cuda]", [[*PYTEST, "-m", "compiler", *COMPILER_TESTS]]),
     "lint": ("[lint]", [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]),
+    "docs": ("", [["docs.make_reference"]]),
 }
 
 

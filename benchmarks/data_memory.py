@@ -36,8 +36,8 @@ def peak_megabytes(path: Path) -> int:
     from diffusiongemma_jax.core.settings import DataSettings
     from diffusiongemma_jax.data.datasets import DatasetBuilder
     from diffusiongemma_jax.data.pipeline import batches
-    from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
     from diffusiongemma_jax.model import ModelConfig
+    from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
 
     settings = DataSettings(str(path), max_canvases=0, cache=str(path.parent))
     dataset = DatasetBuilder(settings, ByteTokenizer(), ModelConfig(), heldout_count=128, seed=0).build()

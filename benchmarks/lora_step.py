@@ -4,6 +4,7 @@
 float32, and their losses and gradient norms are compared. The KL term is left out on both sides.
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -25,6 +26,7 @@ import torch_lora  # noqa: E402
 
 from diffusiongemma_jax.configs import convert  # noqa: E402
 from diffusiongemma_jax.core.config import to_settings  # noqa: E402
+from diffusiongemma_jax.objectives import TrainStep  # noqa: E402
 from diffusiongemma_jax.parallel.runtime import cache_compilations  # noqa: E402
 from diffusiongemma_jax.training import stepper  # noqa: E402
 from diffusiongemma_jax.training.experiment import build_experiment  # noqa: E402
@@ -60,11 +62,13 @@ def main(path: str, programs: list[str]) -> None:
     config.train.dtype = "float32"
     config.convert.kl_weight = 0.0
     experiment = build_experiment(to_settings(config))
-    stage = experiment.stage
+    objective = experiment.objective
     weights, frozen = experiment.starting_weights()
     last = experiment.rate.steps  # whose canvases have their full length
-    reads = zip(range(BATCHES), stage.stream(0), strict=False)
-    batches = [stage.prepare(read, last, lambda: frozen, False).batches[0] for _, read in reads]
+    batches = []
+    for items in itertools.islice(objective.data.stream(0), BATCHES):
+        (batch,) = objective.batches(items, TrainStep(last, last, 0, 1, lambda: frozen))
+        batches.append((batch, objective.totals(batch)))
 
     def ours(number: int) -> Callable[[Any, Any], dict[str, float]]:
         state = experiment.trainer.init(jax.device_put(weights, may_alias=False))

@@ -1,4 +1,4 @@
-"""Stage two by LoRA on the released DiffusionGemma, for problems in `--config.data.path` whose answer is a number.
+"""SD·RL by LoRA on the released DiffusionGemma, for problems in `--config.data.path` whose answer is a number.
 
 The model is its own teacher at 48 steps. No setting has been tuned at this size.
 """

@@ -1,4 +1,4 @@
-"""Stage two on your own prompts, `--config.data.path`, from `--config.init`, with `--config.reward.weights.NAME=1`."""
+"""SD·RL on your own prompts, `--config.data.path`, from `--config.init`, with `--config.reward.weights.NAME=1`."""
 
 from ml_collections import ConfigDict
 

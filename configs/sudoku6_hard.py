@@ -1,4 +1,4 @@
-"""6×6 Sudoku with 18 to 25 blanks, from scratch: a short run that leaves room for stage two."""
+"""6×6 Sudoku with 18 to 25 blanks, from scratch: a short run that leaves room for RL and distillation."""
 
 from ml_collections import ConfigDict
 

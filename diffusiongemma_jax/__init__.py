@@ -7,11 +7,11 @@ from diffusiongemma_jax.core.errors import NonFiniteError, UsageError
 from diffusiongemma_jax.core.registry import register
 
 if TYPE_CHECKING:
+    from diffusiongemma_jax.checkpoints.export import export
     from diffusiongemma_jax.core.config import load_config
     from diffusiongemma_jax.evaluation.benchmarks import evaluate
     from diffusiongemma_jax.lm import LanguageModel, load
     from diffusiongemma_jax.sampling.outputs import Chunk, Output
-    from diffusiongemma_jax.store.export import export
     from diffusiongemma_jax.studies.sweep import sweep
     from diffusiongemma_jax.training.loop import train
 
@@ -37,7 +37,7 @@ _LAZY = {
     "LanguageModel": "lm",
     "Output": "sampling.outputs",
     "evaluate": "evaluation.benchmarks",
-    "export": "store.export",
+    "export": "checkpoints.export",
     "load": "lm",
     "load_config": "core.config",
     "sweep": "studies.sweep",

@@ -4,18 +4,32 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from diffusiongemma_jax.checkpoints.sources import Source, open_source
 from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.core.schema import check, parse
-from diffusiongemma_jax.core.settings import MeshSettings, SamplerSettings
-from diffusiongemma_jax.hub.messages import Messages
-from diffusiongemma_jax.hub.prompts import (
+from diffusiongemma_jax.core.settings import MeshSettings
+from diffusiongemma_jax.kernels.dot import dot
+from diffusiongemma_jax.model import Backend, Block, ModelConfig, SoftTokens, Transformer, VisionConfig, abstract_params
+from diffusiongemma_jax.model.decoding import DecodingWeights
+from diffusiongemma_jax.model.quantization import abstract_quantized, read_quantized
+from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model.vision import VISION
+from diffusiongemma_jax.parallel.runtime import cache_compilations, resolve_dtype, start_jax
+from diffusiongemma_jax.sampling import Belief, Sampler, Until
+from diffusiongemma_jax.sampling.generation import Generator, LoadVision, bucket, encode_prompt_images
+from diffusiongemma_jax.sampling.options import choose_sampler
+from diffusiongemma_jax.sampling.outputs import Chunk, Output, Timing
+from diffusiongemma_jax.sampling.streaming import chunks
+from diffusiongemma_jax.text.messages import Messages
+from diffusiongemma_jax.text.prompts import (
     Encoded,
     checked_ids,
     encode_prompt,
@@ -24,23 +38,10 @@ from diffusiongemma_jax.hub.prompts import (
     with_fixed,
     with_thinking,
 )
-from diffusiongemma_jax.hub.tokenizers import Tokenizer
-from diffusiongemma_jax.kernels.dot import dot
-from diffusiongemma_jax.model import Backend, Block, ModelConfig, SoftTokens, Transformer, VisionConfig, abstract_params
-from diffusiongemma_jax.model.decoding import DecodingWeights
-from diffusiongemma_jax.model.quantization import abstract_quantized, read_quantized
-from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.model.vision import TOWER
-from diffusiongemma_jax.parallel.runtime import cache_compilations, resolve_dtype, start_jax
-from diffusiongemma_jax.sampling import Belief, Until
-from diffusiongemma_jax.sampling.generation import Generator, Sight, bucket, see_prompts
-from diffusiongemma_jax.sampling.options import apply_options, build_sampler, refuse_idle_options
-from diffusiongemma_jax.sampling.outputs import Chunk, Output, Timing
-from diffusiongemma_jax.sampling.streaming import chunks
-from diffusiongemma_jax.store.sources import Source, open_source
+from diffusiongemma_jax.text.tokenizers import Tokenizer
 
-Tokens = Sequence[int] | np.ndarray | Array
-Prompt = str | Messages | Tokens
+TokenIds = Sequence[int] | np.ndarray | Array
+PromptLike = str | Messages | TokenIds
 
 
 def load(
@@ -65,7 +66,7 @@ def load(
 
 def placed_model(config: ModelConfig, dtype: str, mesh: Mapping[str, int] | None) -> Transformer:
     cache_compilations()
-    usual = {"data": 1 if jax.process_count() == 1 else -1}  # No process may be left without a part.
+    usual = {"data": 1 if jax.process_count() == 1 else -1}  # No process may be left without a shard.
     backend = Backend.create(parse(MeshSettings, {**usual, **(mesh or {})}, "mesh."))
     return Transformer(config, backend, resolve_dtype(dtype, backend.platform))
 
@@ -78,34 +79,39 @@ def from_source(
     params = read_quantized(source.read_params, model, abstract_quantized(model, scheme, source.prequantized()))
 
     @functools.cache
-    def sight() -> tuple[Transformer, Params]:
+    def read_vision() -> tuple[Transformer, Params]:
         seeing = model.clone(vision=source.vision())
-        return seeing, source.read_params({TOWER: abstract_params(seeing, model.dtype)[TOWER]})
+        return seeing, source.read_params({VISION: abstract_params(seeing, model.dtype)[VISION]})
 
-    return LanguageModel(model, params, source.tokenizer, source.stop_tokens, source.sampler, sight)
+    return LanguageModel(model, params, source.tokenizer, source.stop_tokens, source.sampler, source, read_vision)
 
 
 @dataclass(frozen=True, eq=False)
 class LanguageModel:
+    """A model with its weights, its tokenizer and its sampler's defaults. `load` makes one, and so can you."""
+
     model: Transformer
     params: Params = field(repr=False)
     tokenizer: Tokenizer | None = None
     stop_tokens: tuple[int, ...] = ()
     sampler_defaults: SamplerSettings = field(default_factory=SamplerSettings)
-    _tower: Sight | None = field(default=None, repr=False)  # reads it at the first image
+    source: Source | None = field(default=None, repr=False)  # the checkpoint that it was loaded from
+    _read_vision: LoadVision | None = field(default=None, repr=False)  # called at the first image
     _decoding: DecodingWeights = field(default_factory=DecodingWeights, repr=False)
 
     @property
     def config(self) -> ModelConfig:
+        """The model's shape."""
         return self.model.config
 
     def generate(
-        self, prompts: Sequence[Prompt], *, seed: int = 0, batch_size: int = 8, **options: Any
+        self, prompts: Sequence[PromptLike], *, seed: int = 0, batch_size: int = 8, **options: Any
     ) -> list[Output]:
         """One reply for each prompt: a string, a list of messages, or token ids, which are used as given.
 
         `options` are the sampler's settings, such as `mode`, `max_steps` and `max_new_tokens`; their defaults come
-        from the checkpoint. A reply's random draws depend only on `seed` and its index in `prompts`.
+        from the checkpoint. `accept` and `stop` take a rule's name or an object, and `sampler` a whole `Sampler`. A
+        reply's random draws depend only on `seed` and its index in `prompts`.
 
         For infilling, `fixed` has the start of each reply: text in which each `gap` (by default `_`) is one token to
         fill in, or a list of ids with None for such a token.
@@ -113,25 +119,28 @@ class LanguageModel:
         return self.generate_timed(prompts, seed=seed, batch_size=batch_size, **options)[0]
 
     def generate_timed(
-        self, prompts: Sequence[Prompt], *, seed: int = 0, batch_size: int = 8, **options: Any
+        self, prompts: Sequence[PromptLike], *, seed: int = 0, batch_size: int = 8, **options: Any
     ) -> tuple[list[Output], Timing]:
         """`generate`, with the seconds that went on compilation, on prefill and on decoding."""
         generator, encoded = prepare(self, prompts, seed, options)
         return generator.generate(encoded, check("batch_size", batch_size, int, at_least=1))
 
-    def stream(self, prompt: Prompt, *, seed: int = 0, fixed: Any = None, **options: Any) -> Iterator[Chunk]:
+    def stream(self, prompt: PromptLike, *, seed: int = 0, fixed: Any = None, **options: Any) -> Iterator[Chunk]:
         """The reply that `generate` gives to `[prompt]`, a canvas at a time. In AR mode, a token at a time."""
         generator, (encoded,) = prepare(self, [prompt], seed, {**options, "fixed": None if fixed is None else [fixed]})
         return chunks(generator.follow(encoded, 0, Until.TOKENS))
 
-    def encoder_logits(self, tokens: Tokens | Messages) -> Float[Array, "length vocab"]:
+    def encoder_logits(self, tokens: TokenIds | Messages) -> Float[Array, "length vocab"]:
         """Row i scores the token after `tokens[i]`. Messages, which may hold images, stand for their prompt's ids."""
         ids, images = self._context(tokens, "tokens", may_be_empty=False)
         self._check_fits("tokens", len(ids))
         return _encoder_logits(self.model, self.params, _bucketed(ids), images)[: len(ids)]
 
     def decoder_logits(
-        self, context: Tokens | Messages, canvas: Tokens, previous_logits: Float[Array, "canvas vocab"] | None = None
+        self,
+        context: TokenIds | Messages,
+        canvas: TokenIds,
+        previous_logits: Float[Array, "canvas vocab"] | None = None,
     ) -> Float[Array, "canvas vocab"]:
         """Row i scores the clean token at `canvas[i]`. `previous_logits` self-conditions the pass, at τ = 1.
 
@@ -139,18 +148,18 @@ class LanguageModel:
         """
         conditioning = None
         if previous_logits is not None:
-            if np.shape(previous_logits) != (expected := (len(canvas), self.config.vocab_size)):
+            expected = (len(canvas), self.config.vocab_size)
+            if np.shape(previous_logits) != expected:
                 raise UsageError(f"previous_logits must have the shape {expected}, not {np.shape(previous_logits)}.")
             probabilities = jax.nn.softmax(jnp.asarray(previous_logits, jnp.float32)).astype(self.model.dtype)
-            conditioning = (
-                dot("tv,vd->td", probabilities, self.params["embedding"], jnp.float32) * self.config.width**0.5
-            )
+            embedding = dot("tv,vd->td", probabilities, self.params["embedding"], jnp.float32)
+            conditioning = embedding * self.config.width**0.5
         return self.model.logits(self.params, self._decode(context, canvas, conditioning)[0])
 
     def belief(
         self,
-        context: Tokens | Messages,
-        canvas: Tokens,
+        context: TokenIds | Messages,
+        canvas: TokenIds,
         previous: Belief | None = None,
         temperature: float = 0.8,
         *,
@@ -161,104 +170,101 @@ class LanguageModel:
         if previous is not None and previous.embedding.shape != (len(canvas), self.config.width):
             raise UsageError(f"previous is not this model's belief about a canvas of {len(canvas)} tokens.")
         hidden = self._decode(context, canvas, None if previous is None else previous.embedding)
-        return _belief(self.model, self.params, hidden, temperature, check("seed", seed, int, at_least=0))
+        seed = check("seed", seed, int, at_least=0)
+        return _belief(self.model, self.params, hidden, np.array(canvas, np.int32), temperature, seed)
 
-    def _sight(self) -> tuple[Transformer, Params]:
+    def _load_vision(self) -> tuple[Transformer, Params]:
         if self.model.vision:
-            return self.model, {TOWER: self.params[TOWER]}
-        if self._tower is None:
-            raise UsageError("This model has no vision tower, so it cannot read images.")
-        return self._tower()
+            return self.model, {VISION: self.params[VISION]}
+        if self._read_vision is None:
+            raise UsageError("This model has no vision encoder, so it cannot read images.")
+        return self._read_vision()
 
     def _vision(self) -> VisionConfig:
-        return self._sight()[0].tower().vision
+        return self._load_vision()[0].vision_encoder().vision
 
     def _context(self, given: Any, name: str, may_be_empty: bool) -> tuple[list[int], SoftTokens | None]:
         if not is_conversation(given):
             return checked_ids(given, name, self.config.vocab_size, may_be_empty), None
         tokenizer = _tokenizer_for(self.tokenizer, self.sampler_defaults)
         encoded = encode_prompt(given, name, tokenizer, self.config, self._vision)
-        return encoded.tokens, see_prompts(self._sight, [encoded], 1, len(encoded.images))
+        return encoded.tokens, encode_prompt_images(self._load_vision, [encoded], 1, len(encoded.images))
 
-    def _decode(self, context: Any, canvas: Tokens, conditioning: Array | None) -> Float[Array, "1 canvas width"]:
+    def _decode(self, context: Any, canvas: TokenIds, conditioning: Array | None) -> Float[Array, "1 canvas width"]:
         shifted = self.config.shifted
         before, images = self._context(context, "context", may_be_empty=not shifted)
         noisy = checked_ids(canvas, "canvas", self.config.vocab_size + shifted)
         self._check_fits("context and canvas", len(before) + len(noisy))
-        if shifted:
-            if conditioning is not None:
-                raise UsageError("A shifted model has no self-conditioning. Leave out previous and previous_logits.")
-            return _shifted_hidden(self.model, self.params, _bucketed(before), len(before), np.array(noisy), images)
+        if shifted and conditioning is not None:
+            raise UsageError("A shifted model has no self-conditioning. Leave out previous and previous_logits.")
         conditioning = jnp.zeros((len(noisy), self.config.width)) if conditioning is None else conditioning
-        return _decoder_hidden(
-            self.model, self.params, _bucketed(before), len(before), np.array(noisy), conditioning, images
-        )
+        inputs = _bucketed(before), len(before), np.array(noisy), conditioning, images
+        return _decoder_hidden(self.model, self.params, *inputs)
 
     def _check_fits(self, name: str, length: int) -> None:
         if length > self.config.max_context:
             raise UsageError(f"{name} are too long: {length} tokens, for a context of {self.config.max_context}.")
 
 
+class ModelInfo(NamedTuple):
+    """All that requests and problems are checked against, for which no weight is read."""
+
+    config: ModelConfig
+    tokenizer: Tokenizer | None
+    stop_tokens: tuple[int, ...]
+    sampler: SamplerSettings
+    vision: Callable[[], VisionConfig]
+    source: Source | None
+
+    @classmethod
+    def of(cls, model: LanguageModel | Source) -> "ModelInfo":
+        shared = model.config, model.tokenizer, model.stop_tokens
+        if isinstance(model, Source):
+            return cls(*shared, model.sampler, functools.cache(model.vision), model)
+        return cls(*shared, model.sampler_defaults, model._vision, model.source)
+
+    def choose_sampler(self, options: Mapping[str, Any]) -> tuple[SamplerSettings, Sampler]:
+        """For the keywords of `generate`, of which those that are not the sampler's are ignored."""
+        own = {name: value for name, value in options.items() if name not in ("seed", "batch_size", "gap")}
+        return choose_sampler(self.sampler, own, self.stop_tokens, self.config)
+
+
 def prepare(
-    lm: LanguageModel, prompts: Sequence[Prompt], seed: int, options: Mapping[str, Any]
+    lm: LanguageModel, prompts: Sequence[PromptLike], seed: int, options: Mapping[str, Any]
 ) -> tuple[Generator, list[Encoded]]:
-    settings, encoded = encode_requests(lm, lm.sampler_defaults, lm._vision, prompts, options)
-    sampler = build_sampler(settings, lm.stop_tokens, lm.config)
+    if "batch_size" in options:
+        raise UsageError("batch_size does not apply to a stream, which has one prompt. Leave it out.")
+    settings, sampler, encoded = encode_requests(ModelInfo.of(lm), prompts, options)
     seed = check("seed", seed, int, at_least=0)
     params = lm._decoding.of(lm.model, lm.params)
-    return Generator(lm.model, params, sampler, settings.max_new_tokens, seed, lm.tokenizer, lm._sight), encoded
+    return Generator(lm.model, params, sampler, settings.max_new_tokens, seed, lm.tokenizer, lm._load_vision), encoded
 
 
 def encode_requests(
-    model: LanguageModel | Source,
-    defaults: SamplerSettings,
-    vision: Callable[[], VisionConfig],
-    prompts: Sequence[Prompt],
-    options: Mapping[str, Any],
-) -> tuple[SamplerSettings, list[Encoded]]:
-    """Checks all that `generate` is given, and needs no weights."""
-    options, config = dict(options), model.config
-    fixed, gap = options.pop("fixed", None), options.pop("gap", None)
-    settings = sampler_settings(defaults, options, config)
+    model: ModelInfo, prompts: Sequence[PromptLike], options: Mapping[str, Any]
+) -> tuple[SamplerSettings, Sampler, list[Encoded]]:
+    """Checks all that `generate` is given."""
+    settings, sampler = model.choose_sampler(options)
     tokenizer = _tokenizer_for(model.tokenizer, settings)
     prompts = prompts if isinstance(prompts, str | Mapping) else list(prompts)
-    encoded = encode_prompts(prompts, tokenizer, config, settings.max_new_tokens, vision)
+    encoded = encode_prompts(prompts, tokenizer, model.config, settings.max_new_tokens, model.vision)
+    fixed = options.get("fixed")
+    gap = options.get("gap")
     if options.get("think") is not None and not all(isinstance(one, str) or is_conversation(one) for one in prompts):
         raise UsageError("think does not apply to token ids, which are used as given. Pass text or messages.")
     if gap is not None and (fixed is None or not check("gap", gap, str)):
         raise UsageError("gap applies only with fixed, and may not be empty.")
     if fixed is None:
-        return settings, encoded
-    if config.shifted:
-        raise UsageError("fixed does not apply to a shifted model, in which no token sees the ones after it.")
-    if settings.mode != "diffusion":
-        raise UsageError(f"fixed does not apply in {settings.mode} mode, where no token sees the ones after it.")
+        return settings, sampler, encoded
     if not isinstance(fixed, list | tuple) or len(fixed) != len(encoded):
         raise UsageError(f"fixed is a list with an entry for each of the {len(encoded)} prompts.")
     if options.get("think") and any(isinstance(template, str) for template in fixed):
         raise UsageError("Fixed text starts the reply, and so leaves no room for a thought. Leave out think.")
+    limits = model.config, model.stop_tokens, settings.max_new_tokens
     for index, (prompt, template) in enumerate(zip(prompts, fixed, strict=True)):
         name = f"The fixed text of prompt {index + 1}"
-        encoded[index] = with_fixed(
-            encoded[index],
-            template,
-            gap or "_",
-            name,
-            prompt,
-            tokenizer,
-            config,
-            model.stop_tokens,
-            settings.max_new_tokens,
-        )
-    return settings, encoded
-
-
-def sampler_settings(defaults: SamplerSettings, options: Mapping[str, Any], config: ModelConfig) -> SamplerSettings:
-    """`defaults` under a caller's `options`, where None leaves a default alone."""
-    given = {name: value for name, value in options.items() if value is not None}
-    settings = apply_options(defaults, given)
-    refuse_idle_options(settings, given, config)
-    return settings
+        encoded[index] = with_fixed(encoded[index], template, gap or "_", name, prompt, tokenizer, *limits)
+    return settings, sampler, encoded
 
 
 def _tokenizer_for(tokenizer: Tokenizer | None, settings: SamplerSettings) -> Tokenizer | None:
@@ -276,24 +282,12 @@ def _encoder_logits(model: Transformer, params: Params, tokens: Array, images: S
 
 @functools.partial(jax.jit, static_argnames="model")
 def _decoder_hidden(
-    model: Transformer,
-    params: Params,
-    context: Array,
-    length: Array,
-    canvas: Array,
-    conditioning: Array,
-    images: SoftTokens | None,
+    model: Transformer, params: Params, context: Array, length: Array, canvas: Array, conditioning: Array, images: Any
 ) -> Array:
-    cache = model.forward(params, Block.encoder(context[None], 0, images)).kv
-    return model.forward(params, Block.decoder(canvas[None], length, conditioning[None]), cache).hidden
-
-
-@functools.partial(jax.jit, static_argnames="model")
-def _shifted_hidden(
-    model: Transformer, params: Params, context: Array, length: Array, canvas: Array, images: SoftTokens | None
-) -> Array:
-    """The state that predicts each token of the canvas is that of the position before it."""
     encoded = model.forward(params, Block.encoder(context[None], 0, images))
+    if not model.config.shifted:
+        return model.forward(params, Block.decoder(canvas[None], length, conditioning[None]), encoded.kv).hidden
+    # The state that predicts each token of the canvas is that of the position before it.
     positions = length + jnp.arange(len(canvas))[None]
     block = Block.with_canvases(canvas[None], positions, jnp.full_like(positions, length), positions >= length)
     decoded = model.forward(params, block, encoded.kv)
@@ -301,6 +295,8 @@ def _shifted_hidden(
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _belief(model: Transformer, params: Params, hidden: Array, temperature: Array, seed: Array) -> Belief:
-    belief = model.belief(params, hidden, temperature[None], jax.random.key(seed)[None])
+def _belief(
+    model: Transformer, params: Params, hidden: Array, canvas: Array, temperature: Array, seed: Array
+) -> Belief:
+    belief = model.belief(params, hidden, temperature[None], jax.random.key(seed)[None], canvas=canvas[None])
     return jax.tree.map(lambda rows: rows[0], belief)

@@ -13,6 +13,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import json
+from pathlib import Path
 
 import jax
 import pytest
@@ -39,6 +40,14 @@ def compilation_cache(tmp_path_factory):
     fresh = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     os.environ["XDG_CACHE_HOME"] = os.environ.get("DIFFUSIONGEMMA_TEST_CACHE", str(fresh))
     cache_compilations()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_memory_maps():
+    """Each loaded program maps some memory, and XLA crashes at Linux's default limit of 65,530 maps in a process."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="session", autouse=PLATFORM != "cpu")

@@ -13,8 +13,8 @@ from diffusiongemma_jax.configs import diffusiongemma_26b_sudoku_lora
 from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.core.settings import MeshSettings, Settings
 from diffusiongemma_jax.model import Backend
-from diffusiongemma_jax.studies import jobs, plan
-from diffusiongemma_jax.studies.hardware import Hardware
+from diffusiongemma_jax.profiling import jobs, plan
+from diffusiongemma_jax.profiling.hardware import Hardware
 
 
 def main(hardware, kind, layers, *changes):

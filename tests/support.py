@@ -150,3 +150,9 @@ def metrics_of(workdir):
 
 def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def to_rounding(replies):
+    """`sample --json`'s lines, to compare with those of another mesh, whose scores round differently."""
+    scores = ("log_probs", "confidence")
+    return [reply | {key: pytest.approx(reply[key], abs=1e-4) for key in scores} for reply in replies]

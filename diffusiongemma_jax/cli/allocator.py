@@ -5,9 +5,12 @@ import importlib.util
 import os
 import platform
 import sys
+import threading
+import time
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 _NEVER = -1  # as a threshold for trimming the heap. The largest other one is 2 GB, which a step's scratch can pass.
+_TRIM_SECONDS = 10
 
 
 def reuse_freed_memory() -> None:
@@ -22,3 +25,11 @@ def reuse_freed_memory() -> None:
     if on_cpu and not users_choice and "jax" not in sys.modules and platform.libc_ver()[0] == "glibc":
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, _NEVER)):
             ctypes.CDLL(None).mallopt(option, value)
+        threading.Thread(target=_trim_now_and_then, daemon=True).start()
+
+
+def _trim_now_and_then() -> None:
+    """Once a small block splits the freed scratch memory, the next step takes more, and the old stays resident."""
+    while True:
+        time.sleep(_TRIM_SECONDS)
+        ctypes.CDLL(None).malloc_trim(0)

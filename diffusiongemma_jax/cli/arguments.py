@@ -13,8 +13,10 @@ from pathlib import Path
 
 from absl import flags
 
+from diffusiongemma_jax.core.config import apply_overrides, config_names, load_config, to_settings
 from diffusiongemma_jax.core.errors import UsageError, unknown
 from diffusiongemma_jax.core.registry import run_user_file
+from diffusiongemma_jax.core.settings import Settings
 
 Overrides = list[tuple[str, str]]
 
@@ -23,6 +25,8 @@ _OVERRIDE = re.compile(r"--(no)?config\.([^=]*)(?:=(.*))?", re.DOTALL)
 
 @dataclass(frozen=True)
 class Command:
+    """One command: its help, its flags, and the function that runs it."""
+
     summary: str
     examples: Sequence[str]
     define: Callable[[flags.FlagValues], None]
@@ -31,27 +35,18 @@ class Command:
     on_a_mesh: bool = False  # so that a launcher may start it as several processes
 
     def help(self, name: str) -> str:
+        """What `--help` prints."""
         values = self._flags()
-        lines = [
-            f"usage: diffusiongemma {name} {''.join(f'--{flag}=… ' for flag in self.required)}[FLAGS]",
-            "",
-            self.summary,
-            "",
-        ]
+        required = "".join(f"--{flag}=… " for flag in self.required)
+        lines = [f"usage: diffusiongemma {name} {required}[FLAGS]", "", self.summary, ""]
         for flag in values:
-            lines.append(
-                textwrap.fill(
-                    (values[flag].help or "").partition(";\n")[0],
-                    100,
-                    initial_indent=f"  --{flag:19} ",
-                    subsequent_indent=" " * 24,
-                )
-            )
-        return "\n".join(
-            [*lines, "", "examples:", *(f"  diffusiongemma {name} {example}" for example in self.examples)]
-        )
+            text = (values[flag].help or "").partition(";\n")[0]
+            lines.append(textwrap.fill(text, 100, initial_indent=f"  --{flag:19} ", subsequent_indent=" " * 24))
+        examples = [f"  diffusiongemma {name} {example}" for example in self.examples]
+        return "\n".join([*lines, "", "examples:", *examples])
 
     def execute(self, arguments: list[str]) -> None:
+        """Parses the flags, loads the plugins, and runs the command."""
         values = self._flags()
         arguments, overrides = _split_overrides(arguments) if "config" in values else (arguments, [])
         try:
@@ -76,12 +71,10 @@ class Command:
     def _flags(self) -> flags.FlagValues:
         values = flags.FlagValues()
         self.define(values)
-        flags.DEFINE_multi_string(
-            "plugin", [], "A Python file that registers parts of your own. May be repeated.", flag_values=values
-        )
-        flags.DEFINE_boolean(
-            "json", False, "Print only JSON on standard output, one object a line.", flag_values=values
-        )
+        plugin = "A Python file that registers components of your own. May be repeated."
+        flags.DEFINE_multi_string("plugin", [], plugin, flag_values=values)
+        only_json = "Print only JSON on standard output, one object a line."
+        flags.DEFINE_boolean("json", False, only_json, flag_values=values)
         return values
 
 
@@ -99,10 +92,13 @@ def _join_processes() -> None:
 
 def _split_overrides(arguments: list[str]) -> tuple[list[str], Overrides]:
     """Takes out `--config.KEY=VALUE`, `--config.KEY VALUE`, `--config.KEY` and `--noconfig.KEY`."""
-    rest, overrides, pending = [], [], list(arguments)
+    rest = []
+    overrides = []
+    pending = list(arguments)
     while pending:
         argument = pending.pop(0)
-        if (match := _OVERRIDE.fullmatch(argument)) is None:
+        match = _OVERRIDE.fullmatch(argument)
+        if match is None:
             rest.append(argument)
             continue
         negated, key, value = match.groups()
@@ -116,10 +112,23 @@ def _split_overrides(arguments: list[str]) -> tuple[list[str], Overrides]:
 def command_line(*arguments: str) -> str:
     """A command that the user can paste, whether or not their environment is activated."""
     script = Path(sys.executable).with_name("diffusiongemma")
-    if (found := shutil.which("diffusiongemma")) and Path(found) == script:
+    if Path(shutil.which("diffusiongemma") or "") == script:
         program = ["diffusiongemma"]
     elif script.exists():
         program = [str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script)]
     else:
         program = [sys.executable, "-m", "diffusiongemma_jax"]
     return shlex.join([*program, *arguments])
+
+
+def define_config(values: flags.FlagValues) -> None:
+    """The `--config` flag that `train`, `data` and `plan` share."""
+    text = f"{', '.join(config_names())}, or FILE.py. Change any of its keys with --config.KEY=VALUE."
+    flags.DEFINE_string("config", None, text, flag_values=values)
+
+
+def configured_settings(values: flags.FlagValues, overrides: Overrides) -> Settings:
+    """What `--config` and its overrides ask for."""
+    config = load_config(values.config)
+    apply_overrides(config, overrides)
+    return to_settings(config)

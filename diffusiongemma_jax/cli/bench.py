@@ -10,14 +10,14 @@ from absl import flags
 from diffusiongemma_jax.cli import generation_flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides
 from diffusiongemma_jax.core.errors import PointsFailed, UsageError, unknown
-from diffusiongemma_jax.core.files import read_json_object, user_path
+from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import LoraSettings
-from diffusiongemma_jax.studies.bench import suite
+from diffusiongemma_jax.profiling.bench import suite
 
 if TYPE_CHECKING:
+    from diffusiongemma_jax.checkpoints.sources import Source
     from diffusiongemma_jax.model import ModelConfig
-    from diffusiongemma_jax.store.sources import Source
 
 _JOBS = ("parts", "ar", "roofline", "train")
 _COUNTS = {
@@ -42,9 +42,7 @@ def _define(values: flags.FlagValues) -> None:
     text = "Also time transformers, on the same weights. It needs a CPU, and the `oracle` extra."
     flags.DEFINE_boolean("transformers", False, text, flag_values=values)
     flags.DEFINE_string("profile", None, "A folder in which to save a trace of one canvas.", flag_values=values)
-    text = (
-        "A folder. Checks every kernel, then times sampling, training and transformers, and writes the figures there."
-    )
+    text = "A folder for the figures. Checks every kernel, then times sampling, training and transformers."
     flags.DEFINE_string("suite", None, text, flag_values=values)
     text = f"For --suite: any of {','.join(suite.STAGES)} (the default is all)."
     flags.DEFINE_list("stages", list(suite.STAGES), text, flag_values=values)
@@ -62,7 +60,8 @@ def _run_suite(values: flags.FlagValues) -> None:
     if (folder / suite.FIGURES).exists():
         raise UsageError(f"{folder} already holds a suite's figures. Name another folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    if failed := suite.run_suite(folder, values.stages, values.size, values.json):
+    failed = suite.run_suite(folder, values.stages, values.size, values.json)
+    if failed:
         raise PointsFailed(f"These failed: {'; '.join(failed)}. The other figures are in {folder / suite.FIGURES}.")
 
 
@@ -107,7 +106,7 @@ def _measure(values: flags.FlagValues, scratch: str) -> dict[str, Any]:
 
     from diffusiongemma_jax.lm import from_source, placed_model
     from diffusiongemma_jax.model.weights import bytes_per_device
-    from diffusiongemma_jax.studies.bench import measure, subject, timings
+    from diffusiongemma_jax.profiling.bench import measure, subject, timings
 
     on_cpu = jax.default_backend() == "cpu"
     size = values.size or ("eighth" if on_cpu else "26b")
@@ -116,7 +115,8 @@ def _measure(values: flags.FlagValues, scratch: str) -> dict[str, Any]:
     if on_cpu and size == "26b":
         raise UsageError("--size=26b needs an accelerator, and JAX sees none. Try --size=eighth, or `plan`.")
     source = _source(values, size, scratch)
-    config, mesh = source.config if source else subject.config_of(size), generation_flags.mesh(values)
+    config = source.config if source else subject.config_of(size)
+    mesh = generation_flags.mesh(values)
     shape = values.batch_size or 1, _prompt_tokens(values, config, on_cpu)
     quantize = values.quantize or (source.quantize if source else "none")
     prequantized = source.prequantized() if source else {}
@@ -126,39 +126,40 @@ def _measure(values: flags.FlagValues, scratch: str) -> dict[str, Any]:
     if is_quantized and values.lora_rank == 0:
         raise UsageError("Quantised weights are frozen, so --lora_rank must be above 0.")
     model = placed_model(config, values.dtype, mesh)
-    params = (
-        from_source(source, values.dtype, mesh, quantize).params if source else subject.random_params(model, quantize)
-    )
+    loaded = source and from_source(source, values.dtype, mesh, quantize)
+    params = loaded.params if loaded else subject.random_params(model, quantize)
     prompts = np.random.default_rng(0).integers(0, config.vocab_size, shape).tolist()
-    work, rival = timings.Workload(model, params, prompts, values.steps or (3 if on_cpu else 24)), None
+    work = timings.Workload(model, params, prompts, values.steps or (3 if on_cpu else 24))
+    rival = None
     if source and values.transformers and (origin := source.origin(True)):
-        from diffusiongemma_jax.studies.bench.rival import Rival
+        from diffusiongemma_jax.profiling.bench.rival import Rival
 
         rival = Rival(str(origin.folder), work)
     is_heavy = not rival and (is_quantized or bytes_per_device(params) > 2e9)
     lora = LoraSettings(8 * is_heavy if values.lora_rank is None else values.lora_rank, quantize=quantize)  # type: ignore[arg-type]
-    clock, profile = timings.Clock(values.repeats or 3), values.profile and str(user_path(values.profile))
+    clock = timings.Clock(values.repeats or 3)
+    profile = values.profile and str(user_path(values.profile))
     found = measure.measure(work, clock, values.jobs, lora, source is None, rival, profile)
     held = "+".join(sorted({stored.codes for stored in prequantized.values()})) or quantize
     return {"model": values.checkpoint or f"{size}, random weights", "quantize": held, **found}
 
 
 def _source(values: flags.FlagValues, size: str, scratch: str) -> "Source | None":
-    from diffusiongemma_jax.store.sources import open_source
-    from diffusiongemma_jax.studies.bench.subject import hub_config
+    from diffusiongemma_jax.checkpoints.hub.config import family_of
+    from diffusiongemma_jax.checkpoints.sources import open_source
+    from diffusiongemma_jax.profiling.bench.subject import hub_config
 
     if values.checkpoint:
         source = open_source(values.checkpoint, values.averaged, values.base)
         if source.is_lora and "train" in values.jobs:
             raise UsageError("The job train starts from a whole model. Give this run's base, or set --jobs.")
         origin = source.origin(False) if values.transformers and not source.is_run else None
-        kind = origin and read_json_object(origin.folder / "config.json").get("model_type")
-        if values.transformers and kind != "diffusion_gemma":
+        if values.transformers and not (origin and family_of(origin.config).denoises):
             raise UsageError("--transformers needs a Hugging Face folder of a DiffusionGemma model, or --size=eighth.")
         return source
     if not values.transformers:
         return None
-    from diffusiongemma_jax.studies.bench.rival import save_random
+    from diffusiongemma_jax.profiling.bench.rival import save_random
 
     save_random(hub_config(size), scratch)
     return open_source(scratch)
@@ -166,7 +167,9 @@ def _source(values: flags.FlagValues, size: str, scratch: str) -> "Source | None
 
 def _prompt_tokens(values: flags.FlagValues, config: "ModelConfig", on_cpu: bool) -> int:
     room = config.max_context - config.canvas_length
-    if (tokens := values.prompt_tokens or min(config.canvas_length if on_cpu else 4096, max(1, room))) > room:
+    usual = config.canvas_length if on_cpu else 4096
+    tokens = values.prompt_tokens or min(usual, max(1, room))
+    if tokens > room:
         raise UsageError(f"--prompt_tokens={tokens} and a canvas pass the context of {config.max_context}. Lower it.")
     return tokens
 
@@ -176,28 +179,32 @@ def _report(found: dict[str, Any]) -> str:
         return f"{value:10,.2f} ms"
 
     def routed(step: dict[str, Any]) -> str:
-        return ms(step["step_ms"]) + (
-            f", {touched:.0f} experts a layer" if (touched := step["experts_touched"]) else ""
-        )
+        touched = step["experts_touched"]
+        return ms(step["step_ms"]) + (f", {touched:.0f} experts a layer" if touched else "")
 
     rows = {"denoising step": routed(found)}
     for part, taken in found.get("parts_ms", {}).items():
         rows[f"  {part}"] = ms(taken) if taken >= 0 else "unknown: timed apart, the parts take longer than the step"
-    if free := found.get("free_routing"):
+    free = found.get("free_routing")
+    if free:
         rows["with the router free"] = routed(free)
-    if limits := found.get("roofline"):
+    limits = found.get("roofline")
+    if limits:
         rates = f"{limits['flops_per_second'] / 1e9:,.0f} GFLOP/s and {limits['bytes_per_second'] / 1e9:,.0f} GB/s"
         rows["floor"] = f"{ms(limits['floor_ms'])}, {limits['share']:.0%} of a step, at the measured {rates}"
-    if theirs := found.get("transformers"):
+    theirs = found.get("transformers")
+    if theirs:
         rows["in transformers"] = f"{ms(theirs['step_ms'])}, {theirs['speedup']:.1f} times as long"
     rows["prefill"] = ms(found["prefill_ms"])
-    if token := found.get("ar_token_ms"):
+    token = found.get("ar_token_ms")
+    if token:
         rows["AR token"] = f"{ms(token)}, so diffusion wins above {found['step_ms'] / token:.1f} tokens per forward"
-    if train := found.get("train"):
-        rows["LoRA step" if train["lora_rank"] else "SFT step"] = (
-            f"{ms(train['step_ms'])}, {train['tokens_per_second']:,.0f} tokens/s"
-        )
-        rows |= {"in PyTorch": ms(theirs["train_step_ms"])} if theirs else {}
+    train = found.get("train")
+    if train:
+        name = "LoRA step" if train["lora_rank"] else "SFT step"
+        rows[name] = f"{ms(train['step_ms'])}, {train['tokens_per_second']:,.0f} tokens/s"
+        if theirs:
+            rows["in PyTorch"] = ms(theirs["train_step_ms"])
     peaks = {"peak memory": found["peak_bytes"], "with training": train and train["peak_bytes"]}
     rows |= {name: f"{peak / 1e9:10.2f} GB" for name, peak in peaks.items() if peak}
     rows["compilation"] = f"{sum(found['compile_seconds'].values()):10.1f} s"

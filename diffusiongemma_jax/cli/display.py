@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from diffusiongemma_jax.core.text import printable
+from diffusiongemma_jax.core.errors import printable
 from diffusiongemma_jax.tasks.sudoku import BOXES
 
 _MOST_SHOWN = 4000  # characters of a document
@@ -26,9 +26,8 @@ def print_example(title: str, prompt: str, supervised: str) -> None:
 def scores_table(scores: Mapping[str, Any]) -> str:
     def within(key: str, form: str) -> str:
         interval = scores.get(f"{key}_ci95")
-        return f"{scores[key]:{form}}" + (
-            f" (95% interval {interval[0]:{form}} to {interval[1]:{form}})" if interval else ""
-        )
+        ends = f" (95% interval {interval[0]:{form}} to {interval[1]:{form}})" if interval else ""
+        return f"{scores[key]:{form}}{ends}"
 
     rows = {}
     if scores["accuracy"] is not None:
@@ -50,13 +49,12 @@ def scores_table(scores: Mapping[str, Any]) -> str:
         f"prefill and {scores['compile_seconds']:.1f} s of compilation)",
     }
     lines = [f"{name:22}{value}" for name, value in rows.items()]
-    if len(levels := scores.get("by_difficulty", [])) > 1:
+    levels = scores.get("by_difficulty", [])
+    if len(levels) > 1:
         lines.append(f"\n{'difficulty':22}{'n':>6}{'accuracy':>10}{'steps':>8}{'loops':>8}")
         for one in levels:
-            name, accuracy = (
-                printable(str(one["difficulty"]))[:21],
-                f"{one['accuracy']:.1%}" if "accuracy" in one else "",
-            )
+            name = printable(str(one["difficulty"]))[:21]
+            accuracy = f"{one['accuracy']:.1%}" if "accuracy" in one else ""
             lines.append(f"{name:22}{one['n']:6}{accuracy:>10}{one['effective_steps']:8.2f}{one['loop_rate']:8.1%}")
     return "\n".join(lines)
 

@@ -1,5 +1,6 @@
 """`diffusiongemma eval`."""
 
+import dataclasses
 import json
 import logging
 from pathlib import Path
@@ -46,18 +47,8 @@ def _define(values: flags.FlagValues) -> None:
 
 
 def _settings(values: flags.FlagValues) -> EvalSettings:
-    names = (
-        *_PROBLEM_FLAGS,
-        "prompt_column",
-        "image_column",
-        "context_column",
-        "encoding",
-        "verifier_threshold",
-        "limit",
-        "samples",
-        "dtype",
-    )
-    given = {name: value for name in names if (value := values[name].value) != ""}
+    names = [field.name for field in dataclasses.fields(EvalSettings) if field.name not in ("batch_size", "quantize")]
+    given = {name: values[name].value for name in names if values[name].value != ""}
     return parse(EvalSettings, given | {"task_args": read_value(values.task_args or "{}")}, "--")
 
 
@@ -68,10 +59,10 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     if values.submission and user_path(values.submission) == user_path(values.replies):
         raise UsageError("--replies and --submission name the same file. Give each its own.")
 
+    from diffusiongemma_jax.checkpoints.sources import open_source
     from diffusiongemma_jax.evaluation.benchmarks import open_benchmark
     from diffusiongemma_jax.evaluation.resumable import new_file
     from diffusiongemma_jax.parallel import processes
-    from diffusiongemma_jax.store.sources import open_source
 
     source = open_source(values.checkpoint, values.averaged, values.base)
     benchmark = open_benchmark(settings, source)

@@ -18,7 +18,7 @@ def _define(values: flags.FlagValues) -> None:
 
 
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
-    from diffusiongemma_jax.store.export import export
+    from diffusiongemma_jax.checkpoints.export import export
 
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what was written is cleared away.
     try:
@@ -26,9 +26,8 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     finally:
         signal.signal(signal.SIGTERM, usual)
     size = sum(path.stat().st_size for path in user_path(values.to).rglob("*") if path.is_file())
-    print(
-        json.dumps({"to": values.to, "bytes": size}) if values.json else f"Wrote {size / 1e6:,.1f} MB to {values.to}."
-    )
+    summary = f"Wrote {size / 1e6:,.1f} MB to {values.to}."
+    print(json.dumps({"to": values.to, "bytes": size}) if values.json else summary)
 
 
 COMMAND = Command(

@@ -1,7 +1,6 @@
 """The flags that `sample` and `eval` share."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -12,12 +11,13 @@ from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import MeshSettings, Quantization
 
 if TYPE_CHECKING:
-    from diffusiongemma_jax.evaluation.resumable import Line, Replies
+    from diffusiongemma_jax.checkpoints.sources import Source
+    from diffusiongemma_jax.evaluation.resumable import Line, SavedReplies
     from diffusiongemma_jax.lm import LanguageModel
-    from diffusiongemma_jax.store.sources import Source
 
 _SAMPLER = {
-    "mode": "diffusion, ar, or hybrid, which takes the flags of both. These all default to the checkpoint's settings.",
+    "mode": "The sampler: diffusion, ar, hybrid (with the flags of both), or your own. Defaults are the checkpoint's.",
+    "mode_args": "The arguments of a sampler of your own, as JSON.",
     "max_new_tokens": "The most tokens in a reply.",
     "max_steps": "Diffusion: the most denoising steps for a canvas.",
     "entropy_bound": "Diffusion: the summed entropy that one step may accept. Higher is faster.",
@@ -41,7 +41,7 @@ def define_checkpoint(values: flags.FlagValues) -> None:
     text = "A run directory (DIR, DIR@STEP or DIR@best), a Hugging Face folder, or a hub id."
     flags.DEFINE_string("checkpoint", None, text, flag_values=values)
     flags.DEFINE_string("base", None, "Where a LoRA run's base is now, if it has moved.", flag_values=values)
-    text = "Use a run's averaged weights if it has them; --noaveraged does not."
+    text = "Use a run's averaged weights (EMA) if it has them; --noaveraged does not."
     flags.DEFINE_boolean("averaged", True, text, flag_values=values)
 
 
@@ -60,9 +60,8 @@ def define(values: flags.FlagValues) -> None:
     text = "Make a special token of its spelling in a prompt, which is otherwise text."
     flags.DEFINE_boolean("special_tokens", None, text, flag_values=values)
     flags.DEFINE_integer("seed", 0, "The seed of the random draws (default 0).", flag_values=values)
-    flags.DEFINE_integer(
-        "batch_size", 8, "Prompts generated together (default 8). Replies do not depend on it.", flag_values=values
-    )
+    text = "Prompts generated together (default 8). Replies do not depend on it."
+    flags.DEFINE_integer("batch_size", 8, text, flag_values=values)
     define_placement(values)
 
 
@@ -84,20 +83,20 @@ def define_quantize(values: flags.FlagValues, usual: str) -> None:
 
 
 def mesh(values: flags.FlagValues) -> dict[str, int]:
-    return {axis: size for axis in _MESH_AXES if (size := getattr(values, f"mesh.{axis}")) is not None}
+    sizes = {axis: values[f"mesh.{axis}"].value for axis in _MESH_AXES}
+    return {axis: size for axis, size in sizes.items() if size is not None}
 
 
 def checked_options(
     source: "Source", values: flags.FlagValues, prompts: Sequence[Any], defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The keywords for `generate`. Flags and prompts are checked here, before any weight is read."""
-    from diffusiongemma_jax.lm import encode_requests
-    from diffusiongemma_jax.sampling.options import build_sampler
+    from diffusiongemma_jax.lm import ModelInfo, encode_requests
 
-    options = {**defaults, **{name: read_value(text) for name in _SAMPLER if (text := values[name].value) is not None}}
+    options = dict(defaults)
+    options |= {name: read_value(getattr(values, name)) for name in _SAMPLER if values[name].value is not None}
     options |= {name: values[name].value for name in ("think", "special_tokens") if values[name].value is not None}
-    settings, _ = encode_requests(source, source.sampler, functools.cache(source.vision), prompts, options)
-    build_sampler(settings, source.stop_tokens, source.config)
+    encode_requests(ModelInfo.of(source), prompts, options)
     options["seed"] = check("--seed", values.seed, int, at_least=0)
     options["batch_size"] = check("--batch_size", values.batch_size, int, at_least=1)
     return options
@@ -111,14 +110,14 @@ def load(source: "Source", values: flags.FlagValues) -> "LanguageModel":
 
 def open_replies(
     source: "Source", values: flags.FlagValues, prompts: Sequence[Any], options: Mapping[str, Any], line: "Line"
-) -> "Replies":
+) -> "SavedReplies":
     """One reply, with no file to hold it, leaves nothing to resume, and so the weights are not hashed for it."""
     import jax
 
-    from diffusiongemma_jax.evaluation.resumable import Replies, replies_identity
+    from diffusiongemma_jax.evaluation.resumable import SavedReplies, replies_identity
     from diffusiongemma_jax.parallel.runtime import resolve_dtype
 
     if len(prompts) == 1 and not values.replies:
-        return Replies(None, "", line)
+        return SavedReplies(None, "", line)
     precision = resolve_dtype(values.dtype, jax.default_backend()).name, values.quantize or source.quantize
-    return Replies(replies_identity(source, prompts, options, precision), values.replies, line)
+    return SavedReplies(replies_identity(source, prompts, options, precision), values.replies, line)

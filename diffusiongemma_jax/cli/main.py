@@ -10,9 +10,8 @@ from diffusiongemma_jax import __version__
 from diffusiongemma_jax.cli import bench, data, evaluate, export, plan, sample, sweep, train
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.cli.arguments import Command
-from diffusiongemma_jax.core.errors import NonFiniteError, PointsFailed, UsageError, brief, unknown
+from diffusiongemma_jax.core.errors import NonFiniteError, PointsFailed, UsageError, brief, printable, unknown
 from diffusiongemma_jax.core.memory import claim_device_memory
-from diffusiongemma_jax.core.text import printable
 
 COMMANDS: dict[str, Command] = {
     "train": train.COMMAND,
@@ -27,6 +26,7 @@ COMMANDS: dict[str, Command] = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit code: 2 for a user's mistake, and 1 for any other known failure."""
     reuse_freed_memory()
     claim_device_memory()
     _log_to_stderr()
@@ -83,6 +83,7 @@ class _StderrHandler(logging.Handler):
 
 def _log_to_stderr() -> None:
     logger = logging.getLogger("diffusiongemma_jax")
-    logger.handlers, logger.propagate = [_StderrHandler()], False
+    logger.handlers = [_StderrHandler()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax and Grain narrate there, and repeat what they raise.

@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from diffusiongemma_jax.cli import config_flags, generation_flags
-from diffusiongemma_jax.cli.arguments import Command, Overrides
+from diffusiongemma_jax.cli import generation_flags
+from diffusiongemma_jax.cli.arguments import Command, Overrides, configured_settings, define_config
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.core.memory import USABLE
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import MeshSettings, Settings
-from diffusiongemma_jax.studies.hardware import KINDS, Hardware
+from diffusiongemma_jax.profiling.hardware import KINDS, Hardware
 
 if TYPE_CHECKING:
-    from diffusiongemma_jax.studies.jobs import Job
+    from diffusiongemma_jax.profiling.jobs import Job
 
 _SAMPLING = {"batch_size": 1, "prompt_tokens": 4096, "max_new_tokens": 1024}
 _LEAST_ROOM = 1.15  # for a step, over the resident arrays
 
 
 def _define(values: flags.FlagValues) -> None:
-    config_flags.define(values)
+    define_config(values)
     text = f"KIND:COUNT, where the kind is {', '.join(KINDS)}. Choose a mesh with --config.mesh.AXIS, or let it."
     flags.DEFINE_string("hardware", None, text, flag_values=values)
     flags.DEFINE_enum("job", "train", ["train", "sample"], "What to compile (default train).", flag_values=values)
@@ -46,7 +46,8 @@ def _define(values: flags.FlagValues) -> None:
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     # Before JAX loads: no attached device is taken, and libtpu does not ask a cloud's metadata server where it is.
     os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
-    settings, hardware = config_flags.settings(values, overrides), Hardware.parse(values.hardware)
+    settings = configured_settings(values, overrides)
+    hardware = Hardware.parse(values.hardware)
     for name in (*_SAMPLING, "dtype", "quantize", "adapters"):
         if values.job == "train" and values[name].value is not None:
             raise UsageError(f"--{name} applies only to --job=sample. Training takes its sizes from the config.")
@@ -55,7 +56,7 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     if values.hlo:
         user_path(values.hlo).mkdir(parents=True, exist_ok=True)
 
-    from diffusiongemma_jax.studies.plan import make_plan
+    from diffusiongemma_jax.profiling.plan import make_plan
 
     flagged = any(key.partition(".")[0] == "mesh" for key, _ in overrides)
     has_mesh = flagged or (values.job == "train" and settings.mesh != MeshSettings())
@@ -70,15 +71,17 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     prefix = "--config.mesh." if values.job == "train" else "--mesh."
     summary["flags"] = [f"{prefix}{axis}={size}" for axis, size in summary["mesh"].items()]
     quantize = values.quantize or settings.lora.quantize
-    summary["advice"] = [] if plan.fits else _advice(summary, settings, hardware, values.job, quantize)
+    summary["advice"] = [] if plan.fits else _advice(summary, settings, hardware, job, quantize)
     print(json.dumps(summary) if values.json else _report(summary, hardware))
 
 
 def _job(values: flags.FlagValues, settings: Settings, hardware: Hardware, has_mesh: bool) -> "Job":
     from diffusiongemma_jax.model.quantization import quantized_dimensions
+    from diffusiongemma_jax.objectives.objective import build_objective
     from diffusiongemma_jax.parallel.mesh import Backend, Dimension
-    from diffusiongemma_jax.studies.jobs import Subject, sample_job, train_job, trains_on_images
-    from diffusiongemma_jax.studies.plan import choose_mesh
+    from diffusiongemma_jax.profiling.jobs import sample_job, train_job
+    from diffusiongemma_jax.profiling.plan import choose_mesh
+    from diffusiongemma_jax.profiling.subject import Subject, trains_on_images
     from diffusiongemma_jax.training.experiment import microbatch
 
     images = values.images
@@ -87,7 +90,8 @@ def _job(values: flags.FlagValues, settings: Settings, hardware: Hardware, has_m
     subject = Subject.of(settings, check("--images", images, int, at_least=0))
     quantize = values.quantize or settings.lora.quantize
     if values.job == "train":
-        build, rows = functools.partial(train_job, subject, settings=settings), microbatch(settings)
+        build = functools.partial(train_job, subject, settings=settings)
+        rows = microbatch(build_objective(settings), settings)
         last_resorts = ("tensor", "expert", "fsdp")  # The first two repeat a batch's work, or talk in every layer.
     else:
         count, prompt, reply = (
@@ -103,10 +107,12 @@ def _job(values: flags.FlagValues, settings: Settings, hardware: Hardware, has_m
         form: Any = {"dtype": values.dtype or "auto", "quantize": quantize}
         form["lora"] = settings.lora if values.adapters else None
         build = functools.partial(sample_job, subject, rows=count, prompt_tokens=prompt, **form)
-        rows, last_resorts = Dimension("batch", count, "--batch_size"), ("fsdp", "expert", "tensor")
+        rows = Dimension("batch", count, "--batch_size")
+        last_resorts = ("fsdp", "expert", "tensor")
     devices = hardware.devices()
     if has_mesh:
-        if (needed := math.prod(size for size in dataclasses.astuple(settings.mesh) if size > 0)) > len(devices):
+        needed = math.prod(size for size in dataclasses.astuple(settings.mesh) if size > 0)
+        if needed > len(devices):
             raise UsageError(f"The mesh needs {needed} devices, and --hardware has {len(devices)}.")
         return build(Backend.create(settings.mesh, devices))
     dimensions = [rows, *quantized_dimensions(subject.config, quantize)]
@@ -121,27 +127,27 @@ def _touching(job: "Job", experts: int) -> "Job":
     return job._replace(experts_touched=experts)
 
 
-def _advice(summary: dict[str, Any], settings: Settings, hardware: Hardware, job: str, quantize: str) -> list[str]:
+def _advice(summary: dict[str, Any], settings: Settings, hardware: Hardware, job: "Job", quantize: str) -> list[str]:
     """What would shrink the part that is too large."""
-    parts, mesh, train, lora = summary["parts"], summary["mesh"], settings.train, settings.lora
+    parts = summary["parts"]
+    mesh = summary["mesh"]
+    lora = settings.lora
     resident = summary["bytes_per_device"] - parts["temporaries"] - parts["inputs and outputs"]
-    usable, cuts = USABLE * summary["device_bytes"], math.prod(mesh.values()) // mesh["data"]
-    wanted = max(hardware.count + 1, _LEAST_ROOM * resident * cuts / usable)
+    usable = USABLE * summary["device_bytes"]
+    shards = math.prod(mesh.values()) // mesh["data"]
+    wanted = max(hardware.count + 1, _LEAST_ROOM * resident * shards / usable)
     more = next((count for count in hardware.kind.counts if count >= wanted and count.bit_count() == 1), None)
-    is_training, is_sft = job == "train", settings.objective == "sft"
+    is_training = "trained weights" in parts
     in_the_step = is_training and _LEAST_ROOM * resident <= usable
     smaller = {"none": "int8, or int4", "int8": "int4"}.get(quantize, "")
     options = {
-        "Cut the weights over more devices: move mesh.data's to mesh.fsdp or mesh.tensor.": mesh["data"] > 1,
-        "Set train.remat=True.": in_the_step and not train.remat,
+        "Shard the weights over more devices: move mesh.data's to mesh.fsdp or mesh.tensor.": mesh["data"] > 1,
+        "Set train.remat=True.": in_the_step and not settings.train.remat,
         "Raise train.microbatches, or lower train.batch_size.": in_the_step,
-        "Lower data.max_prompt_tokens or data.max_canvases.": in_the_step and is_sft,
-        "Lower rollout.slots, rollout.states or sampler.max_new_tokens.": in_the_step and settings.is_stage_two,
-        "Lower convert.row_tokens or convert.canvas_tokens.": in_the_step and settings.objective == "convert",
+        **dict.fromkeys(job.advice, in_the_step or "reference" in parts),
         "Train adapters, with lora.rank=16, or use optimizer.name=adafactor.": is_training and not lora.rank,
         f"Quantise the base: lora.quantize={smaller}.": is_training and lora.rank and smaller,
         f"Quantise the weights: --quantize={smaller}.": not is_training and parts["weights"] > usable / 2 and smaller,
-        "Do without the reference: rl.kl_weight=0 and rollout.measure_kl=False.": "reference" in parts,
         "Lower --batch_size or --prompt_tokens.": not is_training and parts["weights"] < usable,
         f"Try --hardware={hardware.name}:{more}.": more is not None,
     }
@@ -162,7 +168,9 @@ def _report(summary: dict[str, Any], hardware: Hardware) -> str:
             f"  {one['count']} × {kind}, of up to {one['largest_bytes'] / 1e6:,.1f} MB"
             for kind, one in program["collectives"].items()
         ]
-    lines += [f"About {summary['flops_per_step']:.2e} FLOPs a step, over all devices.", ""]
+    if summary["flops_per_step"]:
+        lines.append(f"About {summary['flops_per_step']:.2e} FLOPs a step, over all devices.")
+    lines.append("")
     if summary["launches"] is not None:
         lines += [*_step_report(summary), ""]
     return "\n".join([*lines, "It fits." if summary["fits"] else "It does not fit.", *summary["advice"]])

@@ -12,10 +12,9 @@ from absl import flags
 
 from diffusiongemma_jax.cli import generation_flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides
-from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.text import printable
+from diffusiongemma_jax.core.errors import UsageError, printable
 from diffusiongemma_jax.data.notes import some_of
-from diffusiongemma_jax.hub.messages import for_display
+from diffusiongemma_jax.text.messages import for_display
 
 if TYPE_CHECKING:
     from diffusiongemma_jax.lm import LanguageModel
@@ -67,7 +66,7 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
         if values[name].present:
             raise UsageError(f"--{name} does not apply with --stream or --watch, which take one prompt at a time.")
 
-    from diffusiongemma_jax.store.sources import open_source
+    from diffusiongemma_jax.checkpoints.sources import open_source
 
     infilling = {"fixed": None if values.fixed is None else [values.fixed] * len(prompts), "gap": values.gap}
     source = open_source(values.checkpoint, values.averaged, values.base)
@@ -90,7 +89,8 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
         replies.finish(map(_as_json, prompts, outputs))
     _warn_of_cuts(outputs)
     timing = replies.timing()
-    tokens, forwards = sum(len(output.tokens) for output in outputs), sum(output.forwards for output in outputs)
+    tokens = sum(len(output.tokens) for output in outputs)
+    forwards = sum(output.forwards for output in outputs)
     log.info(
         f"{tokens} tokens in {forwards} forwards and {timing.decode_seconds:.2f} s, "
         f"after {timing.prefill_seconds:.2f} s of prefill and {timing.compile_seconds:.1f} s of compilation."
@@ -113,8 +113,8 @@ def _one_by_one(
     from diffusiongemma_jax.sampling import Until
     from diffusiongemma_jax.sampling.streaming import chunks
 
-    seed, _ = options.pop("seed"), options.pop("batch_size")
-    generator, encoded = prepare(lm, prompts, seed, options)
+    del options["batch_size"]
+    generator, encoded = prepare(lm, prompts, options["seed"], options)
     spell = lm.tokenizer.spell if lm.tokenizer else lambda tokens: "".join(f"{token} " for token in tokens)
     for index, (prompt, one) in enumerate(zip(prompts, encoded, strict=True)):
         if values.watch:

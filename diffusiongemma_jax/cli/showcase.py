@@ -1,16 +1,15 @@
 """The end of `train`: the model at work on something that it has not seen, its score, and what to try next."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
+from diffusiongemma_jax.checkpoints.sources import open_source
 from diffusiongemma_jax.cli.arguments import command_line
 from diffusiongemma_jax.cli.display import print_sudoku_steps
-from diffusiongemma_jax.core.text import printable
+from diffusiongemma_jax.core.errors import printable
 from diffusiongemma_jax.lm import LanguageModel, prepare
 from diffusiongemma_jax.model import abstract_params
 from diffusiongemma_jax.model.quantization import abstract_quantized, read_quantized
-from diffusiongemma_jax.store.sources import open_source
 from diffusiongemma_jax.tasks import Problem, Sudoku
 from diffusiongemma_jax.training.experiment import Experiment
 from diffusiongemma_jax.training.writers import describe_heldout
@@ -19,10 +18,12 @@ _MOST_GRIDS = 7
 
 
 def show_result(experiment: Experiment, workdir: Path, metrics: Mapping[str, float]) -> None:
-    stage, record = experiment.stage, experiment.record
+    """Prints the held-out score and a command to try next. For Sudoku, it first shows a puzzle being solved."""
+    data = experiment.objective.data
+    record = experiment.record
     checkpoint = f"--checkpoint={workdir}"
     shifted = experiment.trainer.model.config.shifted
-    if isinstance(stage.task, Sudoku) and stage.problems and not shifted:
+    if isinstance(data.task, Sudoku) and data.problems and not shifted:
         model = experiment.trainer.model  # Training's own model and batch size, whose sampler is compiled.
         source = open_source(workdir)
         if source.is_lora:
@@ -30,23 +31,25 @@ def show_result(experiment: Experiment, workdir: Path, metrics: Mapping[str, flo
         else:
             template = abstract_params(model)
         weights = read_quantized(source.read_params, model, template)
-        lm, rows = experiment.language_model(weights), stage.rows_at_once
-        _show_sudoku(lm, stage.task, max(stage.problems, key=lambda problem: problem.prompt.count("0")), rows)
-    if "heldout/accuracy" in metrics:
+        hardest = max(data.problems, key=lambda problem: problem.prompt.count("0"))
+        _show_sudoku(experiment.language_model(weights), data.task, hardest, data.eval_batch_size)
+    scored = {key.removeprefix("heldout/") for key in metrics if key.startswith("heldout/")}
+    if scored >= {"accuracy", "effective_steps", "loop_rate"}:
         print(
-            f"Held out: {metrics['heldout/accuracy']:.1%} of {len(stage.problems)} right, in "
+            f"Held out: {metrics['heldout/accuracy']:.1%} of {len(data.problems)} right, in "
             f"{metrics['heldout/effective_steps']:.1f} steps on average (loop rate {metrics['heldout/loop_rate']:.1%})."
         )
-    elif "heldout/loss" in metrics:
+    elif scored >= {"loss", "encoder_loss"}:
         print(f"Held-out loss: {metrics['heldout/loss']:.3f} denoising, {metrics['heldout/encoder_loss']:.3f} AR.")
-    elif "heldout/effective_steps" in metrics:
-        print(f"At the end: {describe_heldout(metrics)} (loop rate {metrics['heldout/loop_rate']:.1%}).")
+    elif scored:
+        loops = f" (loop rate {metrics['heldout/loop_rate']:.1%})" if "loop_rate" in scored else ""
+        print(f"At the end: {describe_heldout(metrics)}{loops}.")
     # With the parent's weights in AR mode, hybrid mode is the one that loses nothing.
     mode = ["--mode=hybrid"] if shifted and not record.settings.lora.targets else []
-    if stage.task is not None and not (record.settings.data.path or record.settings.data.sources):
+    if data.task is not None and not (record.settings.data.path or record.settings.data.sources):
         following = command_line("eval", checkpoint, f"--task={record.settings.data.task}", *mode)
     else:
-        prompts = [problem.prompt for problem in stage.problems if isinstance(problem.prompt, str)]
+        prompts = [problem.prompt for problem in data.problems if isinstance(problem.prompt, str)]
         usual = "Once upon a time" if record.tokenizer.plain else "Hello"
         following = command_line("sample", checkpoint, f"--prompt={prompts[0] if prompts else usual}", *mode)
     print(f"\nThe run is in {workdir}. Next, try:\n  {printable(following)}")
@@ -56,8 +59,7 @@ def _show_sudoku(lm: LanguageModel, task: Sudoku, problem: Problem, rows: int) -
     assert lm.tokenizer is not None
     if not len(lm.tokenizer.document(problem.prompt)) == len(problem.prompt) < lm.config.canvas_length:
         return  # The picture needs one token a cell, and the whole grid in one canvas.
-    settings = dataclasses.replace(lm.sampler_defaults, mode="diffusion")
-    generator, (prompt,) = prepare(dataclasses.replace(lm, sampler_defaults=settings), [problem.prompt], 0, {})
+    generator, (prompt,) = prepare(lm, [problem.prompt], 0, {"mode": "diffusion"})
     frames = list(generator.first_canvas_frames(prompt, rows))
     grids = [
         (

@@ -8,10 +8,9 @@ from absl import flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides
 from diffusiongemma_jax.cli.display import print_columns
 from diffusiongemma_jax.core.config import apply_overrides, load_config
-from diffusiongemma_jax.core.errors import PointsFailed, UsageError
+from diffusiongemma_jax.core.errors import PointsFailed, UsageError, printable
 from diffusiongemma_jax.core.files import json_lines, user_path
 from diffusiongemma_jax.core.settings import StudySettings
-from diffusiongemma_jax.core.text import printable
 
 
 def _define(values: flags.FlagValues) -> None:
@@ -51,7 +50,8 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
         for caution in tables.cautions(pooled):
             print(f"\n{caution}")
         print(f"\nThe report is {workdir / 'report.html'}.")
-    if failed := [result for result in results if result.error]:
+    failed = [result for result in results if result.error]
+    if failed:
         first = f"{failed[0].point}: {printable(failed[0].error)}"
         raise PointsFailed(f"{len(failed)} of {len(results)} points failed, and results.csv lists them. First, {first}")
 

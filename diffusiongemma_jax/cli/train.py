@@ -5,20 +5,19 @@ from pathlib import Path
 
 from absl import flags
 
-from diffusiongemma_jax.cli import config_flags
-from diffusiongemma_jax.cli.arguments import Command, Overrides
+from diffusiongemma_jax.cli.arguments import Command, Overrides, configured_settings, define_config
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import run_path
 
 
 def _define(values: flags.FlagValues) -> None:
-    config_flags.define(values)
+    define_config(values)
     text = "The run directory, which may be at gs:// (default runs/NAME, after the config). The same command resumes."
     flags.DEFINE_string("workdir", None, text, flag_values=values)
 
 
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
-    settings = config_flags.settings(values, overrides)
+    settings = configured_settings(values, overrides)
     if values.workdir == "":
         raise UsageError("--workdir is empty. Give a path, or leave the flag out.")
     workdir = run_path(values.workdir or Path("runs") / Path(values.config.partition(".py:")[0]).stem)

@@ -1,1 +1,1 @@
-"""Errors, settings and the registry of parts. Nothing here imports JAX."""
+"""Errors, settings and the registry of components. Nothing here imports JAX."""

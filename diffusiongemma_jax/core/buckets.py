@@ -6,6 +6,7 @@ A bucket's path is an `epath.Path`, as in Orbax. It lists, reads and writes like
 import atexit
 import base64
 import contextlib
+import importlib.util
 import os
 import shutil
 import tempfile
@@ -19,6 +20,7 @@ _SCHEME = "gs://"
 
 
 def in_bucket(path: str | os.PathLike[str]) -> bool:
+    """Whether it is a gs:// path."""
     return os.fspath(path).startswith(_SCHEME)
 
 
@@ -26,6 +28,8 @@ def bucket_path(url: str | os.PathLike[str]) -> Path:
     """Refuses a bucket that is missing or closed to this user. None is ever created."""
     from etils import epath
 
+    if importlib.util.find_spec("gcsfs") is None:
+        raise UsageError(f"{url} is in Google Cloud Storage, which needs `pip install 'diffusiongemma-jax[gcs]'`.")
     bucket, _, folder = os.fspath(url).removeprefix(_SCHEME).partition("/")
     if not bucket or not folder.strip("/") or set(folder) & set("*?[#"):
         raise UsageError(f"{url} must be written as gs://BUCKET/FOLDER, with none of * ? [ # in it.")
@@ -46,23 +50,28 @@ def _client() -> Any:
 
 
 def absolute(path: Path) -> Path:
+    """With links resolved. A bucket's path is absolute already."""
     return path if in_bucket(path) else path.resolve()
 
 
 def make_folder(folder: Path) -> None:
-    if not in_bucket(folder):  # A bucket has only names with slashes in them.
+    """With its parents. A bucket has only names with slashes in them, and needs none."""
+    if not in_bucket(folder):
         folder.mkdir(parents=True, exist_ok=True)
 
 
 def remove_tree(folder: Path) -> None:
-    if folder.exists():
-        _client().rm(str(folder), recursive=True) if in_bucket(folder) else shutil.rmtree(folder)
+    """Deletes a folder, if it is there."""
+    if folder.exists() and in_bucket(folder):
+        _client().rm(str(folder), recursive=True)
+    elif folder.exists():
+        shutil.rmtree(folder)
 
 
 def move_tree(folder: Path, to: Path) -> None:
+    """Renames a folder. In a bucket, that copies each object."""
     if in_bucket(folder):
-        files = list(file_sizes(folder))
-        _client().copy(list(map(str, files)), [f"{to}{str(file).removeprefix(str(folder))}" for file in files])
+        copy_tree(folder, to)
         remove_tree(folder)
     else:
         make_folder(to.parent)
@@ -76,14 +85,8 @@ def link_or_copy(file: Path, to: Path) -> None:
         with contextlib.suppress(OSError):  # as between file systems
             os.link(file.resolve(), to)
             return
-    copy_file(file, to)
-
-
-def copy_file(file: Path, to: Path) -> None:
-    """Between buckets, the service makes the copy."""
-    make_folder(to.parent)
     if in_bucket(file):
-        transfer = _client().cp_file if in_bucket(to) else _client().get_file
+        transfer = _client().cp_file if in_bucket(to) else _client().get_file  # The service makes the first.
     else:
         transfer = _client().put_file if in_bucket(to) else shutil.copyfile
     transfer(str(file), str(to))
@@ -104,10 +107,12 @@ def file_sizes(folder: Path) -> dict[Path, int]:
 
 
 def size_of(file: Path) -> int:
+    """In bytes."""
     return int(_client().size(str(file))) if in_bucket(file) else file.stat().st_size
 
 
 def read_spans(file: Path, offsets: Sequence[int], length: int) -> Iterator[bytes]:
+    """`length` bytes from each offset."""
     if in_bucket(file):
         ends = [offset + length for offset in offsets]
         yield from _client().cat_ranges([str(file)] * len(offsets), list(offsets), ends, on_error="raise")
@@ -123,28 +128,27 @@ def on_disk(folder: Path) -> Path:
     if not in_bucket(folder):
         return folder
     copy = scratch_folder()
-    for file in file_sizes(folder):
-        _client().get_file(str(file), f"{copy}{str(file).removeprefix(str(folder))}")
+    copy_tree(folder, copy)
     return copy
 
 
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """For libraries that write only real files. It gives a place on a disk, which need not exist yet."""
-    if not in_bucket(folder):
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        yield Path(scratch) / folder.name
-        upload(Path(scratch) / folder.name, folder)
+    place = scratch_folder() / folder.name if in_bucket(folder) else folder
+    yield place
+    if in_bucket(folder):
+        copy_tree(place, folder)
 
 
-def upload(local: Path, folder: Path) -> None:
-    for file in file_sizes(local):
-        _client().put_file(str(file), str(folder / file.relative_to(local).as_posix()))
+def copy_tree(folder: Path, to: Path) -> None:
+    """Copies every file into a bucket, out of one, or within one."""
+    for file in file_sizes(folder):
+        link_or_copy(file, to / file.relative_to(folder).as_posix())
 
 
 def scratch_folder() -> Path:
+    """A new folder, which lasts until this process ends."""
     folder = tempfile.mkdtemp(prefix="diffusiongemma-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)

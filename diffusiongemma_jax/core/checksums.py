@@ -34,7 +34,8 @@ def of_bytes(content: bytes) -> str:
 
 def of_file(path: Path) -> str:
     """As `of_bytes`."""
-    if buckets.in_bucket(path) and (stored := buckets.stored_crc(path)):
+    stored = buckets.stored_crc(path) if buckets.in_bucket(path) else None
+    if stored:
         return _written(*stored)
     crc = size = 0
     with path.open("rb") as file:

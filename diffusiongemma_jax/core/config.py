@@ -24,14 +24,17 @@ if typing.TYPE_CHECKING:
 
 _PACKAGE = "diffusiongemma_jax.configs"
 _LENGTHS = ("train.steps", "train.tokens", "train.epochs")  # A change to one replaces the config's own choice.
+# Each key that names a component, and the key of that component's arguments.
 _ARGUMENTS_OF = {
     "optimizer.name": "optimizer.args",
-    **{key: f"{key}_args" for key in ("data.task", "sft.loss", "sampler.accept", "sampler.stop", "eval.task")},
-    **{key: f"{key}_args" for key in ("noise.schedule", "noise.times", "noise.corruption")},
+    **{key: f"{key}_args" for key in ("objective", "rl.advantage", "rl.policy_loss", "sft.loss", "data.task")},
+    **{key: f"{key}_args" for key in ("sampler.mode", "sampler.accept", "sampler.stop", "rollout.sampler.mode")},
+    **{key: f"{key}_args" for key in ("noise.schedule", "noise.times", "noise.corruption", "eval.task")},
 }
 
 
 def config_names() -> list[str]:
+    """The names of the built-in configs."""
     modules = pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__)
     return sorted(module.name for module in modules if module.name not in ("base", "study"))
 
@@ -45,7 +48,8 @@ def load_config(name: str) -> ConfigDict:
         if name not in config_names():
             raise unknown("config", name, config_names(), "A config of your own is a path that ends in .py.")
         return importlib.import_module(f"{_PACKAGE}.{name}").get_config()
-    file, arguments = (file + ".py", [argument]) if has_argument else (name, [])
+    file = f"{file}.py" if has_argument else name
+    arguments = [argument] if has_argument else []
     module = run_user_file(file)
     config = call_user_code(lambda: module.get_config(*arguments), file) if hasattr(module, "get_config") else None
     if not isinstance(config, ConfigDict):
@@ -61,9 +65,7 @@ def apply_overrides(config: ConfigDict, overrides: Sequence[tuple[str, str]], sc
 
 
 def apply_changes(config: ConfigDict, changes: Sequence[tuple[str, Any]], schema: type = Settings) -> None:
-    """Choosing another part drops the arguments that the config gave the old one."""
-    from ml_collections import ConfigDict
-
+    """Choosing another component drops the arguments that the config gave the old one."""
     current = flatten(config.to_dict())
     lengths = [key for key in _LENGTHS if dict(changes).get(key)]
     if len(lengths) > 1:
@@ -73,7 +75,7 @@ def apply_changes(config: ConfigDict, changes: Sequence[tuple[str, Any]], schema
             _set(config, key, 0.0)
     for key, value in changes:
         if key in _ARGUMENTS_OF and current.get(key) != value:
-            _set(config, _ARGUMENTS_OF[key], ConfigDict())
+            _set(config, _ARGUMENTS_OF[key], {})
     for key, value in changes:
         _change(config, key, value, schema)
 
@@ -116,6 +118,7 @@ def read_value(text: str) -> Any:
 
 
 def type_of(key: str, schema: type) -> Any:
+    """The type of a dotted key of the dataclass `schema`. Refuses a key that it lacks."""
     hint: Any = schema
     for name in key.split("."):
         if typing.get_origin(hint) is dict:
@@ -141,12 +144,14 @@ def _unknown_key(key: str, schema: type) -> UsageError:
 
 
 def to_settings(config: ConfigDict | Mapping[str, Any]) -> Settings:
+    """A config as frozen, checked settings."""
     if "grid" in config:
         raise UsageError("This config is a study. Run it with `sweep`.")
     return parse(Settings, plain_values(config))
 
 
 def plain_values(config: ConfigDict | Mapping[str, Any]) -> Mapping[str, Any]:
+    """A config as nested dictionaries. Refuses a value that `config.json` could not hold."""
     from ml_collections import ConfigDict
 
     values = config.to_dict() if isinstance(config, ConfigDict) else config

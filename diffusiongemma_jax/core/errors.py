@@ -1,7 +1,11 @@
-"""The errors that the command line reports without a traceback."""
+"""The errors that the command line reports without a traceback, and how any text is made safe to show."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# Control characters but for tab and newline, lone surrogates, and the two non-characters that XML forbids.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 class UsageError(ValueError):
@@ -28,3 +32,13 @@ def brief(error: BaseException, limit: int = 160) -> str:
     """The start of a library's error, short enough to quote in one of ours."""
     line = next(iter(str(error).strip().splitlines()), type(error).__name__)
     return line if len(line) <= limit else line[:limit] + "…"
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that would drive a terminal or break an SVG."""
+    return _UNPRINTABLE.sub(_spelt, text)
+
+
+def _spelt(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}"

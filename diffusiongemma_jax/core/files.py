@@ -28,17 +28,20 @@ def user_path(text: str | os.PathLike[str]) -> Path:
 
 
 def run_path(text: str | os.PathLike[str]) -> Path:
+    """A run directory, on a disk or at gs://."""
     return buckets.bucket_path(text) if buckets.in_bucket(text) else user_path(text)
 
 
 def cache_folder(name: str) -> Path:
+    """One of this package's folders in the user's cache. It may not exist yet."""
     root = user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    if root.parts[0] == "~":
+    if root.parts[:1] == ("~",):
         raise OSError(errno.ENOENT, "There is no home folder")
     return root / "diffusiongemma-jax" / name
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    """Refuses a file that is missing or damaged, by its name."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -96,7 +99,8 @@ def remembered(measure: Callable[[Path], str], path: Path) -> str:
     if buckets.in_bucket(path):
         return measure(path)
     about = path.stat()
-    if about.st_size < _BLOCK_BYTES or not has_settled(about):
+    has_settled = time.time() - about.st_ctime >= _SETTLED_SECONDS
+    if about.st_size < _BLOCK_BYTES or not has_settled or os.name == "nt":  # There, ctime is the time of creation.
         return measure(path)
     key = measure.__name__, str(path.resolve()), about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns
     name = hashlib.sha256(repr(key).encode()).hexdigest()
@@ -111,10 +115,6 @@ def remembered(measure: Callable[[Path], str], path: Path) -> str:
     return value
 
 
-def has_settled(status: os.stat_result) -> bool:
-    """Whether a later write to the file is sure to change its ctime. On Windows, that is the time of creation."""
-    return time.time() - status.st_ctime >= _SETTLED_SECONDS and os.name != "nt"
-
-
 def read_optional(path: Path) -> dict[str, Any]:
+    """`read_json_object`, or nothing if there is no such file."""
     return read_json_object(path) if path.exists() else {}

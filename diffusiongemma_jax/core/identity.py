@@ -32,31 +32,32 @@ def package_fingerprint() -> str:
     return _hash(json.dumps(hashes, sort_keys=True).encode())
 
 
-def own_fingerprint(part: Any, namespace: Mapping[str, Any]) -> str | None:
-    """A hash of the file that defines `part`, whose globals are `namespace`. In a notebook, of the part's own code."""
-    if module := user_modules.of_namespace(namespace):
+def own_fingerprint(component: Any, namespace: Mapping[str, Any]) -> str | None:
+    """A hash of the file that defines `component`, whose globals are `namespace`. In a notebook, of its own code."""
+    module = user_modules.of_namespace(namespace)
+    if module:
         return _hash_of(module)
-    code = _own_code(part)
+    code = _own_code(component)
     return _hash(code.encode()) if code else None
 
 
-def part_fingerprint(part: Any, namespaces: Sequence[Mapping[str, Any]]) -> str | None:
-    """`own_fingerprint`, with all of the user's other code that the part can reach. With none, the two are equal."""
-    own = own_fingerprint(part, namespaces[0])
-    modules, others = reached_by(part, namespaces)
+def fingerprint(component: Any, namespaces: Sequence[Mapping[str, Any]]) -> str | None:
+    """`own_fingerprint`, with all of the user's other code that it can reach. With none, the two are equal."""
+    own = own_fingerprint(component, namespaces[0])
+    modules, others = reached_by(component, namespaces)
     for module in modules:
         if _hash_of(module) != own:
             others.add(f"{_short_name(module)} {_hash_of(module)}")
     return _hash(json.dumps([own, sorted(others)]).encode()) if others else own
 
 
-def reached_by(part: Any, namespaces: Sequence[Mapping[str, Any]]) -> tuple[list[Module], set[str]]:
-    """The user's modules that `part` can reach, and as text what it uses from a notebook's other cells."""
+def reached_by(component: Any, namespaces: Sequence[Mapping[str, Any]]) -> tuple[list[Module], set[str]]:
+    """The user's modules that `component` can reach, and as text what it uses from a notebook's other cells."""
     modules = [user_modules.of_namespace(namespace) for namespace in namespaces]
     roots = [module for module in modules if module]
     others: set[str] = set()
     if len(roots) < len(modules):
-        for used in _used_in_notebook(part, namespaces[-1], seen=set()):
+        for used in _used_in_notebook(component, namespaces[-1], seen=set()):
             if isinstance(used, Module):
                 roots.append(used)
             else:
@@ -77,9 +78,9 @@ def _short_name(module: Module) -> str:
     return "" if module.spec.name.startswith(("__main__", "_user_")) else module.spec.name
 
 
-def _functions_of(part: Any) -> list[Any]:
-    members = vars(part).values() if isinstance(part, type) else [part]
-    return [member for member in members if inspect.isfunction(member) and member.__module__ == part.__module__]
+def _functions_of(component: Any) -> list[Any]:
+    members = vars(component).values() if isinstance(component, type) else [component]
+    return [member for member in members if inspect.isfunction(member) and member.__module__ == component.__module__]
 
 
 def _source_of(function: Any) -> str:
@@ -88,24 +89,26 @@ def _source_of(function: Any) -> str:
     return ""
 
 
-def _own_code(part: Any) -> str:
+def _own_code(component: Any) -> str:
     """Python can find a function's source in a notebook's cell, and not a class's."""
-    code = "".join(map(_source_of, _functions_of(part)))
-    defaults = [repr(field.default) for field in dataclasses.fields(part)] if dataclasses.is_dataclass(part) else []
+    code = "".join(map(_source_of, _functions_of(component)))
+    defaults = (
+        [repr(field.default) for field in dataclasses.fields(component)] if dataclasses.is_dataclass(component) else []
+    )
     return code and code + "".join(default for default in defaults if " at 0x" not in default)
 
 
-def _used_in_notebook(part: Any, namespace: Mapping[str, Any], seen: set[int]) -> Iterator[Module | str]:
-    """The user's modules that `part` uses, and as text the functions, classes and constants of other cells."""
-    if id(part) in seen:
+def _used_in_notebook(component: Any, namespace: Mapping[str, Any], seen: set[int]) -> Iterator[Module | str]:
+    """The user's modules that `component` uses, and as text the functions, classes and constants of other cells."""
+    if id(component) in seen:
         return
-    seen.add(id(part))
+    seen.add(id(component))
     values: list[tuple[str, Any]] = []
-    if isinstance(part, functools.partial):
-        values += [("func", part.func), ("args", part.args), *part.keywords.items()]
-    elif isinstance(part, type):
-        values += [("base", base) for base in part.__bases__]
-    for function in filter(_source_of, _functions_of(part)):
+    if isinstance(component, functools.partial):
+        values += [("func", component.func), ("args", component.args), *component.keywords.items()]
+    elif isinstance(component, type):
+        values += [("base", base) for base in component.__bases__]
+    for function in filter(_source_of, _functions_of(component)):
         yield from user_modules.imported_by(textwrap.dedent(_source_of(function)), "", Path.cwd())
         values += [(name, namespace[name]) for name in _names_in(function.__code__) if name in namespace]
     for name, value in values:
@@ -128,5 +131,5 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _is_constant(value: Any) -> bool:
-    """A list or a dictionary may be a cache or a log, which changes as the part runs."""
+    """A list or a dictionary may be a cache or a log, which changes as the component runs."""
     return all(map(_is_constant, value)) if type(value) is tuple else type(value) in (bool, int, float, str, bytes)

@@ -1,6 +1,6 @@
 """The files that the user's own code has opened in this process, as Python's audit events report them.
 
-A file's name may be computed, so the source cannot tell which files a part reads. Only running it can.
+A file's name may be computed, so the source cannot tell which files a component reads. Only running it can.
 """
 
 import dataclasses
@@ -83,10 +83,10 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _note(file: Any, is_write: bool) -> None:
-    if isinstance(file, int) or _is_installed(name := os.fsdecode(file)):
+    if isinstance(file, int) or _is_installed(os.fsdecode(file)):
         return
-    opener = sys._getframe(1).f_back
-    for frame in _outwards(opener):
+    name = os.fsdecode(file)
+    for frame in _outwards(sys._getframe(1).f_back):  # from the one that opened the file
         source = frame.f_code.co_filename
         if source.startswith(_PACKAGE) or source.endswith(_SOURCE_READERS):
             return
@@ -103,7 +103,7 @@ def _is_installed(path: str) -> bool:
 
 
 def _is_our_call(frame: FrameType) -> bool:
-    """A part may start threads, while the main one waits inside this package."""
+    """A component may start threads, while the main one waits inside this package."""
     main = sys._current_frames().get(threading.main_thread().ident or 0)
     is_main = threading.current_thread() is threading.main_thread()
     callers = [*_outwards(frame), *_outwards(None if is_main else main)]
@@ -116,4 +116,4 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-sys.addaudithook(_on_event)  # On import, because a script may read its files before it registers a part.
+sys.addaudithook(_on_event)  # On import, because a script may read its files before it registers a component.

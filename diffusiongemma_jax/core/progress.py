@@ -33,7 +33,8 @@ class Progress:
     def advance(self, done: int, text: str, pace: float | None = None) -> None:
         """`pace` is the seconds that each takes: by default the mean so far, and 0 if it is not yet known."""
         now = time.monotonic()
-        first, began = self._first = self._first or (done, now)
+        self._first = self._first or (done, now)
+        first, began = self._first
         if first < done < self._total and pace != 0:
             pace = pace or (now - began) / (done - first)
             text += f"  {timedelta(seconds=round(pace * (self._total - done)))} left"

@@ -1,4 +1,4 @@
-"""Swappable parts, registered by name. A run stores a part's name and arguments, never its code."""
+"""Components, registered by name. A run stores a component's name and arguments, never its code."""
 
 import dataclasses
 import functools
@@ -16,100 +16,106 @@ from diffusiongemma_jax.core.errors import UsageError, brief, unknown
 from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.core.schema import parse
 
-Part = TypeVar("Part", bound=Callable[..., Any])
+Component = TypeVar("Component", bound=Callable[..., Any])
+Named = Iterable[tuple[str, str | None]]  # components, each as its kind and its name
 
-_KINDS = ("schedule", "times", "corruption", "loss", "optimizer", "accept", "stop", "task", "reward")
-_PARTS: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS}
-_YIELDING = {("task", "math")}  # A stored run may have a user's own part under this built-in name.
-_DEFINED_IN: dict[tuple[str, str], list[dict[str, Any]]] = {}  # the globals of the modules that made a user's part
+_KINDS = "objective advantage policy_loss sampler accept stop family"
+_KINDS += " schedule times corruption loss optimizer task reward"
+_COMPONENTS: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS.split()}
+_REPLACEABLE = {("task", "math")}  # A stored run may have a user's own component under this built-in name.
+_DEFINED_IN: dict[tuple[str, str], list[Mapping[str, Any]]] = {}  # the globals of the modules that made a user's
 
 
 class UserFile(NamedTuple):
     """What another process needs to repeat a file's effects, even if it has been edited since."""
 
     path: str
-    source: str  # in hexadecimal
+    source: bytes
     config_arguments: Sequence[str] | None = None  # of `get_config`, if that was called
 
 
 _USER_FILES: dict[str, UserFile] = {}  # by the name of the module
 
 
-def register(kind: str, name: str) -> Callable[[Part], Part]:
-    """A decorator that lets configs and flags choose a part by `name`.
+def register(kind: str, name: str) -> Callable[[Component], Component]:
+    """A decorator that lets configs and flags choose a component by `name`.
 
-    A reward is a function. Any other part is a dataclass, whose fields are its arguments.
+    `kind` is `objective`, `advantage`, `policy_loss`, `sampler`, `accept`, `stop`, `family`, `schedule`, `times`,
+    `corruption`, `loss`, `optimizer`, `task` or `reward`. A reward is a function. Any other component is a dataclass,
+    whose fields are its arguments.
     """
-    if kind not in _PARTS:
-        raise unknown("kind of part", kind, _PARTS)
+    if kind not in _COMPONENTS:
+        raise unknown("kind of component", kind, _COMPONENTS)
 
-    def add(part: Part) -> Part:
+    def add(component: Component) -> Component:
         if kind == "reward":
-            if isinstance(part, type) or not callable(part) or "." in name:
+            if isinstance(component, type) or not callable(component) or "." in name:
                 raise UsageError(f"The reward {name!r} must be a function, with no dot in its name.")
-        elif not dataclasses.is_dataclass(part):
-            raise UsageError(f"The {kind} {name!r} must be a dataclass. Put @register above @flax.struct.dataclass.")
-        # A user may define their own part again, as in a notebook, but a built-in name keeps its meaning.
-        is_taken = name in _PARTS[kind] and (_is_built_in(part) or _is_built_in(_PARTS[kind][name]))
-        if is_taken and (kind, name) not in _YIELDING:
+        elif not dataclasses.is_dataclass(component):
+            raise UsageError(f"The {kind} {name!r} must be a dataclass. Put @register above its dataclass decorator.")
+        # A user may define their own again, as in a notebook, but a built-in name keeps its meaning.
+        is_taken = name in _COMPONENTS[kind] and (_is_built_in(component) or _is_built_in(_COMPONENTS[kind][name]))
+        if is_taken and (kind, name) not in _REPLACEABLE:
             raise UsageError(f"The {kind} name {name!r} is built in. Register yours under another.")
-        if not _is_built_in(part):
-            _DEFINED_IN[kind, name] = _defining_namespaces(part, caller=sys._getframe(1).f_globals)
+        if not _is_built_in(component):
+            namespaces = _defining_namespaces(component, caller=sys._getframe(1).f_globals)
             user_modules.import_from_source()
-            identity.part_fingerprint(part, _DEFINED_IN[kind, name])  # Its sources are read before they can be edited.
-        _PARTS[kind][name] = part
-        return part
+            identity.fingerprint(component, namespaces)  # This reads its sources before they can be edited.
+            _DEFINED_IN[kind, name] = namespaces
+        _COMPONENTS[kind][name] = component
+        return component
 
     return add
 
 
 def names(kind: str) -> list[str]:
-    return sorted(_PARTS[kind])
+    """The registered names of one kind."""
+    return sorted(_COMPONENTS[kind])
 
 
 def lookup(kind: str, name: str) -> Any:
-    """Any task can be named as a reward. That gives its class, unless a reward has the name."""
-    parts = _PARTS["task"] | _PARTS[kind] if kind == "reward" else _PARTS[kind]
-    if name not in parts:
-        raise unknown(kind, name, parts, "A part of your own needs --plugin=FILE.py.")
-    return parts[name]
+    """The registered class or function. A task can be named as a reward, unless a reward has its name."""
+    known = _COMPONENTS["task"] | _COMPONENTS[kind] if kind == "reward" else _COMPONENTS[kind]
+    if name not in known:
+        raise unknown(kind, name, known, "A component of your own needs --plugin=FILE.py.")
+    return known[name]
 
 
 def build(kind: str, name: str, arguments: Mapping[str, Any], key: str) -> Any:
-    """The part `name`, made from `arguments`. `key` is where the user gave them, for messages."""
+    """The component `name`, made from `arguments`. `key` is where the user gave them, for messages."""
     return parse(lookup(kind, name), arguments, key + ".")
 
 
 def source_fingerprint(kind: str, name: str, alone: bool = False) -> str | None:
-    """A hash of the file that defines a user's part, and of their own modules that it imports. None for a built-in one.
+    """A hash of the file that defines a user's component, and of their modules that it imports. None if built in.
 
     `alone` leaves out those modules, as runs of format version 1 did.
     """
-    part = lookup(kind, name)
-    if _is_built_in(part):
+    component = lookup(kind, name)
+    if _is_built_in(component):
         return None
     namespaces = _defined_in(kind, name)
-    return identity.own_fingerprint(part, namespaces[0]) if alone else identity.part_fingerprint(part, namespaces)
+    return identity.own_fingerprint(component, namespaces[0]) if alone else identity.fingerprint(component, namespaces)
 
 
-def source_fingerprints(parts: Iterable[tuple[str, str | None]], alone: bool = False) -> dict[str, str]:
-    """Of those among `parts`, each a kind and a name, that are the user's."""
-    sources = {f"the {kind} {name!r}": source_fingerprint(kind, name, alone) for kind, name in parts if name}
-    return {part: source for part, source in sources.items() if source}
+def source_fingerprints(components: Named, alone: bool = False) -> dict[str, str]:
+    """The `source_fingerprint` of each of `components` that is the user's."""
+    sources = {f"the {kind} {name!r}": source_fingerprint(kind, name, alone) for kind, name in components if name}
+    return {label: source for label, source in sources.items() if source}
 
 
 class Reach(NamedTuple):
-    """The user's code that some parts can run."""
+    """The user's code that some components can run."""
 
     paths: list[str]  # of its files
     namespaces: list[Mapping[str, Any]]  # the globals of what has been loaded, a notebook's too
 
 
-def reach(parts: Iterable[tuple[str, str | None]]) -> Reach:
-    """Of those among `parts`, each a kind and a name, that are the user's."""
+def reach(components: Named) -> Reach:
+    """The user's code that `components` can run."""
     paths: set[str] = set()
     namespaces: list[Mapping[str, Any]] = []
-    for kind, name in parts:
+    for kind, name in components:
         if name and not _is_built_in(lookup(kind, name)):
             modules, _ = identity.reached_by(lookup(kind, name), _defined_in(kind, name))
             paths.update(os.path.realpath(str(module.spec.origin)) for module in modules)
@@ -119,39 +125,36 @@ def reach(parts: Iterable[tuple[str, str | None]]) -> Reach:
 
 
 def has_read_files(kind: str, name: str | None) -> bool:
-    """Whether a user's part has read any in this process, so that its source does not say all that it does."""
+    """Whether a user's component has read any in this process, so that its source does not say all that it does."""
     return any(map(opened_files.read_by, reach([(kind, name)]).namespaces))
 
 
-def _defined_in(kind: str, name: str) -> list[dict[str, Any]]:
-    return _DEFINED_IN.get((kind if name in _PARTS[kind] else "task", name)) or [_namespace_of(lookup(kind, name))]
+def _defined_in(kind: str, name: str) -> list[Mapping[str, Any]]:
+    return _DEFINED_IN[kind if name in _COMPONENTS[kind] else "task", name]
 
 
-def _is_built_in(part: Any) -> bool:
-    return _module_of(part).startswith("diffusiongemma_jax.")
+def _is_built_in(component: Any) -> bool:
+    return _module_of(component).startswith("diffusiongemma_jax.")
 
 
-def _module_of(part: Any) -> str:
-    return _module_of(part.func) if isinstance(part, functools.partial) else part.__module__
+def _module_of(component: Any) -> str:
+    return _module_of(component.func) if isinstance(component, functools.partial) else component.__module__
 
 
-def _namespace_of(part: Any) -> dict[str, Any]:
-    return getattr(sys.modules.get(_module_of(part)), "__dict__", {})
-
-
-def _defining_namespaces(part: Any, caller: dict[str, Any]) -> list[dict[str, Any]]:
+def _defining_namespaces(component: Any, caller: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """A partial, a closure or a callable object gets its arguments from the module that registers it."""
-    own = _namespace_of(part)
-    stands_alone = "<locals>" not in getattr(part, "__qualname__", "<locals>")
+    own = getattr(sys.modules.get(_module_of(component)), "__dict__", {})
+    stands_alone = "<locals>" not in getattr(component, "__qualname__", "<locals>")
     return [own] if stands_alone or caller is own else [own, caller]
 
 
-def user_files(parts: Iterable[Any]) -> list[UserFile]:
-    """The files that `run_user_file` ran to define `parts`."""
-    return [_USER_FILES[module] for module in sorted(_USER_FILES.keys() & set(map(_module_of, parts)))]
+def user_files(components: Iterable[Any]) -> list[UserFile]:
+    """The files that `run_user_file` ran to define `components`."""
+    return [_USER_FILES[module] for module in sorted(_USER_FILES.keys() & set(map(_module_of, components)))]
 
 
 def note_config_call(module: ModuleType, arguments: Sequence[str]) -> None:
+    """Remembers how a user's `get_config` was called, so that a worker can repeat the call."""
     _USER_FILES[module.__name__] = _USER_FILES[module.__name__]._replace(config_arguments=arguments)
 
 
@@ -166,7 +169,7 @@ def run_user_file(file: str, source: bytes | None = None) -> ModuleType:
     user_modules.import_from_source()
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     code = call_user_code(path.read_bytes, file) if source is None else source
-    _USER_FILES[name] = UserFile(str(path), code.hex())
+    _USER_FILES[name] = UserFile(str(path), code)
     user_modules.remember(spec, code)
     # Compiled here, because cached bytecode misses an edit that keeps the file's size within the same second.
     call_user_code(lambda: exec(compile(code, path, "exec"), module.__dict__), file)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import operator
 import types
 import typing
 from collections.abc import Mapping
@@ -12,12 +13,7 @@ from diffusiongemma_jax.core.errors import UsageError, unknown
 
 T = TypeVar("T")
 
-_LIMITS = {
-    "at_least": lambda value, limit: value >= limit,
-    "above": lambda value, limit: value > limit,
-    "at_most": lambda value, limit: value <= limit,
-    "below": lambda value, limit: value < limit,
-}
+_LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 _TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 INT32_MAX = 2**31 - 1
 
@@ -32,7 +28,7 @@ def bounded(default: Any, static: bool = False, **limits: float) -> Any:
 
 def parse(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     """Builds the dataclass `cls` from `values`. Messages name each key with `prefix` before it."""
-    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    fields = {field.name: field for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
     hints = typing.get_type_hints(cls)
     parsed = {}
     for name, value in values.items():
@@ -55,7 +51,8 @@ def check(key: str, value: Any, hint: Any, **limits: float) -> Any:
 
 
 def _convert(key: str, value: Any, hint: Any) -> Any:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin in (types.UnionType, typing.Union) and arguments[1:] == (type(None),):
         return None if value is None else _convert(key, value, arguments[0])
     if origin is Literal:

@@ -8,6 +8,18 @@ from diffusiongemma_jax.core.schema import bounded
 
 DType = Literal["auto", "float32", "bfloat16"]
 Quantization = Literal["none", "int8", "int4"]
+# A key that starts with one of these applies only to an objective that has it among its `config_keys`.
+OBJECTIVE_KEYS = (
+    "noise.schedule",
+    "noise.times",
+    "sft.",
+    "convert.",
+    "rollout.",
+    "reward.",
+    "rl.",
+    "distill.",
+    "speed.",
+)
 
 
 @dataclass(frozen=True)
@@ -96,15 +108,15 @@ class SftSettings:
 @dataclass(frozen=True)
 class ConvertSettings:
     replies: Literal["auto", "data", "parent"] = "auto"  # `auto` is the data's if it has any.
-    parent_prompts: int = bounded(2048, at_least=1)  # the most that the parent answers
+    parent_prompts: int = bounded(1024, at_least=1)  # the most that the parent answers
     parent_tokens: int = bounded(128, at_least=2)  # in each of its replies, at most
-    row_tokens: int = bounded(192, at_least=1)  # Examples are packed into rows this long, or as long as the longest.
-    canvas_tokens: int = bounded(192, at_least=0)  # noisy positions in each row; 0 trains AR mode alone
+    row_tokens: int = bounded(256, at_least=1)  # Examples are packed into rows this long, or as long as the longest.
+    canvas_tokens: int = bounded(128, at_least=0)  # noisy positions in each row; 0 trains AR mode alone
     first_canvas: int = bounded(2, at_least=1)  # grows to model.canvas_length in the first half of the run
     loss: Literal["cross_entropy", "kl"] = "cross_entropy"
     decay: float = bounded(0.8, above=0, at_most=1)  # the chance that a canvas goes on to each next slot
     kl_weight: float = bounded(1.0, at_least=0)  # of the KL to the parent, on text that the parent wrote
-    tolerance: float = bounded(0.03, at_least=0, at_most=1)  # the accuracy that diffusion may give up for speed
+    tolerance: float = bounded(0.04, at_least=0, at_most=1)  # the accuracy that diffusion may give up for speed
 
 
 @dataclass(frozen=True)
@@ -139,6 +151,10 @@ class RlSettings:
     scale_advantages: bool = False
     forward_penalty: float = bounded(0.0, at_least=0)
     length_penalty: float = bounded(0.0, at_least=0)
+    advantage: str = "rloo"
+    advantage_args: dict[str, Any] = field(default_factory=dict)
+    policy_loss: str = "ppo"
+    policy_loss_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -151,7 +167,7 @@ class DistillSettings:
 
 @dataclass(frozen=True)
 class SpeedSettings:
-    # Fractions of train.steps, between which the pressure for speed rises from 0 to 1.
+    # Fractions of train.steps, between which the penalty ramp rises from 0 to 1.
     start: float = bounded(0.5, at_least=0, at_most=1)
     end: float = bounded(0.8, at_least=0, at_most=1)
     entropy_weight: float = bounded(0.0, at_least=0)
@@ -194,34 +210,6 @@ class TrainSettings:
 
 
 @dataclass(frozen=True)
-class SamplerSettings:
-    """How a checkpoint generates unless told otherwise. The defaults are the released model's."""
-
-    mode: Literal["diffusion", "ar", "hybrid"] = "diffusion"
-    max_new_tokens: int = bounded(256, at_least=1)
-    max_steps: int = bounded(48, at_least=1)
-    accept: str = "entropy_bound"
-    accept_args: dict[str, Any] = field(default_factory=dict)
-    entropy_bound: float = bounded(0.1, at_least=0)
-    stop: str = "confident_and_stable"
-    stop_args: dict[str, Any] = field(default_factory=dict)
-    stop_entropy: float = bounded(0.005, at_least=0)
-    temperature_start: float = bounded(0.8, at_least=1e-4)
-    temperature_end: float = bounded(0.4, at_least=0)
-    temperature: float = bounded(0.0, at_least=0)
-    top_k: int = bounded(0, at_least=0)
-    top_p: float = bounded(1.0, above=0, at_most=1)
-    # For a shifted model.
-    confidence: float = bounded(0.9, at_least=0, at_most=1)  # the least probability that diffusion mode accepts
-    pass_tokens: int = bounded(12, at_least=2, at_most=256)  # the width of a forward pass
-    # What the weights were trained to undo. Only `noise.corruption` changes it.
-    corruption: str = "uniform"
-    corruption_args: dict[str, Any] = field(default_factory=dict)
-    think: bool | None = None  # None leaves it to the chat template.
-    special_tokens: bool = False  # True makes a special token of its spelling in a prompt.
-
-
-@dataclass(frozen=True)
 class Settings:
     seed: int = bounded(0, at_least=0)
     init: str = ""
@@ -236,19 +224,15 @@ class Settings:
     lora: LoraSettings = field(default_factory=LoraSettings)
     base: str = ""  # where the base of a LoRA `init` is now
     init_weights: bool = True  # False takes only the shape and the tokenizer from `init`
-    objective: Literal["sft", "convert", "rl", "distill", "sdrl"] = "sft"
+    objective: str = "sft"
+    objective_args: dict[str, Any] = field(default_factory=dict)
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     reward: RewardSettings = field(default_factory=RewardSettings)
     rl: RlSettings = field(default_factory=RlSettings)
     distill: DistillSettings = field(default_factory=DistillSettings)
     speed: SpeedSettings = field(default_factory=SpeedSettings)
-    vision: dict[str, Any] = field(default_factory=dict)  # keys of VisionConfig; empty in a run that has no tower
+    vision: dict[str, Any] = field(default_factory=dict)  # keys of VisionConfig; empty in a run without images
     convert: ConvertSettings = field(default_factory=ConvertSettings)
-
-    @property
-    def is_stage_two(self) -> bool:
-        """RL or distillation."""
-        return self.objective not in ("sft", "convert")
 
 
 @dataclass(frozen=True)

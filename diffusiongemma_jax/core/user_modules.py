@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 from diffusiongemma_jax.core import opened_files
 from diffusiongemma_jax.core.errors import UsageError
 
-PACKAGE = __name__.partition(".")[0]
-
+_PACKAGE = __name__.partition(".")[0]
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _LOADED: dict[int, tuple[ModuleSpec, bytes]] = {}  # by the id of the spec, which `importlib.reload` makes anew
 
 
@@ -36,7 +36,8 @@ class Module(NamedTuple):
 class _FromSource(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         source = self.get_data(self.path)
-        if (spec := getattr(sys.modules.get(fullname), "__spec__", None)) is not None:
+        spec = _loaded_spec(fullname)
+        if spec is not None:
             remember(spec, source)
         return self.source_to_code(source, self.path)
 
@@ -63,7 +64,7 @@ def remember(spec: ModuleSpec, source: bytes) -> None:
 
 def forget_edited() -> None:
     """Unloads the user's modules that have been edited, and those that import them, so that importing runs the edit."""
-    loaded = [vars(sys.modules[spec.name]) for spec, _ in list(_LOADED.values()) if _is_current(spec)]
+    loaded = [vars(sys.modules[spec.name]) for spec, _ in list(_LOADED.values()) if _loaded_spec(spec.name) is spec]
     modules = list(filter(None, map(of_namespace, loaded)))
     if not any(map(_is_edited, modules)):
         return
@@ -74,8 +75,8 @@ def forget_edited() -> None:
     importlib.invalidate_caches()
 
 
-def _is_current(spec: ModuleSpec) -> bool:
-    return getattr(sys.modules.get(spec.name), "__spec__", None) is spec
+def _loaded_spec(name: str) -> ModuleSpec | None:
+    return getattr(sys.modules.get(name), "__spec__", None)
 
 
 def _is_edited(module: Module) -> bool:
@@ -86,17 +87,12 @@ def _is_edited(module: Module) -> bool:
 
 def is_own(spec: ModuleSpec) -> bool:
     """Whether it is a file outside the standard library, the installed packages and this one."""
-    if not spec.origin or not spec.has_location or spec.name.partition(".")[0] == PACKAGE:
+    if not spec.origin or not spec.has_location or spec.name.partition(".")[0] == _PACKAGE:
         return False
     path = Path(spec.origin)
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    is_standard = spec.name.partition(".")[0] in sys.stdlib_module_names and path.is_relative_to(_standard_library())
+    is_standard = spec.name.partition(".")[0] in sys.stdlib_module_names and path.is_relative_to(_STANDARD_LIBRARY)
     return not (is_installed or is_standard)
-
-
-@functools.cache
-def _standard_library() -> str:
-    return sysconfig.get_path("stdlib")
 
 
 def of_namespace(namespace: Mapping[str, Any]) -> Module | None:
@@ -163,8 +159,8 @@ def defining(values: Iterable[Any]) -> Iterator[Module]:
         else:
             continue
         spec = namespace.get("__spec__")
-        if spec and is_own(spec) and (module := of_namespace(namespace)):
-            yield module
+        if spec and is_own(spec):
+            yield from filter(None, [of_namespace(namespace)])
 
 
 def imported_by(source: bytes | str, package: str, folder: Path) -> Iterator[Module]:
@@ -178,7 +174,7 @@ def imported_by(source: bytes | str, package: str, folder: Path) -> Iterator[Mod
                 break
             if not is_own(spec):  # A namespace package has no file.
                 continue
-            if _is_current(spec):
+            if _loaded_spec(spec.name) is spec:
                 yield from filter(None, [of_namespace(vars(sys.modules[spec.name]))])
             else:
                 yield Module(spec, Path(str(spec.origin)).read_bytes(), {})
@@ -187,19 +183,14 @@ def imported_by(source: bytes | str, package: str, folder: Path) -> Iterator[Mod
 def _find(name: str, parent: ModuleSpec | None, folder: Path) -> ModuleSpec | None:
     """Unlike `importlib.util.find_spec`, it does not import the parent."""
     if name in sys.modules:
-        return getattr(sys.modules[name], "__spec__", None)
+        return _loaded_spec(name)
     if parent is None:
         return importlib.util.find_spec(name) or PathFinder.find_spec(name, [str(folder)])
     # By its last word, because a namespace package with a dotted name looks for its parent in `sys.modules`.
     spec = PathFinder.find_spec(name.rpartition(".")[2], list(parent.submodule_search_locations or ()))
-    if spec is None:
-        return None
-    places = spec.submodule_search_locations
-    if spec.has_location:
-        return importlib.util.spec_from_file_location(name, spec.origin, submodule_search_locations=places)
-    namespace = ModuleSpec(name, None, is_package=True)
-    namespace.submodule_search_locations = list(places or ())
-    return namespace
+    if spec is not None:
+        spec.name = name
+    return spec
 
 
 def _imported_names(source: bytes | str, package: str) -> Iterator[str]:
@@ -223,7 +214,7 @@ def _imported_names(source: bytes | str, package: str) -> Iterator[str]:
 
 
 def without_config(source: bytes) -> bytes:
-    """Leaves out a `get_config` that cannot affect a part, so that adding a seed to a study repeats nothing."""
+    """Leaves out a `get_config` that cannot affect a component, so that adding a seed to a study repeats nothing."""
     source = source.replace(b"\r\n", b"\n")
     try:
         statements = ast.parse(source).body

@@ -8,7 +8,7 @@ from diffusiongemma_jax.data.columns import Cells
 from diffusiongemma_jax.data.delimited import ErrorValue
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.tables import AMBIGUOUS, JSON_DECODER, column_name
-from diffusiongemma_jax.hub.messages import IMAGE_TYPES, source_of, text_of
+from diffusiongemma_jax.text.messages import IMAGE_TYPES, source_of, text_of
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -35,6 +35,7 @@ class Turn(NamedTuple):
 
 
 def as_text(place: str, name: str, value: Any) -> str:
+    """The cell of the column `name`. Refuses one that is neither text nor a number."""
     if value is AMBIGUOUS:
         raise UsageError(f"{place}: {name} has two values. Remove one.")
     if isinstance(value, ErrorValue):
@@ -62,6 +63,7 @@ def says_no(value: Any) -> bool:
 
 
 def holds_turns(value: Any) -> bool:
+    """Whether a cell is a list of messages."""
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 

@@ -24,6 +24,8 @@ _USUAL = {*PROMPTS, *RESPONSES, *CONVERSATIONS, *PASSAGES, *SYSTEM, *CHOICES, _T
 
 
 class Found(NamedTuple):
+    """The names of the columns that a record is read from. Those that it lacks are empty."""
+
     prompt: str = ""
     response: str = ""
     conversation: str = ""
@@ -80,6 +82,7 @@ class Columns:
         return Found(prompt, text=_TEXT) if is_document else None
 
     def may_read(self, name: str) -> bool:
+        """Whether a column is worth loading from a file that stores each apart."""
         return name in _USUAL or any(name in (named, _root(named)) for named in self.named)
 
     def missing(self, place: str, found: str, needs_response: bool) -> UsageError:
@@ -116,7 +119,8 @@ def nested_cell(place: str, row: dict[str, Any], name: str) -> tuple[Any, list[s
     In a list, a number picks an item, and a key is looked up in every item.
     """
     path, *keys = name.split(".")
-    value, beside = row[path], []
+    value = row[path]
+    beside = []
     for key in keys:
         if isinstance(value, str):  # A spreadsheet's cell holds an object as JSON.
             try:

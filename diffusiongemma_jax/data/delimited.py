@@ -3,13 +3,13 @@
 import csv
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.data import text_files
-from diffusiongemma_jax.data.files import extension
-from diffusiongemma_jax.data.tables import Row, column_name, refuse_repeated
+from diffusiongemma_jax.data import files
+from diffusiongemma_jax.data.columns import Columns
+from diffusiongemma_jax.data.tables import TableRow, column_name, refuse_repeated
 
 _HEADER_SEARCH_ROWS = 20
 _FENCE = re.compile(r"\s*(```|~~~)[\w+-]*\s*")
@@ -33,22 +33,24 @@ class ErrorValue(str):
 
 
 def refuse_fence(place: str, line: str) -> None:
+    """Refuses the line that opens or closes a Markdown code block, as in data pasted from a chat."""
     if _FENCE.fullmatch(line):
         raise UsageError(f"{place}: this is a Markdown code fence, and not data. Remove it, or save records as JSONL.")
 
 
-def delimited_rows(lines: Iterator[str], file: str, is_header: Callable[[Iterable[str]], bool]) -> Iterator[Row] | str:
-    """The rows under the first line that `is_header` accepts. If the top has no such line, the first that it has."""
-    csv.field_size_limit(max(csv.field_size_limit(), text_files.MAX_RECORD_CHARACTERS))
+def delimited_rows(lines: Iterator[str], file: str, columns: Columns, needs_response: bool) -> Iterator[TableRow]:
+    """The rows under the first line whose cells name the columns of a record."""
+    csv.field_size_limit(max(csv.field_size_limit(), files.MAX_RECORD_CHARACTERS))
     top = list(itertools.islice(lines, _HEADER_SEARCH_ROWS))
     candidates = []
     for number, line in enumerate(top, 1):
-        for delimiter in "\t,;|" if extension(file) == ".tsv" else ",;\t|":  # The first settles a tie.
+        for delimiter in "\t,;|" if files.extension(file) == ".tsv" else ",;\t|":  # The first settles a tie.
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if is_header(names := [column_name(cell) for cell in cells]):
+            names = [column_name(cell) for cell in cells]
+            if columns.find(names, needs_response):
                 candidates.append(_Header(number, names, delimiter, f"{delimiter} " in line))
     if not candidates:
-        return "".join(top).strip().partition("\n")[0]
+        raise columns.missing(f"{file}, header", "".join(top).strip().partition("\n")[0], needs_response)
     # The first wins, or a table inside a cell could pass for the header. But a lone word may be only a title, if a
     # wider header follows with nothing but blank lines between.
     header = max((one for one in candidates if one.line == candidates[0].line), key=_Header.columns)
@@ -74,8 +76,7 @@ def _quoted_cells(lines: Iterator[str], file: str, header: _Header) -> Iterator[
         for line in lines:
             raw.append(line)
             size += len(line)
-            if size > text_files.MAX_RECORD_CHARACTERS:
-                raise text_files.too_large(place)
+            files.check_size(size, place)
             yield line
 
     reader = csv.reader(bounded(), delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
@@ -106,7 +107,7 @@ def _markdown_cells(lines: Iterator[str], file: str, header: _Header) -> Iterato
         yield f"{file}, line {number}", [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", line)]
 
 
-def _records(rows: Iterator[tuple[str, list[str]]], header: _Header) -> Iterator[Row]:
+def _records(rows: Iterator[tuple[str, list[str]]], header: _Header) -> Iterator[TableRow]:
     names = header.names
     width = max(column for column, name in enumerate(names) if name) + 1
     first_places: dict[int, str] = {}  # by the number of cells

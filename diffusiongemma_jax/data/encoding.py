@@ -1,6 +1,7 @@
-"""Turns a file's records or documents into tokens."""
+"""Turns records or documents into tokens."""
 
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,85 +9,137 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.data.batches import Example
+from diffusiongemma_jax.data.batches import Example, Row
+from diffusiongemma_jax.data.images import by_content
 from diffusiongemma_jax.data.notes import Notes
+from diffusiongemma_jax.data.prompts import Prompt, for_rewards
 from diffusiongemma_jax.data.reader import Reader
 from diffusiongemma_jax.data.records import Document, Record
-from diffusiongemma_jax.data.split import text_hash
-from diffusiongemma_jax.hub.messages import as_messages, text_of
-from diffusiongemma_jax.hub.prompts import tokenise_prompt
-from diffusiongemma_jax.hub.tokenizers import HubTokenizer, Tokenizer
+from diffusiongemma_jax.data.split import Hashes, Split, text_hash
 from diffusiongemma_jax.model import VisionConfig
 from diffusiongemma_jax.tasks import Problem
+from diffusiongemma_jax.text.messages import as_messages, images_in, text_of
+from diffusiongemma_jax.text.prompts import checked_ids, tokenise_prompt
+from diffusiongemma_jax.text.tokenizers import HubTokenizer, Tokenizer
 
 _CHARACTERS_AT_ONCE = 1 << 20
+_NO_TOKENS = np.zeros(0, np.int32)
 _CHANGED = (
     "the tokenizer normalises a response, or lacks one of its characters, so a slightly different text is trained"
 )
 
 
-class Reply(NamedTuple):
-    """A record's tokens."""
-
-    record: Record
-    example: Example
-
-    @property
-    def has_blank(self) -> bool:
-        prompt, answer = self.record.problem
-        return not (answer or "").strip() or not text_of(as_messages(prompt)[-1]["content"], "image").strip()
-
-
-class Passage(NamedTuple):
-    """A document's tokens, or some of a long one's. The first has BOS if the model uses it, and the last has EOS."""
+class Tokenised(NamedTuple):
+    """All that training needs of a record."""
 
     place: str
-    text: str
-    tokens: np.ndarray
-    is_last: bool
+    example: Example
+    problem: Problem | None = None  # where a task or a reward will score it
+    for_rewards: str = ""  # where prompts alone are read
+
+    def as_row(self) -> Row | Prompt:
+        """What a dataset holds for it."""
+        tokens = np.asarray(self.example.prompt)
+        return Prompt(self.place, tokens, self.for_rewards) if self.for_rewards else [self.example]
+
+
+class Encoded(NamedTuple):
+    """A record, or a piece of a document, on its way to the token cache. A document's prompt is its first token."""
+
+    tokenised: Tokenised
+    hashes: Hashes
+    content: str  # what the data's fingerprint covers
+    is_blank: bool  # It has no prompt or no response, or is a document with no text.
+    is_document: bool = False
+    is_last: bool = True  # False if the document goes on
 
 
 @dataclass(frozen=True)
 class Encoder:
+    """Tokenises what `reader` reads. If its job is `rl`, that is prompts alone."""
+
     tokenizer: Tokenizer
     reader: Reader
+    split: Split
+    vocab_size: int
     vision: Callable[[], VisionConfig]  # called only for an image
 
-    def encode(self, file: str, notes: Notes) -> Iterator[Reply | Passage]:
+    def encode(self, file: str, notes: Notes) -> Iterator[Encoded]:
+        """Streams one file."""
         items: Iterator[Any] = self.reader.read_file(file, notes)
         first = next(items)
         items = itertools.chain([first], items)
-        return self._passages(items, notes) if isinstance(first, Document) else self._replies(items, notes)
+        if isinstance(first, Document):
+            return self._documents(items, notes)
+        encode = self._prompt if self.reader.job == "prompts" else self._pair
+        return (encode(record, notes) for record in items)
 
-    def _replies(self, records: Iterable[Record], notes: Notes) -> Iterator[Reply]:
-        tokenizer = self.tokenizer.for_plain_text(False)
-        task = self.reader.task
-        for record in records:
-            try:
+    def tokenise(self, record: Record) -> Tokenised:
+        """One record, from a file or from a task's generator."""
+        try:
+            if self.reader.job != "prompts":
+                tokenizer = self.tokenizer.for_plain_text(False)
                 example = tokenise(tokenizer, record.problem, record.thought, self.vision)
-                problem = without_thought(record.problem, tokenizer)
-            except UsageError as error:
-                raise UsageError(f"{record.place}: {error}") from error
-            answer = problem.answer or ""
-            if task is not None and not task.is_correct(problem, answer):
-                raise UsageError(f"{record.place}: the task rejects this record's own response. Mend or remove it.")
-            if isinstance(tokenizer, HubTokenizer) and answer.strip() not in tokenizer.spell(example.reply):
-                notes.add(_CHANGED)
-            turns = (text_of(turn["content"]) for turn in as_messages(record.prompt))
-            note_special_tokens([*turns, record.thought or "", answer], tokenizer, notes)
-            yield Reply(record, example)
+                return Tokenised(record.place, example, without_thought(record.problem, tokenizer))
+            if images_in(record.prompt):
+                raise UsageError("a run that reads only prompts does not take images. Train on them in SFT.")
+            ids = checked_ids(self.tokenizer.prompt(record.prompt), "the prompt", self.vocab_size, may_be_empty=True)
+        except UsageError as error:
+            raise UsageError(f"{record.place}: {error}") from error
+        example = Example(np.array(ids, np.int32), _NO_TOKENS)
+        return Tokenised(record.place, example, record.problem, for_rewards(record.problem, record.row or {}))
 
-    def _passages(self, documents: Iterable[Document], notes: Notes) -> Iterator[Passage]:
-        opening, ending = self.tokenizer.for_plain_text(True).prompt(""), self.tokenizer.stop_tokens[:1]
+    def _prompt(self, record: Record, notes: Notes) -> Encoded:
+        if not self.split.is_version_1:  # Such a run's identity has its responses whole.
+            record = record._replace(response=without_thought(record.problem, self.tokenizer).answer)
+        tokenised = self.tokenise(record)
+        if record.prompt == "":  # It is dropped, though a chat template would give it tokens.
+            tokenised = tokenised._replace(example=Example(_NO_TOKENS, _NO_TOKENS))
+        self._note_special_tokens(_turns_of(record), notes)
+        return Encoded(tokenised, self.split.hashes(record), tokenised.for_rewards, is_blank=False)
+
+    def _pair(self, record: Record, notes: Notes) -> Encoded:
+        tokenised = self.tokenise(record)
+        problem = tokenised.problem
+        assert problem is not None
+        answer = problem.answer or ""
+        if self.reader.task is None:
+            tokenised = tokenised._replace(problem=None)
+        elif not self.reader.task.is_correct(problem, answer):
+            raise UsageError(f"{record.place}: the task rejects this record's own response. Mend or remove it.")
+        is_hub = isinstance(self.tokenizer, HubTokenizer)
+        if is_hub and answer.strip() not in self.tokenizer.spell(list(tokenised.example.reply)):
+            notes.add(_CHANGED)
+        self._note_special_tokens([*_turns_of(record), record.thought or "", answer], notes)
+        pair = [by_content(record.prompt), record.response]
+        content = json.dumps(pair if record.thought is None else [pair, record.thought])
+        question = text_of(as_messages(record.prompt)[-1]["content"], "image")
+        is_blank = not question.strip() or not (record.response or "").strip()
+        return Encoded(tokenised, self.split.hashes(record), content, is_blank)
+
+    def _documents(self, documents: Iterable[Document], notes: Notes) -> Iterator[Encoded]:
+        """A document's first piece has BOS if the model uses it, and its last has EOS."""
+        opening = self.tokenizer.for_plain_text(True).prompt("")
+        ending = self.tokenizer.stop_tokens[:1]
         pieces = ((document.place, *piece) for document in documents for piece in _pieces(document.chunks))
         is_first = True
         while group := _take(pieces):
             encoded = self.tokenizer.documents([text for _, text, _ in group])
-            for (place, text, is_last), tokens in zip(group, encoded, strict=True):
-                note_special_tokens([text], self.tokenizer, notes)
-                parts = (opening if is_first else (), tokens, ending if is_last else ())
-                yield Passage(place, text, np.concatenate([np.asarray(part, np.int32) for part in parts]), is_last)
+            for (place, text, is_last), ids in zip(group, encoded, strict=True):
+                self._note_special_tokens([text], notes)
+                spans = (opening if is_first else (), ids, ending if is_last else ())
+                tokens = np.concatenate([np.asarray(span, np.int32) for span in spans])
+                example = Example(tokens[:1], tokens[1:]) if is_first else Example(_NO_TOKENS, tokens)
+                key = document_hash(text)
+                is_blank = is_first and is_last and (len(tokens) < 2 or not text.strip())
+                content = json.dumps([text, is_last])
+                yield Encoded(Tokenised(place, example), Hashes(key, key, (key, key)), content, is_blank, True, is_last)
                 is_first = is_last
+
+    def _note_special_tokens(self, texts: Iterable[str], notes: Notes) -> None:
+        if isinstance(self.tokenizer, HubTokenizer) and not self.tokenizer.special_tokens:
+            for spelling in filter(None, map(self.tokenizer.first_special, texts)):
+                notes.add_name("these spell special tokens, and stay text unless data.special_tokens is set", spelling)
 
 
 def tokenise(
@@ -95,7 +148,7 @@ def tokenise(
     thought: str | None = None,
     vision: Callable[[], VisionConfig] = VisionConfig,
 ) -> Example:
-    """The prompt has thinking switched on if the reply has a thought."""
+    """A prompt and its reply as SFT trains on them. The prompt has thinking switched on if the reply has a thought."""
     spelt, _ = tokenizer.thought_in(problem.answer or "")
     if spelt or thought is not None or tokenizer.think is not None:
         thought = (thought or "").strip()
@@ -112,15 +165,13 @@ def without_thought(problem: Problem, tokenizer: Tokenizer | None) -> Problem:
     return problem._replace(answer=tokenizer.thought_in(problem.answer)[1])
 
 
-def note_special_tokens(texts: Iterable[str], tokenizer: Tokenizer, notes: Notes) -> None:
-    if isinstance(tokenizer, HubTokenizer) and not tokenizer.special_tokens:
-        for spelling in filter(None, map(tokenizer.first_special, texts)):
-            notes.add_name("these spell special tokens, and stay text unless data.special_tokens is set", spelling)
-
-
 def document_hash(text: str) -> int:
     """Of its first piece, which is all of any but a very long document."""
     return text_hash(next(_pieces([text]))[0].strip())
+
+
+def _turns_of(record: Record) -> list[str]:
+    return [text_of(turn["content"]) for turn in as_messages(record.prompt)]
 
 
 def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
@@ -136,7 +187,8 @@ def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
 
 
 def _take(pieces: Iterator[tuple[str, str, bool]]) -> list[tuple[str, str, bool]]:
-    group, size = [], 0
+    group = []
+    size = 0
     while size < _CHARACTERS_AT_ONCE and (piece := next(pieces, None)):
         group.append(piece)
         size += len(piece[1]) + 100  # Even an empty one takes memory.

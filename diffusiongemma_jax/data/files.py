@@ -1,5 +1,6 @@
-"""Finds the files that a path means, and opens them, packed or not."""
+"""Finds the files that a path means, unpacks them, and decodes their text piece by piece."""
 
+import codecs
 import contextlib
 import glob
 import gzip
@@ -8,7 +9,7 @@ import itertools
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.files import read_optional, user_path
 from diffusiongemma_jax.data.notes import Notes, some_of
 
+MAX_RECORD_CHARACTERS = 1 << 28  # LiveCodeBench keeps tens of megabytes of tests beside a question.
+CHUNK_CHARACTERS = 1 << 18
 JSON = (".jsonl", ".ndjson", ".json")
 DELIMITED = (".csv", ".tsv")
 ARROW = (".arrow", ".feather")
@@ -31,6 +34,24 @@ _SPLIT_NAME = re.compile(
     r"(train(?:ing)?|test(?:s|ing)?|val(?:id|idate|idation)?|dev|eval(?:s|uation)?|h[eo]ld[-_ ]?out)"
     r"(?:set|data|split|mini)?(?![a-z])"
 )
+# UTF-32's marks start with UTF-16's, so they come first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+# How zip, Office, xz, bzip2 and PDF files start.
+_BINARY = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\xfd7zXZ", b"BZh91AY", b"%PDF-")
+_ADVICE = "Save it as UTF-8, or name its encoding, such as cp1252, in data.encoding (--encoding in sample and eval)."
+
+# A byte that cannot be decoded becomes NUL, which no text holds, so that its line can be named.
+codecs.register_error("as_nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+
+
+class EmptyFileError(UsageError):
+    """Among several files, an empty one is only counted."""
 
 
 def extension(file: str) -> str:
@@ -102,7 +123,8 @@ def _in_folder(folder: Path, notes: Notes) -> list[str]:
     read = [name for name in names if extension(name) in kinds and not _is_leftover(folder / name)]
     if not read:
         raise UsageError(f"{folder} holds no data files ({', '.join(kinds)}). For others, give a glob.")
-    if skipped := sorted({*names} - {*read}):
+    skipped = sorted({*names} - {*read})
+    if skipped:
         notes.add(f"not read as data: {some_of(skipped)}")
     return read
 
@@ -128,7 +150,62 @@ def open_bytes(file: str) -> Iterator[io.BufferedReader]:
 
                 stream = io.BufferedReader(stack.enter_context(pyarrow.CompressedInputStream(stream, "zstd")))
             yield stream
+    except UnicodeError as error:  # as when the encoding utf-16 finds no byte order mark
+        raise UsageError(f"Cannot decode {file}: {brief(error)}. Name another encoding, such as utf-16-le.") from error
     except (OSError, EOFError, zlib.error) as error:
-        if reason := getattr(error, "strerror", None):
+        reason = getattr(error, "strerror", None)
+        if reason:
             raise UsageError(f"Cannot read {file}: {reason}. Give a file, a folder or a quoted glob.") from error
         raise UsageError(f"{file} is truncated or damaged ({brief(error, 100)}). Fetch or copy it again.") from error
+
+
+def check_size(characters: int, place: str) -> None:
+    """Refuses a record that would take too much memory."""
+    if characters > MAX_RECORD_CHARACTERS:
+        raise UsageError(
+            f"{place}: this record is larger than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
+            "Split it, or look for a quote or a bracket that is never closed."
+        )
+
+
+def check_encoding(name: str) -> None:
+    """Refuses what is not the name of a text encoding. Empty is UTF-8."""
+    try:
+        io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+    except LookupError as error:
+        raise UsageError(f"Unknown encoding {name!r}. Use Python's name, such as cp1252 or utf-16-le.") from error
+
+
+def text_chunks(stream: io.BufferedReader, file: str, encoding: str) -> Iterator[str]:
+    """Decodes as the byte order mark says, or else as `encoding` or UTF-8. Every line ending becomes "\\n"."""
+    start = stream.peek(8)
+    if start.startswith(_BINARY):
+        raise UsageError(f"{file} is an archive, a workbook or a PDF. Unpack it, or save it as JSONL, CSV or text.")
+    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding or "utf-8")
+    line = 1
+    is_blank = True
+    with io.TextIOWrapper(stream, encoding, errors="as_nul") as decoded:
+        while text := decoded.read(CHUNK_CHARACTERS):
+            line += text.partition("\0")[0].count("\n")
+            if "\0" in text:
+                raise UsageError(f"{file}, line {line}: this is not valid {encoding}, or holds NUL bytes. {_ADVICE}")
+            if is_blank:
+                text = text.lstrip("\ufeff")
+                is_blank = not text.strip()
+            if text:
+                yield text
+    if is_blank:
+        raise EmptyFileError(f"{file} is empty.")
+
+
+def lines(chunks: Iterable[str], file: str) -> Iterator[str]:
+    """Each line with its ending."""
+    rest = ""
+    number = 1
+    for chunk in chunks:
+        *whole, rest = (rest + chunk).split("\n")
+        check_size(max(map(len, [rest, *whole[:1]])), f"{file}, line {number}")
+        yield from (line + "\n" for line in whole)
+        number += len(whole)
+    if rest:
+        yield rest

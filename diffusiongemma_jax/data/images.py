@@ -9,8 +9,8 @@ from typing import Any
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data.cells import Turn
 from diffusiongemma_jax.data.tables import JSON_DECODER
-from diffusiongemma_jax.hub.messages import map_images, parts_of
-from diffusiongemma_jax.model.pictures import content_of
+from diffusiongemma_jax.text.images import content_of
+from diffusiongemma_jax.text.messages import map_images, parts_of
 
 _MARK = re.compile(r"\n?<image>\n?")  # LLaVA's, in a turn's text
 
@@ -26,10 +26,8 @@ def illustrated(place: str, turns: list[Turn], cell: Any, folder: str) -> list[T
     places = sum(part["type"] == "image" and part["image"] is None for part in parts)
     first = next((index for index, turn in enumerate(turns) if turn.role == "user"), None)
     if waiting and not places and first is not None:
-        places, contents[first] = (
-            len(waiting),
-            [*({"type": "image", "image": None} for _ in waiting), *parts_of(contents[first])],
-        )
+        places = len(waiting)
+        contents[first] = [*({"type": "image", "image": None} for _ in waiting), *parts_of(contents[first])]
     if places != len(waiting):
         raise UsageError(f"{place}: the messages have {places} places for images, and image_column has {len(waiting)}.")
     messages = map_images(
@@ -53,11 +51,17 @@ def _listed(place: str, cell: Any) -> list[Any]:
     return list(cell) if isinstance(cell, list) else [] if cell is None or not str(cell).strip() else [cell]
 
 
+def interleaved(texts: list[str], images: list[Any]) -> list[dict[str, Any]]:
+    """The parts of a message that has an image between each text and the next."""
+    parts = [{"type": "text", "text": texts[0]}]
+    for image, text in zip(images, texts[1:], strict=True):
+        parts += [{"type": "image", "image": image}, {"type": "text", "text": text}]
+    return [part for part in parts if part.get("text") != ""]
+
+
 def _marked(content: Any) -> Any:
-    if not isinstance(content, str) or not _MARK.search(content):
-        return content
-    pairs = ([{"type": "image", "image": None}, {"type": "text", "text": text}] for text in _MARK.split(content))
-    return [part for pair in pairs for part in pair if part.get("text") != ""][1:]
+    texts = _MARK.split(content) if isinstance(content, str) else []
+    return interleaved(texts, [None] * (len(texts) - 1)) if len(texts) > 1 else content
 
 
 def _resolved(place: str, source: Any, folder: str) -> str:
@@ -67,7 +71,8 @@ def _resolved(place: str, source: Any, folder: str) -> str:
         return "data:;base64," + base64.b64encode(source).decode()
     if not isinstance(source, str):
         raise UsageError(f"{place}: an image is a path or a file's bytes, not {source!r:.60}.")
-    if (source := source.strip()).startswith("data:") or "://" in source:
+    source = source.strip()
+    if source.startswith("data:") or "://" in source:
         return source
     path = os.path.abspath(os.path.join(folder, os.path.expanduser(source)))
     # A list that was made on Windows has backslashes.

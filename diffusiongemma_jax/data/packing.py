@@ -1,7 +1,8 @@
-"""Sequence packing for `convert`: several examples to a row, with canvases drawn at random places in their replies.
+"""Sequence packing. `repack` lays the rows of a padded SFT batch end to end, in fewer rows of the same shape.
 
-Every batch of a run has one shape, so it compiles once. The tokens that open every prompt, such as a chat template's
-system message, are encoded once for the whole batch.
+`pack` is for `convert`: several examples to a row, with canvases drawn at random places in their replies. Every batch
+of such a run has one shape, so it compiles once. The tokens that open every prompt, such as a chat template's system
+message, are encoded once for the whole batch.
 """
 
 import itertools
@@ -12,12 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from diffusiongemma_jax.data.batches import Example, Row
+from diffusiongemma_jax.data.batches import Batch, Example, Row
 
 _LEAST_LOOKAHEAD = 16  # examples, from which a row takes any that still fit
 _OUTLIER = 2  # times the 99th percentile of the examples' lengths, or the least row if that is more
 _SAMPLE = 2000  # examples, which are packed to see how many a row takes
 _MULTIPLE = 16  # Sizes are rounded up to this, so that similar data shares a compiled program.
+# Of the rows. There is one share, because each shape of batch is compiled.
+_SHARE = 5 / 8
 
 
 class Packing(NamedTuple):
@@ -36,6 +39,7 @@ class Packing(NamedTuple):
 
     @classmethod
     def of(cls, examples: Iterable[Example], least_row_tokens: int) -> "Packing":
+        """The shape that suits `examples`, with rows of at least `least_row_tokens`."""
         prefix = None
         lengths = []
         for prompt, reply, _ in examples:
@@ -49,7 +53,9 @@ class Packing(NamedTuple):
         usual = sizes <= _OUTLIER * max(least_row_tokens, np.percentile(sizes, 99, method="lower"))
         row_tokens = max(least_row_tokens, _rounded_up(sizes[usual].max()))
         fits = sizes <= row_tokens
-        prompts, replies, sizes = prompts[fits], replies[fits], sizes[fits]
+        kept = np.array(lengths)[fits]
+        prompts, replies = kept.T
+        sizes = sizes[fits]
         # A little over the average, so that the replies' share seldom ends a row early.
         usual_targets = 1.1 * row_tokens * replies.sum() / sizes.sum()
         packing = cls(
@@ -63,7 +69,7 @@ class Packing(NamedTuple):
             left_out=len(lengths) - len(sizes),
             lookahead=max(_LEAST_LOOKAHEAD, math.ceil(3 * row_tokens / sizes.mean())),
         )
-        drawn = np.random.default_rng(0).permutation(np.array(lengths)[fits])[:_SAMPLE]
+        drawn = np.random.default_rng(0).permutation(kept)[:_SAMPLE]
         rows = packing.rows(Example(range(prompt), range(reply)) for prompt, reply in drawn)
         return packing._replace(examples_per_row=len(drawn) / sum(1 for _ in rows))
 
@@ -72,8 +78,10 @@ class Packing(NamedTuple):
         stream = (example for example in examples if self._size(example) <= self.row_tokens)
         waiting: list[Example] = []
         while waiting := waiting + list(itertools.islice(stream, self.lookahead - len(waiting))):
-            row, left_over = [], []
-            tokens, targets = self.row_tokens, self.row_targets
+            row = []
+            left_over = []
+            tokens = self.row_tokens  # the room that is left
+            targets = self.row_targets
             for example in waiting:
                 size = self._size(example)
                 if size <= tokens and len(example.reply) <= targets:
@@ -127,7 +135,8 @@ def pack(
         replies = []
         for prompt, reply, _ in row:
             own = np.concatenate([prompt[len(packing.prefix) :], reply])
-            start, end = end, end + len(own)
+            start = end
+            end += len(own)
             tokens[index, start:end] = own
             example_starts[index, start:] = start
             replies.append(range(end - len(reply), end))
@@ -162,3 +171,51 @@ def _common_start(first: Any, second: Any) -> tuple[int, ...]:
 
 def _rounded_up(size: float) -> int:
     return math.ceil(size / _MULTIPLE) * _MULTIPLE
+
+
+class Repacked(NamedTuple):
+    """Noise is drawn for `whole`, so packing changes no loss. The model reads `packed`."""
+
+    whole: Batch
+    packed: Batch
+    origins: Int[Any, "rows canvases"]  # each packed canvas's index among all those of `whole`
+
+
+def repack(batch: Batch) -> Batch | Repacked:
+    """First-fit decreasing packing of a batch of text. If its rows do not fit, it is returned as it is."""
+    rows = math.ceil(_SHARE * len(batch.index))
+    _, most_canvases, canvas_length = batch.canvases.shape
+    most_tokens = batch.tokens.shape[1]
+    is_real = batch.lengths > 0
+    counts = is_real.sum(1)
+    # A row's last canvas counts in full, as it does in a `Layout`.
+    sizes = np.where(is_real, batch.starts + canvas_length, 0).max(1)
+    if rows == len(batch.index):
+        return batch
+
+    tokens, segment_starts = np.zeros((2, rows, most_tokens), np.int32)
+    origins = np.full((rows, most_canvases), -1, np.int32)
+    starts = np.tile(most_tokens + np.arange(most_canvases, dtype=np.int32), (rows, 1))
+    used_tokens, used_canvases = np.zeros((2, rows), np.int32)
+    for source in np.argsort(-sizes, kind="stable"):
+        size = sizes[source]
+        count = counts[source]
+        has_room = (used_tokens + size <= most_tokens) & (used_canvases + count <= most_canvases)
+        if not has_room.any():
+            return batch
+        row = has_room.argmax()
+        first = used_tokens[row]
+        slots = slice(used_canvases[row], used_canvases[row] + count)
+        tokens[row, first : first + size] = batch.tokens[source, :size]
+        segment_starts[row, first:] = first + batch.segment_starts[source, : most_tokens - first]
+        starts[row, slots] = first + batch.starts[source, :count]
+        origins[row, slots] = source * most_canvases + np.arange(count)
+        used_tokens[row] += size
+        used_canvases[row] += count
+
+    lengths = np.where(origins >= 0, batch.lengths.ravel()[origins], 0)
+    origins = np.maximum(origins, 0)
+    canvases = batch.canvases.reshape(-1, canvas_length)[origins]
+    return Repacked(
+        batch, Batch(tokens, segment_starts, canvases, starts, lengths, np.arange(rows, dtype=np.int32)), origins
+    )

@@ -9,8 +9,8 @@ import numpy as np
 
 from diffusiongemma_jax.data.batches import Batch, Layout, Row, collate
 from diffusiongemma_jax.data.datasets import Dataset
-from diffusiongemma_jax.data.parts import Rows
-from diffusiongemma_jax.data.prompts import Prompt, Prompts
+from diffusiongemma_jax.data.prompts import Prompt
+from diffusiongemma_jax.data.rows import Rows
 from diffusiongemma_jax.parallel import processes
 
 _ENDLESS = 2**48  # Grain's own "endless" length overflows in mixing and in batching.
@@ -18,9 +18,10 @@ _ENDLESS = 2**48  # Grain's own "endless" length overflows in mixing and in batc
 _READING = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
 
 
-def batches(dataset: Dataset, batch_size: int, seed: int, skip: int = 0) -> Iterator[Batch]:
+def batches(dataset: Dataset[Row], batch_size: int, seed: int, skip: int = 0) -> Iterator[Batch]:
     """Each process reads its own share of a batch. Tokens are small, so all then get the whole, whatever the mesh."""
-    own, stream = processes.share(batch_size), shuffled(dataset.sources, dataset.weights, seed)[skip:]
+    stream = shuffled(dataset.sources, dataset.weights, seed)[skip:]
+    own = processes.share(batch_size)
     sizes = processes.gather(np.array(len(own), np.int32))
     is_real = np.arange(sizes.max()) < sizes[:, None]  # Uneven shares are padded with empty rows.
 
@@ -35,7 +36,7 @@ def batches(dataset: Dataset, batch_size: int, seed: int, skip: int = 0) -> Iter
         yield jax.tree.map(lambda array: array[is_real], shares)._replace(index=np.arange(batch_size, dtype=np.int32))
 
 
-def prompt_batches(prompts: Prompts, batch_size: int, seed: int, skip: int = 0) -> Iterator[list[Prompt]]:
+def prompt_batches(prompts: Dataset[Prompt], batch_size: int, seed: int, skip: int = 0) -> Iterator[list[Prompt]]:
     """Whole in every process: any slot may take any prompt."""
     stream = shuffled(prompts.sources, prompts.weights, seed)
     return iter(stream[skip:].batch(batch_size, batch_fn=list).to_iter_dataset(_READING))

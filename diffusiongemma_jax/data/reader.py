@@ -9,16 +9,15 @@ from typing import Any, Literal, TypeVar
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import user_path
-from diffusiongemma_jax.data import files, tables, text_files
-from diffusiongemma_jax.data.arrow_files import arrow_format, arrow_rows
+from diffusiongemma_jax.data import files, tables
 from diffusiongemma_jax.data.cells import as_text, holds_turns, parsed_turns
 from diffusiongemma_jax.data.columns import CONVERSATIONS, SPLITS, Cells, Columns, Found, nested_cell
 from diffusiongemma_jax.data.delimited import delimited_rows, refuse_fence
+from diffusiongemma_jax.data.images import interleaved
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.records import Document, Record, RowParser
-from diffusiongemma_jax.data.tables import AMBIGUOUS, Row, as_written, column_name
-from diffusiongemma_jax.hub.messages import images_in, text_of
 from diffusiongemma_jax.tasks import ExactMatch, Gsm8k, Math, MultipleChoice, Task
+from diffusiongemma_jax.text.messages import images_in, text_of
 
 _TITLE_LINES = 2
 _SENTENCE = re.compile(r"[^_]+(_[^_]+){2,}[.?!]")  # as `column_name` spells one
@@ -32,17 +31,17 @@ _Item = TypeVar("_Item")
 
 @dataclass(frozen=True)
 class Reader:
-    """`sft` and `text` read documents, or records with their responses. The other jobs read a prompt from each record,
-    or from each line of plain text."""
+    """`pairs` and `text` read documents, or records with their responses. The other jobs read a prompt
+    from each record, or from each line of plain text."""
 
-    job: Literal["sft", "rl", "sample", "eval", "text"]
+    job: Literal["pairs", "prompts", "sample", "eval", "text"]
     columns: Columns = Columns()  # noqa: RUF009 (it is frozen)
     encoding: str = ""
     task: Task | None = None  # checks each record, and puts it in the form that the model gets
     keep_rows: bool = False  # for rewards, which may read any column
 
     def __post_init__(self) -> None:
-        text_files.check_encoding(self.encoding)
+        files.check_encoding(self.encoding)
 
     def read(self, path: str, notes: Notes) -> Iterator[Record | Document]:
         """Streams a file, a folder or a glob. `notes` gathers what is not used."""
@@ -66,7 +65,7 @@ class Reader:
         for name in names:
             try:
                 yield from read(name)
-            except text_files.EmptyFileError:
+            except files.EmptyFileError:
                 empty += 1
                 if empty == len(names):
                     raise
@@ -76,20 +75,18 @@ class Reader:
         """Streams one file, which holds records or documents and never both."""
         kind = files.extension(file)
         with files.open_bytes(file) as stream:
-            if arrow_format(stream, file):
-                yield from self._from_rows(arrow_rows(stream, file, self._may_read), file, notes)
+            if tables.arrow_format(stream, file):
+                yield from self._from_rows(tables.arrow_rows(stream, file, self._may_read), file, notes)
                 return
             if kind in _OTHER_RECORDS:
                 raise UsageError(f"{file}: records in {kind} are not read. Save them as JSONL, or plain text as .txt.")
-            chunks = text_files.text_chunks(stream, file, self.encoding)
+            chunks = files.text_chunks(stream, file, self.encoding)
             start = next(chunks)
             chunks = itertools.chain([start], chunks)
             if kind in files.JSON or self._looks_like_json_records(start):
                 yield from self._from_rows(tables.json_rows(chunks, file), file, notes)
             elif kind in files.DELIMITED or self._looks_like_a_table(start):
-                rows = delimited_rows(text_files.lines(chunks, file), file, lambda names: bool(self._find(names)))
-                if isinstance(rows, str):
-                    raise self.columns.missing(f"{file}, header", rows, self._needs_response)
+                rows = delimited_rows(files.lines(chunks, file), file, self.columns, self._needs_response)
                 yield from self._from_rows(rows, file, notes)
             elif self.columns.named:
                 name = self.columns.named[0]
@@ -101,17 +98,18 @@ class Reader:
 
     @property
     def _trains(self) -> bool:
-        return self.job in ("sft", "rl")
+        return self.job in ("pairs", "prompts")
 
     @property
     def _needs_response(self) -> bool:
-        return self.job in ("sft", "text")
+        return self.job in ("pairs", "text")
 
     def _find(self, names: Iterable[str]) -> Found | None:
         return self.columns.find(names, self._needs_response)
 
     def _may_read(self, name: str) -> bool:
-        return self.keep_rows or hasattr(self.task, "read_row") or self.columns.may_read(name)
+        task_reads_rows = hasattr(self.task, "read_row") or hasattr(self.task, "question_in")
+        return self.keep_rows or task_reads_rows or self.columns.may_read(name)
 
     def _looks_like_json_records(self, start: str) -> bool:
         """Under another name, such as `pairs.jsonl.txt`, they would pass for plain text."""
@@ -129,21 +127,21 @@ class Reader:
         for number, line in enumerate(top[: _TITLE_LINES + 1], 1):
             # A Markdown table with prose after it is part of a document.
             for mark in "\t,;" + "|" * all("|" in row for row in top[number:]):
-                names = [column_name(cell.strip(' "')) for cell in line.split(mark)]
+                names = [tables.column_name(cell.strip(' "')) for cell in line.split(mark)]
                 found = None if _SENTENCE.fullmatch(names[-1]) else Columns().find(names, True)
                 if found and (found.prompt or (found.conversation and "[{" in "".join(top[number : number + 1]))):
                     return True
         return bool(self.columns.prompt or self.columns.response or self.columns.text)
 
     def _from_lines(self, chunks: Iterator[str], file: str) -> Iterator[Record]:
-        for number, line in enumerate(text_files.lines(chunks, file), 1):
+        for number, line in enumerate(files.lines(chunks, file), 1):
             place = f"{file}, line {number}"
             prompt = line.rstrip("\n").lstrip("\ufeff")  # Joined files keep their marks.
             refuse_fence(place, prompt)
             if prompt.strip():
                 yield self._for_task(Record(place, prompt, None, prompt), None)
 
-    def _from_rows(self, rows: Iterator[Row], file: str, notes: Notes) -> Iterator[Record | Document]:
+    def _from_rows(self, rows: Iterator[tables.TableRow], file: str, notes: Notes) -> Iterator[Record | Document]:
         first_places: dict[str, str] = {}  # by the column of the prompt
         unseen = set(self.columns.named)
         folder = os.path.dirname(user_path(file))
@@ -157,9 +155,9 @@ class Reader:
                 continue
             if self.job in ("eval", "text") and splits >= {"train", "test"}:
                 raise UsageError(f"{place}: the records are marked as training and as test data. Separate them.")
-            row = self._with_question(place, row)
-            found = self._layout(place, row, first_places)
+            row = self._with_question(place, row, read)
             cells = self._cells(place, row, read)
+            found = self._layout(place, row, cells, first_places)
             unseen -= cells.keys()
             if found.text:
                 text = cells[found.text]
@@ -175,26 +173,27 @@ class Reader:
             yield from items
         if not first_places:
             reason = "only records that are marked as test or validation data" if splits else "no records"
-            raise text_files.EmptyFileError(f"{file} holds {reason}.")
+            raise files.EmptyFileError(f"{file} holds {reason}.")
         if unseen:
             raise UsageError(f"{file}: no record with a prompt has the column {min(unseen)!r}. Check its name.")
 
-    def _with_question(self, place: str, row: dict[str, Any]) -> dict[str, Any]:
+    def _with_question(self, place: str, row: dict[str, Any], read: set[str]) -> dict[str, Any]:
         """A task may know how to ask a record that has no prompt."""
         if not hasattr(self.task, "question_in") or self.columns.prompt or Columns().find(row, False):
             return row
         try:
-            question = self.task.question_in(_whole(place, row))  # type: ignore[union-attr]
+            question = self.task.question_in(Cells(_whole(place, row), read))  # type: ignore[union-attr]
         except ValueError as error:
             raise UsageError(f"{place}: {error}.") from error
         return row if question is None else row | {"prompt": question}
 
-    def _layout(self, place: str, row: dict[str, Any], first_places: dict[str, str]) -> Found:
+    def _layout(self, place: str, row: dict[str, Any], cells: Cells, first_places: dict[str, str]) -> Found:
         """The row's columns, checked against those of the rows before it."""
         # In a table of mixed records, a pair has an empty cell for its conversation.
         found = self._find(name for name in row if name not in CONVERSATIONS or row[name]) or self._find(row)
         # A prompt column that the user named, with no response beside it, must hold conversations.
-        if found is None or (found.conversation not in ("", *CONVERSATIONS) and not _is_chat(place, row, found)):
+        is_named = found and found.conversation not in ("", *CONVERSATIONS)
+        if found is None or (is_named and not holds_turns(parsed_turns(cells[found.conversation]))):
             raise self.columns.missing(place, ", ".join(row) or "none", self._needs_response)
         if found.text and found.prompt:
             raise UsageError(
@@ -260,11 +259,7 @@ class Reader:
         pieces = rewritten.prompt.split(_IMAGE)
         if len(pieces) != len(images) + 1:
             raise UsageError(f"{record.place}: the text holds U+FFFC, which stands for a lost picture. Remove it.")
-        parts = [{"type": "text", "text": pieces[0]}]
-        for image, piece in zip(images, pieces[1:], strict=True):
-            parts += [{"type": "image", "image": image}, {"type": "text", "text": piece}]
-        content = [part for part in parts if part.get("text") != ""]
-        return rewritten._replace(prompt=[*before, {**last, "content": content}])
+        return rewritten._replace(prompt=[*before, {**last, "content": interleaved(pieces, images)}])
 
 
 def _split_of(row: dict[str, Any], read: set[str]) -> str:
@@ -281,12 +276,8 @@ def _split_of(row: dict[str, Any], read: set[str]) -> str:
     return ""
 
 
-def _is_chat(place: str, row: dict[str, Any], found: Found) -> bool:
-    name = found.conversation
-    return holds_turns(parsed_turns(row[name] if name in row else nested_cell(place, row, name)[0]))
-
-
 def _whole(place: str, row: dict[str, Any]) -> dict[str, Any]:
-    if repeated := [name for name, value in row.items() if value is AMBIGUOUS]:
-        raise UsageError(f"{place}: {repeated[0]} has two values. Remove one.")
-    return {name: as_written(value) for name, value in row.items() if name}
+    for name, value in row.items():
+        if value is tables.AMBIGUOUS:
+            raise UsageError(f"{place}: {name} has two values. Remove one.")
+    return {name: tables.as_written(value) for name, value in row.items() if name}

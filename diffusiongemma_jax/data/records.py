@@ -10,9 +10,9 @@ from diffusiongemma_jax.data.cells import Turn, as_text, as_turns, holds_turns, 
 from diffusiongemma_jax.data.columns import CHOICES, MASKS, NO_PASSAGE, PASSAGES, SYSTEM, Cells, Columns, Found
 from diffusiongemma_jax.data.images import illustrated
 from diffusiongemma_jax.data.notes import Notes
-from diffusiongemma_jax.data.tables import Number
-from diffusiongemma_jax.hub.messages import as_messages, text_of
+from diffusiongemma_jax.data.tables import JsonNumber
 from diffusiongemma_jax.tasks import Problem
+from diffusiongemma_jax.text.messages import as_messages, text_of
 
 MAX_TURN_CHARACTERS = 16 << 20  # Each is tokenised whole.
 _SHORTEST_QUOTE = 40  # A shorter passage may stand in its question by chance.
@@ -34,12 +34,16 @@ class Record(NamedTuple):
 
 
 class Document(NamedTuple):
+    """Running text, with no prompt."""
+
     place: str
     chunks: Iterable[str]  # A plain text file is one document, of any size. Read it before asking for the next.
 
 
 @dataclass(frozen=True)
 class RowParser:
+    """Makes records of one row's cells. Every layout first becomes a list of turns."""
+
     place: str
     cells: Cells
     found: Found
@@ -55,9 +59,7 @@ class RowParser:
         first_question = next((index for index, turn in enumerate(turns) if turn.role == "user"), len(turns))
         replies = [index for index, turn in enumerate(turns) if turn.supervised and index > first_question]
         if not replies:
-            raise UsageError(
-                f"{self.place}: this conversation has no reply by the assistant to train on. Mend or remove it."
-            )
+            raise UsageError(f"{self.place}: this conversation has no reply to train on. Mend or remove it.")
         if replies[-1] < len(turns) - 1:
             self.notes.add("the turns after a conversation's last trained reply are not used")
         for index in replies:
@@ -70,7 +72,7 @@ class RowParser:
         if self.found.prompt and isinstance(cell, list) and not holds_turns(cell):
             if self.cells.get(self.columns.image):
                 raise UsageError(f"{self.place}: token ids are used as given, and take no image. Give it as text.")
-            ids = [int(id) if isinstance(id, Number) and id.isdecimal() else id for id in cell]
+            ids = [int(id) if isinstance(id, JsonNumber) and id.isdecimal() else id for id in cell]
             return Record(self.place, ids, None, ids)
         turns = self._turns(needs_response=False)
         response = turns.pop() if turns[-1].role == "assistant" and len(turns) > 1 else None
@@ -216,11 +218,8 @@ class RowParser:
 
 
 def _ends_in_a_reply(cell: Any) -> bool:
-    return (
-        holds_turns(cell)
-        and isinstance(cell[-1], dict)
-        and role_of(cell[-1].get("role", cell[-1].get("from"))) == "assistant"
-    )
+    last = cell[-1] if holds_turns(cell) else None
+    return isinstance(last, dict) and role_of(last.get("role", last.get("from"))) == "assistant"
 
 
 def _as_context(turns: list[Turn]) -> list[Turn]:

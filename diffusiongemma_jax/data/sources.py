@@ -1,4 +1,4 @@
-"""From the keys under `data` to a run's sources, their readers and their split. SFT and stage two share all three."""
+"""From the keys under `data` to a run's sources, their readers and their split. Every objective shares them."""
 
 import dataclasses
 import functools
@@ -12,8 +12,7 @@ from diffusiongemma_jax.core.settings import DataSettings, SourceSettings
 from diffusiongemma_jax.data.columns import NO_PASSAGE, Columns
 from diffusiongemma_jax.data.reader import Reader
 from diffusiongemma_jax.data.split import Split
-from diffusiongemma_jax.tasks import GeneratedTask, Task
-from diffusiongemma_jax.tasks.task import canonical_prompt
+from diffusiongemma_jax.tasks.task import GeneratedTask, Task, canonical_prompt
 
 TEXT_KEYS = ("text_prompt_tokens", "text_canvases")
 _COLUMN_KEYS = tuple(f"{field.name}_column" for field in dataclasses.fields(Columns))
@@ -21,9 +20,11 @@ _COLUMN_KEYS = tuple(f"{field.name}_column" for field in dataclasses.fields(Colu
 
 @dataclass(frozen=True)
 class DataSources:
+    """Needs no tokenizer or model. The job `rl` reads prompts alone."""
+
     settings: DataSettings
     heldout_count: int
-    job: Literal["sft", "rl"]
+    job: Literal["pairs", "prompts"]
 
     @functools.cached_property
     def task(self) -> Task | None:
@@ -53,16 +54,20 @@ class DataSources:
         return Split(self.settings.heldout_fraction, self.heldout_count, self.settings.split == "version_1")
 
     def reader(self, source: SourceSettings) -> Reader:
+        """The reader of one source, with its columns and encoding."""
         columns = Columns.of(source)
         if columns.text and len(columns.named) > 1:
             raise UsageError("text_column is for documents, and the other columns for records. Choose.")
-        if self.job == "rl" and (columns.text or columns.thought or columns.image):
-            raise UsageError("Of the columns, stage two takes only prompt_column, response_column and context_column.")
+        if self.job == "prompts" and (columns.text or columns.thought or columns.image):
+            raise UsageError(
+                "A run that reads only prompts takes only prompt_column, response_column and context_column."
+            )
         if self.split.is_version_1 and not columns.context:
             columns = dataclasses.replace(columns, context=NO_PASSAGE)  # as when the run began
-        return Reader(self.job, columns, source.encoding or self.settings.encoding, self.task, self.job == "rl")
+        return Reader(self.job, columns, source.encoding or self.settings.encoding, self.task, self.job == "prompts")
 
     def generator(self) -> GeneratedTask:
+        """The task, in a run without files."""
         if not isinstance(self.task, GeneratedTask):
             raise UsageError("There is nothing to train on. Give a file with --config.data.path=FILE.")
         self.refuse_idle("to generated problems", "heldout_fraction", *_COLUMN_KEYS[2:], *TEXT_KEYS)
@@ -79,6 +84,7 @@ class DataSources:
         return {canonical_prompt(task, record.problem) for record in records}
 
     def refuse_idle(self, where: str, *keys: str) -> None:
+        """Refuses any of `keys` that is set, as it would have no effect `where`."""
         for key in keys:
             value = getattr(self.settings, key)
             if value and value != getattr(DataSettings(), key):

@@ -1,4 +1,4 @@
-"""The one split of a user's records into training and held-out, which every stage shares."""
+"""The one split of a user's records into training and held-out, which every objective shares."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ import numpy as np
 
 from diffusiongemma_jax.data.images import by_content
 from diffusiongemma_jax.data.records import Record
-from diffusiongemma_jax.hub.messages import as_messages, images_in, text_of
+from diffusiongemma_jax.text.messages import as_messages, images_in, text_of
 
 NO_HASHES = np.zeros(0, np.uint64)
 
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def text_hash(text: str) -> int:
+    """The first 64 bits of its SHA-256."""
     return int(hashlib.sha256(text.encode()).hexdigest()[:16], 16)
 
 
@@ -61,6 +62,8 @@ class Hashes(NamedTuple):
 
 
 class Sides(NamedTuple):
+    """Which records are held out."""
+
     limit: int  # Keys below this are held out.
     scored: np.ndarray  # the held-out keys that training reports on
 
@@ -72,7 +75,7 @@ class Sides(NamedTuple):
 class Split:
     """A record is held out if the hash of its question is in the lowest `fraction` of all possible hashes.
 
-    So its side depends on no other record, seed or stage. A run that was stored in format version 1 held out the
+    So its side depends on no other record, seed or objective. A run that was stored in format version 1 held out the
     lowest hashes that its data happened to have, of the system prompt and the question. It keeps that split, or it
     would report on what it has trained on.
     """
@@ -82,32 +85,31 @@ class Split:
     is_version_1: bool = False
 
     def hashes(self, record: Record) -> Hashes:
+        """What decides a record's side, and whether a later test has been trained on."""
         turns = _user_turns(record.as_asked)
         follow_up = _follow_up_hashes(turns)
         question = _hash_of(turns[:1]) if len(turns) > 1 else follow_up[0]  # Hashing an image reads its file.
         return Hashes(_key_in_version_1(record) if self.is_version_1 else question, question, follow_up)
 
-    def sides(
-        self, batches: Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]], seen: np.ndarray = NO_HASHES
-    ) -> Sides:
-        """From batches of keys with their questions' hashes. Nothing is scored that `init` has `seen` in training."""
+    def sides(self, batches: Callable[[], Iterable[Any]], seen: np.ndarray = NO_HASHES) -> Sides:
+        """From batches with the columns `key` and `question`. Nothing is scored that `init` has `seen` in training."""
         limit = self._limit_in_version_1(batches()) if self.is_version_1 else int(self.fraction * 2**64)
         scored = NO_HASHES
         passed_over = 0
-        for keys, questions in batches():
-            is_held_out = keys < np.uint64(limit)
-            is_new = ~is_among(questions[is_held_out], seen)
-            scored = np.union1d(scored, keys[is_held_out][is_new])[: self.most_scored]
+        for batch in batches():
+            is_held_out = batch["key"] < np.uint64(limit)
+            is_new = ~is_among(batch["question"][is_held_out], seen)
+            scored = np.union1d(scored, batch["key"][is_held_out][is_new])[: self.most_scored]
             passed_over += int((~is_new).sum())
         if passed_over:
             log.warning(f"{passed_over:,} held-out records are not scored, as init was trained on their questions.")
         return Sides(limit, scored)
 
-    def _limit_in_version_1(self, batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> int:
+    def _limit_in_version_1(self, batches: Iterable[Any]) -> int:
         enough = math.ceil(self.most_scored / self.fraction) + 1 if self.fraction else 0
         lowest = NO_HASHES
-        for keys, _ in batches:
-            lowest = np.union1d(lowest, keys)[:enough]
+        for batch in batches:
+            lowest = np.union1d(lowest, batch["key"])[:enough]
         count = min(int(self.fraction * len(lowest)), self.most_scored)
         return int(lowest[count]) if count else 0
 

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diffusiongemma_jax.checkpoints.record import read_record
+from diffusiongemma_jax.checkpoints.sources import Source
+from diffusiongemma_jax.checkpoints.version_1 import has_rollouts
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.core.files import run_path, write_atomically
@@ -19,10 +22,7 @@ from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.records import Record
 from diffusiongemma_jax.data.sources import DataSources
 from diffusiongemma_jax.data.split import NO_HASHES, is_among, matching_hashes, question_hash
-from diffusiongemma_jax.store.record import read_record
-from diffusiongemma_jax.store.sources import Source
-from diffusiongemma_jax.tasks import Problem
-from diffusiongemma_jax.tasks.task import canonical_prompt, split_of
+from diffusiongemma_jax.tasks.task import Problem, canonical_prompt, split_of
 
 FILE = "trained_on.npz"
 
@@ -60,14 +60,18 @@ class Generated(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TrainedOn:
+    """The questions and documents of a run's training data, as hashes, and the generators that it drew from."""
+
     hashes: np.ndarray = dataclasses.field(default_factory=lambda: NO_HASHES)  # of questions and documents, in order
     generators: tuple[Generated, ...] = ()
 
     def plus(self, hashes: Iterable[np.ndarray] = (), generator: Generated | None = None) -> "TrainedOn":
+        """With a later run's data too."""
         generators = (*self.generators, generator) if generator else self.generators
         return TrainedOn(np.unique(np.concatenate([self.hashes, *hashes])), generators)
 
     def has(self, hashes: Sequence[int]) -> np.ndarray:
+        """Whether each of `hashes` was trained on."""
         return is_among(np.array(hashes, np.uint64), self.hashes)
 
     def count(self, as_asked: Sequence[Any], problems: Sequence[Problem]) -> int:
@@ -98,7 +102,7 @@ def trained_on(source: Source | None) -> TrainedOn | None:
 
 def _from_its_data(settings: Settings) -> TrainedOn | None:
     """Format version 1 kept no hashes. They are made again if the run's records are still where they were."""
-    data = DataSources(settings.data, settings.train.eval_examples, "sft" if settings.objective == "sft" else "rl")
+    data = DataSources(settings.data, settings.train.eval_examples, "prompts" if has_rollouts(settings) else "pairs")
     try:
         if not data.sources:
             return TrainedOn().plus(generator=Generated.of(settings.data, data.excluded()))
@@ -112,4 +116,5 @@ def _from_its_data(settings: Settings) -> TrainedOn | None:
     except UsageError:
         return None
     keys, questions = np.array(hashes, np.uint64).T
-    return TrainedOn().plus([questions[~data.split.sides(lambda: [(keys, questions)]).is_held_out(keys)]])
+    sides = data.split.sides(lambda: [{"key": keys, "question": questions}])
+    return TrainedOn().plus([questions[~sides.is_held_out(keys)]])

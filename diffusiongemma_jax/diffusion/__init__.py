@@ -1,4 +1,4 @@
-"""Noise schedules, corruption and the likelihood bound: pure maths."""
+"""Noise schedules, corruption and the ELBO: pure maths."""
 
 from diffusiongemma_jax.diffusion.corruptions import Corruption, Masked, Uniform, corrupt, uniform_noise
 from diffusiongemma_jax.diffusion.schedules import Cosine, CosineSquared, Geometric, Linear, Polynomial, Schedule

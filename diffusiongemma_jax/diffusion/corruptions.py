@@ -8,20 +8,25 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from diffusiongemma_jax.core.registry import register
+from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.core.schema import bounded
+from diffusiongemma_jax.diffusion.pytrees import build_traced
 
 
 class Corruption(Protocol):
-    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...], vocab_size: int) -> Int[Array, "..."]: ...
+    """The forward process's noise: what replaces a token that is not kept."""
+
+    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...], vocab_size: int) -> Int[Array, "..."]:
+        """Tokens of pure noise."""
 
     def is_settled(self, tokens: Int[Array, "..."]) -> Bool[Array, "..."]:
-        """Where a noisy canvas is certainly clean. The sampler never changes such a token."""
+        """Where a noisy canvas is certainly clean. The sampler changes such a token only by remasking it."""
 
 
 @register("corruption", "uniform")
 @flax.struct.dataclass
 class Uniform:
-    """Any token of the vocabulary, as in the DiffusionGemma report (arXiv 2608.00146)."""
+    """Uniform noise: any token of the vocabulary, as in the DiffusionGemma report (arXiv 2608.00146)."""
 
     def noise(self, key: PRNGKeyArray, shape: tuple[int, ...], vocab_size: int) -> Array:
         return uniform_noise(key, shape, vocab_size)
@@ -33,7 +38,7 @@ class Uniform:
 @register("corruption", "masked")
 @flax.struct.dataclass
 class Masked:
-    """One token that no reply holds. The default is the byte tokenizer's padding."""
+    """Masked (absorbing) noise: one token that no reply holds. The default is the byte tokenizer's padding."""
 
     mask_token: int = bounded(0, at_least=0)
 
@@ -44,7 +49,13 @@ class Masked:
         return tokens != self.mask_token
 
 
+def build_corruption(settings: SamplerSettings) -> Corruption:
+    """The noise that a checkpoint's weights were trained to undo."""
+    return build_traced("corruption", settings.corruption, settings.corruption_args, "noise.corruption_args")
+
+
 def uniform_noise(key: PRNGKeyArray, shape: tuple[int, ...], vocab_size: int) -> Int[Array, "..."]:
+    """Tokens drawn evenly from the vocabulary."""
     return jax.random.randint(key, shape, 0, vocab_size, jnp.int32)
 
 
@@ -55,7 +66,7 @@ def corrupt(
     vocab_size: int,
     corruption: Corruption | None = None,
 ) -> Int[Array, "..."]:
-    """Keeps each token with probability `alpha`, and otherwise draws noise, by default uniform."""
+    """The forward process q(xₜ | x₀): keeps each token with probability `alpha`, or draws noise, by default uniform."""
     keep_key, noise_key = jax.random.split(key)
     kept = jax.random.uniform(keep_key, tokens.shape) < alpha
     return jnp.where(kept, tokens, (corruption or Uniform()).noise(noise_key, tokens.shape, vocab_size))

@@ -15,7 +15,7 @@ class Purpose(enum.IntEnum):
     ACCEPT = 2
     TIME = 3
     SELF_CONDITIONING = 4
-    VISIT = 5
+    RESERVOIR = 5
 
 
 def fold(key: PRNGKeyArray, *indices: Array | int) -> PRNGKeyArray:

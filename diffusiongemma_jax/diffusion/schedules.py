@@ -15,6 +15,8 @@ from diffusiongemma_jax.core.schema import bounded
 
 
 class Schedule(Protocol):
+    """A noise schedule α(t): the chance that a token is still clean at time t."""
+
     def __call__(self, t: Float[Array, "..."]) -> Float[Array, "..."]: ...
 
 

@@ -11,6 +11,8 @@ from diffusiongemma_jax.core.schema import bounded
 
 
 class TimeSampler(Protocol):
+    """The distribution of the time t at which a training canvas is noised."""
+
     def __call__(self, key: PRNGKeyArray, index: Int[Array, ""], batch_size: Int[Array, ""]) -> Float[Array, ""]:
         """The time of one canvas of the example at `index` in the whole batch."""
 

@@ -2,28 +2,31 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
 from typing import Any
 
+from diffusiongemma_jax.checkpoints.sources import Source, open_source
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.core.settings import DataSettings, EvalSettings
-from diffusiongemma_jax.evaluation.problems import Problems, open_problems
-from diffusiongemma_jax.evaluation.text import Text, open_text, read_text
-from diffusiongemma_jax.lm import from_source
+from diffusiongemma_jax.evaluation.problems import ProblemBenchmark, open_problems
+from diffusiongemma_jax.evaluation.text import TextBenchmark, open_text, read_text
+from diffusiongemma_jax.lm import LanguageModel, ModelInfo, from_source
 from diffusiongemma_jax.parallel.runtime import start_jax
-from diffusiongemma_jax.store.sources import Source, open_source
+from diffusiongemma_jax.tasks import Task
 
-Benchmark = Problems | Text
+Benchmark = ProblemBenchmark | TextBenchmark
+
+_OF_LOADING = {"dtype", "quantize", "mesh", "averaged", "base"}
 
 
-def open_benchmark(settings: EvalSettings, source: Source) -> Benchmark:
+def open_benchmark(settings: EvalSettings, model: Source | LanguageModel, task: Task | None = None) -> Benchmark:
     """Reads and checks every problem. No weight is read."""
+    info = ModelInfo.of(model)
     if settings.task == "text":
-        return open_text(settings, source)
+        return open_text(settings, info)
     if settings.judge:
         raise UsageError("--judge applies only to the task text. For a checker of your own, use --verifier.")
-    return open_problems(settings, source.data).for_model(source)
+    return open_problems(settings, info.source.data if info.source else DataSettings(), task).for_model(info)
 
 
 def check_benchmark(settings: EvalSettings, trained_on: DataSettings) -> None:
@@ -34,15 +37,24 @@ def check_benchmark(settings: EvalSettings, trained_on: DataSettings) -> None:
         open_problems(settings, trained_on)
 
 
-def evaluate(src: str | os.PathLike[str], *, mesh: Mapping[str, int] | None = None, **options: Any) -> dict[str, Any]:
-    """What `eval --json` prints, with `replies`. `options` are that command's flags for problems and for sampling."""
+def evaluate(src: str | os.PathLike[str] | LanguageModel, *, task: str | Task = "", **options: Any) -> dict[str, Any]:
+    """What `eval --json` prints, with `replies`. `src` is whatever `load` takes, or a model in memory.
+
+    `task` is a name or an object, and by default the run's own. `options` are the command's other flags, and the
+    keywords of `load` and of `generate`, such as `sampler`.
+    """
     start_jax()
-    names = [field.name for field in dataclasses.fields(EvalSettings) if field.name in options]
-    own = {name: os.fspath(value) if isinstance(value := options.pop(name), os.PathLike) else value for name in names}
-    settings, source = (
-        parse(EvalSettings, own),
-        open_source(src, options.pop("averaged", True), options.pop("base", None)),
-    )
-    benchmark, lm = open_benchmark(settings, source), from_source(source, settings.dtype, mesh, settings.quantize)
-    found = benchmark.run(lm, **benchmark.sampler_defaults | options, batch_size=settings.batch_size)
+    if isinstance(src, LanguageModel) and options.keys() & _OF_LOADING:
+        raise UsageError(f"{min(options.keys() & _OF_LOADING)} does not apply to a model in memory. Give it to `load`.")
+    own = {field.name: options.pop(field.name) for field in dataclasses.fields(EvalSettings) if field.name in options}
+    own = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in own.items()}
+    settings = parse(EvalSettings, own | {"task": task if isinstance(task, str) else ""})
+    if isinstance(src, LanguageModel):
+        model: Source | LanguageModel = src
+    else:
+        model = open_source(src, options.pop("averaged", True), options.pop("base", None))
+    benchmark = open_benchmark(settings, model, None if isinstance(task, str) else task)
+    if isinstance(model, Source):
+        model = from_source(model, settings.dtype, options.pop("mesh", None), settings.quantize)
+    found = benchmark.run(model, **benchmark.sampler_defaults | options, batch_size=settings.batch_size)
     return found.scores | {"replies": found.replies}

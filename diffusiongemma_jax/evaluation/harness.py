@@ -18,10 +18,10 @@ from diffusiongemma_jax.core.registry import run_user_file
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.data.batches import Example
 from diffusiongemma_jax.evaluation.likelihood import likelihoods
-from diffusiongemma_jax.hub.messages import Messages
-from diffusiongemma_jax.hub.prompts import with_thinking
-from diffusiongemma_jax.lm import load, sampler_settings
+from diffusiongemma_jax.lm import ModelInfo, load
 from diffusiongemma_jax.sampling.outputs import Output
+from diffusiongemma_jax.text.messages import Messages
+from diffusiongemma_jax.text.prompts import with_thinking
 
 _MESSAGES = "\0messages:"  # lm-eval passes prompts as text, and a conversation must reach our own template whole.
 _LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # in lm-eval's order
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 @register_model("diffusiongemma")
 class DiffusionGemma(LM):
-    """`likelihood` is `ar`, which is exact, or `bound`, from `draws` noise levels.
+    """`likelihood` is `ar`, which is exact, or `bound`, the ELBO from `draws` noise levels.
 
     `max_length` shortens the model's context, as in lm-eval's own models. Other options are the sampler's.
     """
@@ -58,8 +58,10 @@ class DiffusionGemma(LM):
             raise UsageError(f"likelihood must be ar or bound, not {likelihood!r}.")
         if plugin:
             run_user_file(plugin)
-        self.lm, self._name, self._seed = load(checkpoint, dtype, quantize=quantize), str(checkpoint), seed
-        self._settings = sampler_settings(self.lm.sampler_defaults, options, self.lm.config)
+        self.lm = load(checkpoint, dtype, quantize=quantize)
+        self._name = str(checkpoint)
+        self._seed = seed
+        self._settings, self._sampler = ModelInfo.of(self.lm).choose_sampler(options)
         # The prompts reach `generate` as ids, with the template and its switches already applied.
         self._options = {name: value for name, value in options.items() if name not in ("think", "special_tokens")}
         self._draws = check("draws", draws, int, at_least=1) * (likelihood == "bound")
@@ -108,7 +110,8 @@ class DiffusionGemma(LM):
         return totals
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        if unapplied := {key for request in requests for key in request.args[1]} - _APPLIED_KEYS:
+        unapplied = {key for request in requests for key in request.args[1]} - _APPLIED_KEYS
+        if unapplied:
             log.warning(f"These generation_kwargs of the task are not applied: {', '.join(sorted(unapplied))}.")
         groups = defaultdict(list)
         for index, request in enumerate(requests):
@@ -143,7 +146,8 @@ class DiffusionGemma(LM):
             return output.text
         answer = answer[: min(ends)]
         for token in sorted(set(tokens)):
-            if self._chat.first_special(spelling := self._chat.spell([token])):
+            spelling = self._chat.spell([token])
+            if self._chat.first_special(spelling):
                 answer = answer.replace(spelling, self._chat.decode([token]))
         return answer
 
@@ -154,7 +158,7 @@ class DiffusionGemma(LM):
         if usual >= self.max_length:
             usual = self.max_length // 2
         options: dict[str, Any] = {"max_new_tokens": int(lengths[0]) if lengths else usual}
-        has_temperature = self._settings.mode != "diffusion" or self.lm.config.shifted
+        has_temperature = "temperature" in self._sampler.options
         if has_temperature and ("do_sample" in asked or "temperature" in asked):
             options["temperature"] = asked.get("temperature", 1.0) if asked.get("do_sample", True) else 0.0
         options |= {name: value for name, value in self._options.items() if value is not None}
@@ -193,11 +197,11 @@ class DiffusionGemma(LM):
 
     def _score(self, examples: list[Example]) -> list[tuple[float, bool]]:
         scores = [(0.0, True)] * len(examples)
-        if filled := [index for index, example in enumerate(examples) if len(example.reply)]:
+        filled = [index for index, example in enumerate(examples) if len(example.reply)]
+        if filled:
             found = likelihoods(self.lm, [examples[i] for i in filled], self._draws, self._seed, self._batch_size)
-            for index, nats, greedy in zip(
-                filled, found.bound if self._draws else found.exact, found.is_greedy, strict=True
-            ):
+            losses = found.bound if self._draws else found.exact
+            for index, nats, greedy in zip(filled, losses, found.is_greedy, strict=True):
                 scores[index] = -float(nats), bool(greedy)
         return scores
 

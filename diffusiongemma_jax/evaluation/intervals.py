@@ -33,7 +33,8 @@ def mean_interval(values: ArrayLike) -> Interval:
     if not means:
         return None
     variances = [one.var(ddof=1) / len(one) for one in means]
-    spread = math.sqrt(total := sum(variances))
+    total = sum(variances)
+    spread = math.sqrt(total)
     if total > 0:
         freedom = 1 / sum((part / total) ** 2 / (len(one) - 1) for part, one in zip(variances, means, strict=True))
         spread *= stdtrit(freedom, 0.975)
@@ -42,7 +43,8 @@ def mean_interval(values: ArrayLike) -> Interval:
 
 def ratio_interval(numerators: ArrayLike, denominators: ArrayLike) -> Interval:
     """Of the ratio of their totals, by the delta method."""
-    top, bottom = np.asarray(numerators, float), np.asarray(denominators, float)
+    top = np.asarray(numerators, float)
+    bottom = np.asarray(denominators, float)
     ratio = top.sum() / bottom.sum()
     return mean_interval(ratio + (top - ratio * bottom) / bottom.mean())
 
@@ -58,7 +60,8 @@ def accuracy_interval(solved: ArrayLike) -> list[float]:
 def accuracy_gain_interval(gains: ArrayLike) -> list[float]:
     """Of a paired difference. Agreeing on all n problems still allows a gap of 3/n, by the rule of three."""
     table = np.atleast_2d(np.asarray(gains, float))
-    mean, least = float(table.mean()), 3 / table.shape[1]
+    mean = float(table.mean())
+    least = 3 / table.shape[1]
     low, high = mean_interval(table) or [mean, mean]
     return [max(-1.0, min(low, mean - least)), min(1.0, max(high, mean + least))]
 

@@ -1,6 +1,5 @@
 """A benchmark of problems: where they come from, and who says whether a reply is right."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
@@ -9,7 +8,8 @@ import numpy as np
 
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, brief
-from diffusiongemma_jax.core.settings import DataSettings, EvalSettings, SamplerSettings
+from diffusiongemma_jax.core.sampler_settings import SamplerSettings
+from diffusiongemma_jax.core.settings import DataSettings, EvalSettings
 from diffusiongemma_jax.data.columns import Columns
 from diffusiongemma_jax.data.encoding import without_thought
 from diffusiongemma_jax.data.images import by_content
@@ -20,14 +20,13 @@ from diffusiongemma_jax.data.tables import column_name
 from diffusiongemma_jax.data.trained_on import trained_on
 from diffusiongemma_jax.evaluation import scores
 from diffusiongemma_jax.evaluation.verifier import Verifier
-from diffusiongemma_jax.hub.messages import for_display
-from diffusiongemma_jax.hub.prompts import encode_prompts
-from diffusiongemma_jax.lm import LanguageModel
+from diffusiongemma_jax.lm import LanguageModel, ModelInfo
 from diffusiongemma_jax.rewards import calls
 from diffusiongemma_jax.sampling.outputs import Output, Timing
-from diffusiongemma_jax.store.sources import Source
 from diffusiongemma_jax.tasks import GeneratedTask, LiveCodeBench, Problem, Task
 from diffusiongemma_jax.tasks.task import heldout_problems
+from diffusiongemma_jax.text.messages import for_display
+from diffusiongemma_jax.text.prompts import encode_prompts
 
 GENERATED_PROBLEMS = 512
 _VERIFIED_TOKENS = 1024  # for a verifier with no task to say how long a reply may be
@@ -41,7 +40,7 @@ class Evaluation(NamedTuple):
     each: list[float]  # one value a problem, whose mean is that score
 
 
-class Case(NamedTuple):
+class Question(NamedTuple):
     place: str
     problem: Problem
     difficulty: float | str | None
@@ -50,10 +49,10 @@ class Case(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problems:
+class ProblemBenchmark:
     task_name: str
     task: Task | None
-    cases: Sequence[Case]
+    cases: Sequence[Question]
     samples: int
     verifier: Verifier | None
     sampler_defaults: dict[str, Any] = field(default_factory=dict)
@@ -68,22 +67,22 @@ class Problems:
         """Every problem's first sample, then every second one, and so on."""
         return self.prompts * self.samples
 
-    def for_model(self, source: Source) -> "Problems":
-        known = trained_on(source)
+    def for_model(self, model: ModelInfo) -> "ProblemBenchmark":
+        known = trained_on(model.source)
         questions = [case.as_asked for case in self.cases]
         count = known.count(questions, [case.problem for case in self.cases]) if known else None
-        cases = [case._replace(problem=without_thought(case.problem, source.tokenizer)) for case in self.cases]
-        return replace(self, cases=cases, sampler_defaults=self._room_to_reason(source), trained_on=count)
+        cases = [case._replace(problem=without_thought(case.problem, model.tokenizer)) for case in self.cases]
+        return replace(self, cases=cases, sampler_defaults=self._room_to_reason(model), trained_on=count)
 
-    def _room_to_reason(self, source: Source) -> dict[str, int]:
+    def _room_to_reason(self, model: ModelInfo) -> dict[str, int]:
         """The task's own `max_new_tokens`, as far as the context allows, unless the run chose one for this task."""
         wanted = getattr(self.task, "max_new_tokens", 0) if self.task else _VERIFIED_TOKENS
-        usual = source.sampler.max_new_tokens
-        is_chosen = source.is_run and source.data.task == self.task_name and usual != SamplerSettings.max_new_tokens
-        if is_chosen or wanted <= usual:
+        usual = model.sampler.max_new_tokens
+        is_own_task = model.source and model.source.is_run and model.source.data.task == self.task_name
+        if wanted <= usual or (is_own_task and usual != SamplerSettings.max_new_tokens):
             return {}
-        encoded = encode_prompts(self.prompts, source.tokenizer, source.config, 1, functools.cache(source.vision))
-        room = source.config.max_context - max(len(prompt.tokens) for prompt in encoded) - _THINKING_SWITCH
+        encoded = encode_prompts(self.prompts, model.tokenizer, model.config, 1, model.vision)
+        room = model.config.max_context - max(len(prompt.tokens) for prompt in encoded) - _THINKING_SWITCH
         return {"max_new_tokens": max(usual, min(wanted, room))}
 
     def identity(self) -> Any:
@@ -112,12 +111,13 @@ class Problems:
         return self.score(lm, *lm.generate_timed(self.requests, **options))
 
     def score(self, lm: LanguageModel, outputs: Sequence[Output], timing: Timing, **options: Any) -> Evaluation:
-        cases, size = [*self.cases] * self.samples, lm.config.canvas_length
+        cases = [*self.cases] * self.samples
+        size = lm.config.canvas_length
         texts = [output.text for output in outputs]
         graded = {}
         if self.verifier:
             asked = [
-                calls.Case(for_rewards(case.problem, case.columns), text)
+                calls.Attempt(for_rewards(case.problem, case.columns), text)
                 for case, text in zip(cases, texts, strict=True)
             ]
             rewards = self.verifier.scores(asked, [case.place for case in cases])
@@ -139,7 +139,7 @@ class Problems:
         ]
         return Evaluation(found, replies, *(("", []) if table is None else ("accuracy", table.mean(0).tolist())))
 
-    def _judge(self, cases: Sequence[Case], replies: Sequence[str]) -> list[bool]:
+    def _judge(self, cases: Sequence[Question], replies: Sequence[str]) -> list[bool]:
         assert self.task is not None
         verdicts = []
         for case, reply in zip(cases, replies, strict=True):
@@ -151,8 +151,16 @@ class Problems:
         return verdicts
 
 
-def open_problems(settings: EvalSettings, training: DataSettings) -> Problems:
-    name, task = _task(settings, training)
+def open_problems(settings: EvalSettings, training: DataSettings, task: Task | None = None) -> ProblemBenchmark:
+    """A `task` object takes the place of the one that `settings` name."""
+    if task is None:
+        name, task = _task(settings, training)
+    elif settings.task_args or settings.verifier:
+        raise UsageError("task_args and verifier do not apply to a task that is given as an object. Register it.")
+    elif isinstance(task, type) or not hasattr(task, "is_correct"):
+        raise UsageError(f"task takes a name, or an object with read and is_correct, not {task!r}.")
+    else:
+        name = type(task).__name__
     verifier = None
     if settings.verifier:
         reward = calls.checked_reward(settings.verifier, name, asdict(task) if task else None)  # type: ignore[call-overload]
@@ -162,14 +170,15 @@ def open_problems(settings: EvalSettings, training: DataSettings) -> Problems:
     cases = _read(settings, task) if settings.data else _generate(settings, task)
     if isinstance(task, LiveCodeBench) and len({case.problem.answer for case in cases}) < len(cases):
         raise UsageError(f"{settings.data} has a question_id twice. Remove the repeats.")
-    return Problems(name, task, cases, settings.samples, verifier)
+    return ProblemBenchmark(name, task, cases, settings.samples, verifier)
 
 
 def _task(settings: EvalSettings, training: DataSettings) -> tuple[str, Task | None]:
-    name, arguments = settings.task, settings.task_args
-    if settings.verifier and settings.data and not (name or arguments):
+    name = settings.task or training.task
+    arguments = settings.task_args
+    if settings.verifier and settings.data and not (settings.task or arguments):
         return "", None
-    if not (name := name or training.task):
+    if not name:
         raise UsageError(f"This checkpoint has no task of its own. Give --task: {', '.join(registry.names('task'))}.")
     if arguments and settings.data and name.startswith("sudoku"):
         raise UsageError("--task_args shapes generated puzzles, so it does not apply with --data.")
@@ -177,11 +186,11 @@ def _task(settings: EvalSettings, training: DataSettings) -> tuple[str, Task | N
     if training.task in registry.names("task") and issubclass(
         registry.lookup("task", training.task), registry.lookup("task", name)
     ):
-        name, arguments = training.task, training.task_args | arguments
+        return training.task, registry.build("task", training.task, training.task_args | arguments, "task_args")
     return name, registry.build("task", name, arguments, "task_args")
 
 
-def _read(settings: EvalSettings, task: Task | None) -> list[Case]:
+def _read(settings: EvalSettings, task: Task | None) -> list[Question]:
     if settings.split != "test":
         raise UsageError("--split chooses among generated problems, so it does not apply with --data.")
     level = column_name(settings.difficulty_column)
@@ -196,22 +205,21 @@ def _read(settings: EvalSettings, task: Task | None) -> list[Case]:
             raise UsageError(f"{record.place} has no column {settings.difficulty_column}.")
         difficulty = _as_level(row[level]) if level else _difficulty(task, record.problem)
         kept = row if settings.verifier else {}
-        cases.append(Case(record.place, record.problem, difficulty, kept, record.as_asked))
+        cases.append(Question(record.place, record.problem, difficulty, kept, record.as_asked))
     notes.report(settings.data)
     if not cases:
         raise UsageError(f"{settings.data} holds no problems.")
     return cases[: settings.limit]
 
 
-def _generate(settings: EvalSettings, task: Task | None) -> list[Case]:
+def _generate(settings: EvalSettings, task: Task | None) -> list[Question]:
     if Columns.of(settings) != Columns() or settings.difficulty_column or settings.encoding:
         raise UsageError("--encoding and the flags that name a column apply only to --data=FILE.")
     if not isinstance(task, GeneratedTask):
         raise UsageError("This task generates no problems. Give them with --data=FILE.")
     problems = heldout_problems(task, settings.split, settings.limit or GENERATED_PROBLEMS)
-    return [
-        Case(f"problem {number}", one, _difficulty(task, one), {}, one.prompt) for number, one in enumerate(problems, 1)
-    ]
+    numbered = enumerate(problems, 1)
+    return [Question(f"problem {number}", one, _difficulty(task, one), {}, one.prompt) for number, one in numbered]
 
 
 def _difficulty(task: Any, problem: Problem) -> float | str | None:

@@ -12,18 +12,18 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from diffusiongemma_jax.checkpoints.journal import Journal, append
+from diffusiongemma_jax.checkpoints.sources import Source
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import cache_folder, json_lines, user_path, write_atomically
 from diffusiongemma_jax.core.identity import package_fingerprint
 from diffusiongemma_jax.core.progress import Progress
 from diffusiongemma_jax.data.images import by_content
-from diffusiongemma_jax.lm import LanguageModel, prepare, sampler_settings
+from diffusiongemma_jax.lm import LanguageModel, ModelInfo, prepare
 from diffusiongemma_jax.parallel import processes
-from diffusiongemma_jax.sampling.options import parts_of
+from diffusiongemma_jax.sampling.options import components_of
 from diffusiongemma_jax.sampling.outputs import Output, Timing
-from diffusiongemma_jax.store.journal import Journal, append
-from diffusiongemma_jax.store.sources import Source
 
 Line = Callable[[int, Output], dict[str, Any]]  # what a file of replies holds for the prompt with this index
 
@@ -38,14 +38,13 @@ def replies_identity(
 ) -> dict[str, str]:
     """A hash of each thing that the replies depend on. Only rounding depends on the batch size and the mesh."""
     own = {name: options.get(name) for name in ("seed", "fixed", "gap")}
-    given = {name: options[name] for name in options.keys() - {*own, "batch_size"}}
-    settings = sampler_settings(source.sampler, given, source.config)
+    settings, _ = ModelInfo.of(source).choose_sampler(options)
     # The journal has the day on which it began, so that a template's date is no obstacle to resuming on the next.
     undated = dataclasses.replace(source, tokenizer=source.tokenizer and source.tokenizer.on_date(_ANY_DATE))
     parts = {
         "the model": [undated.identity(), source.data.date, precision],
         "the prompts": [by_content(prompt) for prompt in prompts],
-        "the sampler": [dataclasses.asdict(settings), own, registry.source_fingerprints(parts_of(settings))],
+        "the sampler": [dataclasses.asdict(settings), own, registry.source_fingerprints(components_of(settings))],
         "the version of diffusiongemma-jax": package_fingerprint(),
     }
     return {name: _digest(value) for name, value in parts.items()}
@@ -60,7 +59,7 @@ def new_file(name: str, may_exist: bool = False) -> Path:
     return path
 
 
-class Replies:
+class SavedReplies:
     """The replies to one list of prompts. Its journal is deleted when the `with` block ends without an error.
 
     The journal lies beside `file`, or without one in the user's cache folder. Only the first process writes.
@@ -74,7 +73,7 @@ class Replies:
         self._date, self._entries = processes.on_first(lambda: self._open(identity, file))
         self.outputs = {entry["index"]: Output(**entry["output"]) for entry in self._entries}
 
-    def __enter__(self) -> "Replies":
+    def __enter__(self) -> "SavedReplies":
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:

@@ -6,20 +6,11 @@ from typing import Any
 import numpy as np
 
 from diffusiongemma_jax.evaluation.intervals import accuracy_interval, mean_interval, pass_at_k, ratio_interval
-from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.sampling.outputs import Output, Timing
 from diffusiongemma_jax.sampling.statistics import effective_steps, summarise
-from diffusiongemma_jax.tasks import Problem, Task
 
 # The scores that differ from run to run, or with the batch size.
 TIMED = ("tokens_per_second", "prefill_seconds", "compile_seconds", "live_share")
-
-
-def evaluate(lm: LanguageModel, task: Task, problems: Sequence[Problem], **options: Any) -> dict[str, Any]:
-    """`options` go to `generate`. If generation fails, so does this: a failure is never scored as a wrong answer."""
-    outputs, timing = lm.generate_timed([problem.prompt for problem in problems], **options)
-    verdicts = [bool(task.is_correct(problem, output.text)) for problem, output in zip(problems, outputs, strict=True)]
-    return {"n": len(problems), **quality(np.array([verdicts])), **speed(outputs, timing, lm.config.canvas_length)}
 
 
 def quality(verdicts: np.ndarray) -> dict[str, Any]:

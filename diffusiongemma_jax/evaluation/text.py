@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diffusiongemma_jax.checkpoints.sources import Source, open_source
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import bounded, parse
 from diffusiongemma_jax.core.settings import EvalSettings
@@ -22,11 +23,10 @@ from diffusiongemma_jax.evaluation import scores
 from diffusiongemma_jax.evaluation.intervals import mean_interval, ratio_interval
 from diffusiongemma_jax.evaluation.likelihood import likelihoods
 from diffusiongemma_jax.evaluation.problems import Evaluation
-from diffusiongemma_jax.hub.byte_tokenizer import ByteTokenizer
-from diffusiongemma_jax.hub.tokenizers import Tokenizer
-from diffusiongemma_jax.lm import LanguageModel, from_source
+from diffusiongemma_jax.lm import LanguageModel, ModelInfo, from_source
 from diffusiongemma_jax.sampling.outputs import Output, Timing
-from diffusiongemma_jax.store.sources import Source, open_source
+from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
+from diffusiongemma_jax.text.tokenizers import Tokenizer
 
 MAX_CHARACTERS = 64 << 20
 
@@ -49,7 +49,7 @@ class Window(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Text:
+class TextBenchmark:
     windows: Sequence[Window]
     arguments: TextArguments
     denoises: bool
@@ -61,9 +61,7 @@ class Text:
     def prompts(self) -> list[Any]:
         return [window.example.prompt for window in self._continued]
 
-    @property
-    def requests(self) -> list[Any]:
-        return self.prompts
+    requests = prompts  # Each is continued once.
 
     @property
     def sampler_defaults(self) -> dict[str, Any]:
@@ -71,40 +69,27 @@ class Text:
 
     def identity(self) -> Any:
         judge = self.judge and self.judge.identity()
-        return [
-            dataclasses.asdict(self.arguments),
-            judge,
-            [window.example[:2] for window in self.windows],
-            self.trained_on,
-        ]
+        examples = [window.example[:2] for window in self.windows]
+        return [dataclasses.asdict(self.arguments), judge, examples, self.trained_on]
 
     def line(self, index: int, output: Output) -> dict[str, Any]:
         window = self._continued[index]
-        return {
-            "problem": index,
-            "sample": 0,
-            "prompt": window.context,
-            "answer": window.text,
-            **dataclasses.asdict(output),
-        }
+        problem = {"problem": index, "sample": 0, "prompt": window.context, "answer": window.text}
+        return problem | dataclasses.asdict(output)
 
     def run(self, lm: LanguageModel, **options: Any) -> Evaluation:
         return self.score(lm, *lm.generate_timed(self.requests, **options), **options)
 
-    def score(
-        self,
-        lm: LanguageModel,
-        outputs: Sequence[Output],
-        timing: Timing,
-        seed: int = 0,
-        batch_size: int = 8,
-        **options: Any,
-    ) -> Evaluation:
-        is_diffusion = self.denoises and (options.get("mode") or lm.sampler_defaults.mode) == "diffusion"
-        examples, sizes = [one.example for one in self.windows], np.array([one.size for one in self.windows])
-        nats = likelihoods(lm, examples, self.arguments.draws * is_diffusion, seed, batch_size)
+    def score(self, lm: LanguageModel, outputs: Sequence[Output], timing: Timing, **options: Any) -> Evaluation:
+        """A sampler that gives AR mode's replies has AR mode's exact likelihood. Any other has the ELBO."""
+        batch_size = options.get("batch_size", EvalSettings.batch_size)
+        _, sampler = ModelInfo.of(lm).choose_sampler(options)
+        draws = self.arguments.draws if self.denoises and not sampler.matches_ar else 0
+        examples = [window.example for window in self.windows]
+        sizes = np.array([window.size for window in self.windows])
+        nats = likelihoods(lm, examples, draws, options.get("seed", 0), batch_size)
         bits = {"ar_bits_per_byte": nats.exact / math.log(2)}
-        bits["bits_per_byte"] = nats.bound / math.log(2) if is_diffusion else bits["ar_bits_per_byte"]
+        bits["bits_per_byte"] = (nats.bound if draws else nats.exact) / math.log(2)
         found: dict[str, Any] = {"n": len(examples), "accuracy": None, "accuracy_ci95": None}
         found |= {} if self.trained_on is None else {"trained_on": self.trained_on}
         for name, values in bits.items():
@@ -126,17 +111,19 @@ class Text:
         return from_source(self.judge, self.dtype, None) if self.judge else None
 
     def _judged(self, kind: str, lm: LanguageModel, texts: Sequence[str], batch_size: int) -> dict[str, Any]:
-        """Repetition earns a low perplexity, so the entropy always stands beside it."""
+        """Generative perplexity. Repetition earns a low one, so the entropy always stands beside it."""
         tokenizer = (self._judge or lm).tokenizer
         assert tokenizer is not None
         replies = tokenizer.documents(texts)
         entropies = [unigram_entropy(reply.tolist()) for reply in replies]
         found = {f"{kind}_entropy": float(np.mean(entropies)), f"{kind}_entropy_ci95": mean_interval(entropies)}
-        plain, pairs = tokenizer.for_plain_text(True), zip(self._continued, replies, strict=True)
+        plain = tokenizer.for_plain_text(True)
+        pairs = zip(self._continued, replies, strict=True)
         examples = [Example(plain.prompt(one.context) or plain.stop_tokens[:1], two) for one, two in pairs if len(two)]
         if self._judge is None or not examples:
             return found
-        nats, counts = likelihoods(self._judge, examples, 0, 0, batch_size).exact, [len(one.reply) for one in examples]
+        nats = likelihoods(self._judge, examples, 0, 0, batch_size).exact
+        counts = [len(one.reply) for one in examples]
         interval = ratio_interval(nats, counts)
         return found | {
             f"{kind}_perplexity": math.exp(nats.sum() / sum(counts)),
@@ -157,18 +144,16 @@ def read_text(settings: EvalSettings) -> tuple[TextArguments, Source | None, lis
     if not settings.data:
         raise UsageError("The task text needs documents. Give them with --data=FILE.")
     arguments = parse(TextArguments, settings.task_args, "task_args.")
-    return (
-        arguments,
-        open_source(settings.judge) if settings.judge else None,
-        list(_documents(settings.data, settings.encoding)),
-    )
+    judge = open_source(settings.judge) if settings.judge else None
+    return arguments, judge, list(_documents(settings.data, settings.encoding))
 
 
-def open_text(settings: EvalSettings, source: Source) -> Text:
+def open_text(settings: EvalSettings, model: ModelInfo) -> TextBenchmark:
     arguments, judge, documents = read_text(settings)
-    if source.tokenizer is None or (judge and judge.tokenizer is None):
+    if model.tokenizer is None or (judge and judge.tokenizer is None):
         raise UsageError("The task text needs a tokenizer, in the model and in any judge.")
-    tokenizer, windows = source.tokenizer.for_plain_text(True), list[Window]()
+    tokenizer = model.tokenizer.for_plain_text(True)
+    windows: list[Window] = []
     hashes: list[int] = []  # of each window's document
     for text in documents:
         if len(windows) < (settings.limit or math.inf):
@@ -176,20 +161,23 @@ def open_text(settings: EvalSettings, source: Source) -> Text:
             hashes += [document_hash(text)] * (len(windows) - len(hashes))
     if not windows:
         raise UsageError(f"{settings.data} holds no text.")
-    known = trained_on(source)
+    known = trained_on(model.source)
     count = int(known.has(hashes[: settings.limit]).sum()) if known else None
-    return Text(windows[: settings.limit], arguments, source.denoises, judge, settings.dtype, count)
+    denoises = model.source is None or model.source.denoises
+    return TextBenchmark(windows[: settings.limit], arguments, denoises, judge, settings.dtype, count)
 
 
 def _documents(path: str, encoding: str) -> Iterator[str]:
-    notes, room = Notes(), MAX_CHARACTERS
+    notes = Notes()
+    room = MAX_CHARACTERS
     for item in Reader("text", encoding=encoding).read(path, notes):
         if not isinstance(item, Document):
             raise UsageError(f"{item.place} is a prompt with a response. The task text takes plain text, or `text`.")
         chunks = []
         for chunk in item.chunks:
             chunks.append(chunk)
-            if (room := room - len(chunk)) < 0:
+            room -= len(chunk)
+            if room < 0:
                 raise UsageError(f"{path} has more than the {MAX_CHARACTERS:,} characters that can be scored at once.")
         yield "".join(chunks)
     notes.report(path)
@@ -197,10 +185,13 @@ def _documents(path: str, encoding: str) -> Iterator[str]:
 
 def _windows(text: str, tokenizer: Tokenizer, arguments: TextArguments) -> list[Window]:
     """Each token is scored once. With no BOS, a document's first token is only context."""
-    opening, tokens = tokenizer.prompt(""), tokenizer.document(text).tolist()
-    room, windows = max(1, arguments.context_tokens - len(opening)), []
+    opening = tokenizer.prompt("")
+    tokens = tokenizer.document(text).tolist()
+    room = max(1, arguments.context_tokens - len(opening))
+    windows = []
     for start in range(0 if opening else 1, len(tokens), arguments.window_tokens):
-        before, reply = tokens[max(0, start - room) : start], tokens[start : start + arguments.window_tokens]
+        before = tokens[max(0, start - room) : start]
+        reply = tokens[start : start + arguments.window_tokens]
         spelt = tokenizer.spell(reply)
         size = len(reply) if isinstance(tokenizer, ByteTokenizer) else len(spelt.encode())
         windows.append(Window(Example(opening + before, reply), tokenizer.spell(before), spelt, size))

@@ -15,7 +15,7 @@ class Verifier:
     reward: calls.Reward
     threshold: float | None
 
-    def scores(self, cases: Sequence[calls.Case], places: Sequence[str]) -> list[float]:
+    def scores(self, cases: Sequence[calls.Attempt], places: Sequence[str]) -> list[float]:
         width = len(cases) if calls.is_batched(self.reward) else 1
         scores: list[float] = []
         for first in range(0, len(cases), width):

@@ -14,7 +14,7 @@ from diffusiongemma_jax.core.errors import brief
 from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.parallel.mesh import Backend
 
-SIDE = 64  # The kernels cut every dimension into these.
+SIDE = 64  # The kernels tile every dimension by this.
 THREADS = 128  # of a block, which share a vector evenly
 HIDDEN = -1e30  # the score of a key that is not seen, in both
 _TOLERANCE = 0.03  # of the largest result: a few roundings of bfloat16
@@ -29,11 +29,12 @@ def use_kernel(name: str, backend: Backend, dtype: Any, sizes_fit: bool, trial: 
     """`trial(*variant)` is run once, to see that the kernel agrees with the portable code on this GPU."""
     if backend.platform != "gpu":
         return False
-    # The first two obstacles stop every kernel, and are worth only one warning.
+    if not backend.hopper or dtype != jnp.bfloat16:
+        name = "the model"  # These obstacles stop every kernel, and are worth only one warning.
     if not backend.hopper:
-        name, obstacle = "the model", "this is not a Hopper GPU, or DIFFUSIONGEMMA_KERNELS is portable"
+        obstacle = "this is not a Hopper GPU, or DIFFUSIONGEMMA_KERNELS is portable"
     elif dtype != jnp.bfloat16:
-        name, obstacle = "the model", "a kernel needs bfloat16"
+        obstacle = "a kernel needs bfloat16"
     elif not sizes_fit:
         obstacle = "the kernel does not take these sizes"
     else:
@@ -113,5 +114,5 @@ def failure(device: Any, function: Callable[..., Any], arguments: tuple[Any, ...
 
 
 def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
-    found, expected = found.astype(np.float32), expected.astype(np.float32)
-    return bool(np.abs(found - expected).max() <= _TOLERANCE * np.abs(expected).max())
+    expected = expected.astype(np.float32)
+    return bool(np.abs(found.astype(np.float32) - expected).max() <= _TOLERANCE * np.abs(expected).max())

@@ -72,7 +72,7 @@ def attend(
 
 @jax.custom_vjp
 def _attention(queries: Array, keys: list[Array], values: list[Array], visible: list[Array]) -> Array:
-    """Each array is [batch, kv_heads, rows, head_dim]. The queries of a group's heads lie end to end."""
+    """Each array is [batch, kv_heads, rows, head_dim]. The queries of a group's heads are concatenated."""
     return _attention_forward(queries, keys, values, visible)[0]
 
 
@@ -83,8 +83,8 @@ def _attention_forward(queries: Array, keys: list[Array], values: list[Array], v
         return (by_head + jnp.where(visible, 0, HIDDEN)[:, None, None]).reshape(scores.shape)
 
     scores = list(map(masked_scores, keys, visible))
-    peak = functools.reduce(jnp.maximum, [score.max(-1, keepdims=True) for score in scores])
-    weights = [jnp.exp(score - peak) for score in scores]
+    maximum = functools.reduce(jnp.maximum, [score.max(-1, keepdims=True) for score in scores])
+    weights = [jnp.exp(score - maximum) for score in scores]
     normaliser = 1 / sum(weight.sum(-1, keepdims=True) for weight in weights)
     mixed = normaliser * sum(map(_weighted_sum, weights, values))
     return mixed, (queries, keys, values, weights, normaliser, mixed)

@@ -9,14 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from diffusiongemma_jax.kernels.choice import (
-    are_alike,
-    random_matrix,
-    stored_type,
-    takes,
-    use_kernel,
-    with_derivative_of,
-)
+from diffusiongemma_jax.kernels import choice
 from diffusiongemma_jax.kernels.cpu_gradients import adapted_product
 from diffusiongemma_jax.kernels.dot import Matrix, gated, linear
 from diffusiongemma_jax.kernels.quantized import Quantized
@@ -35,11 +28,13 @@ def project(
         return [product.reshape(*x.shape[:-1], -1) for product in flat]
     if backend.cpu_gradients:
         return activate([adapted_product(x, matrix, backend.narrow_products) for matrix in matrices], activation)
-    weights, tokens = [matrix.weight for matrix in matrices], x[..., 0].size
-    stored = stored_type(weights[0])
+    weights = [matrix.weight for matrix in matrices]
+    tokens = x[..., 0].size
+    stored = choice.stored_type(weights[0])
     is_narrow = isinstance(weights[0], Quantized) or stored == x.dtype
-    suits = tokens <= _MOST_TOKENS and is_narrow and are_alike(weights) and not backend.is_sharded
-    if not (suits and use_kernel("dense products", backend, x.dtype, all(map(takes, weights)), trial, stored)):
+    suits = tokens <= _MOST_TOKENS and is_narrow and choice.are_alike(weights) and not backend.is_sharded
+    fits = all(map(choice.takes, weights))
+    if not (suits and choice.use_kernel("dense products", backend, x.dtype, fits, trial, stored)):
         return activate([matrix.apply(linear, x) for matrix in matrices], activation)
     if not any(matrix.adapter or matrix.gated_adapter for matrix in matrices):
         return _in_kernel(x, weights, activation)
@@ -65,7 +60,7 @@ def _in_kernel(x: Array, weights: Sequence[Any], activation: str | None) -> list
         products = matmul.multiply(tiles, jax.tree.map(lambda array: array[None], weights), None, blocking, activation)
         return [one.reshape(-1, one.shape[2])[: len(flat)].reshape(*x.shape[:-1], -1) for one in products]
 
-    return with_derivative_of(functools.partial(_portable, activation=activation), kernel)(x, list(weights))
+    return choice.with_derivative_of(functools.partial(_portable, activation=activation), kernel)(x, list(weights))
 
 
 def trial(
@@ -78,4 +73,4 @@ def trial(
 
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100, width)).astype(jnp.bfloat16)
-    return both, (x, [random_matrix(rng, (width, size), dtype) for size in outputs])
+    return both, (x, [choice.random_matrix(rng, (width, size), dtype) for size in outputs])

@@ -1,4 +1,4 @@
-"""Sends each token to its chosen experts and mixes their answers. No token is dropped."""
+"""Chooses each token's experts, sends it to them, and mixes their answers. No token is dropped."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels import tiled_experts
-from diffusiongemma_jax.kernels.choice import random_matrix, stored_type, use_kernel
+from diffusiongemma_jax.kernels.choice import THREADS, random_matrix, stored_type, use_kernel, with_derivative_of
 from diffusiongemma_jax.kernels.dot import Matrix, gated
 from diffusiongemma_jax.kernels.grouped import grouped_linear
 from diffusiongemma_jax.kernels.order import gradients_together, not_before
@@ -26,6 +26,29 @@ class ExpertWeights(NamedTuple):
 
 
 _AXES = (("experts", "width", "hidden"), ("experts", "width", "hidden"), ("experts", "hidden", "width"))
+
+
+def top_experts(
+    scores: Float[Array, "... experts"], scales: Float[Array, "experts"], k: int, backend: Backend
+) -> tuple[Int[Array, "... k"], Float[Array, "... k"]]:
+    """The `k` experts of highest score, and their shares: the softmax of those scores, times each expert's scale."""
+    suits = len(scales) % THREADS == 0 and not backend.is_sharded
+    kernel = suits and use_kernel("routing", backend, jnp.bfloat16, True, routing_trial)
+    return _top_experts(scores, scales, k, kernel)
+
+
+def _top_experts(scores: Array, scales: Array, k: int, kernel: bool) -> tuple[Array, Array]:
+    if not kernel:
+        # A softmax over the top scores is the full softmax, cut to the top and renormalised.
+        top, chosen = jax.lax.top_k(scores, k)
+        return chosen, jax.nn.softmax(top) * scales[chosen]
+    from diffusiongemma_jax.kernels.hopper import routing
+
+    def in_kernel(scores: Array, scales: Array) -> tuple[Array, ...]:
+        results = routing.top_experts(scores.reshape(-1, len(scales)), scales, k)
+        return tuple(result.reshape(*scores.shape[:-1], k) for result in results)
+
+    return with_derivative_of(functools.partial(_top_experts, k=k, kernel=False), in_kernel)(scores, scales)
 
 
 def routed_experts(
@@ -57,19 +80,18 @@ def routed_experts(
     if backend.shards("width") > 1 or not (is_quantized or weights.gate.weight.dtype == x.dtype):
         weights = not_before(x, weights)
     if backend.shards("width") > 1 and not is_quantized:
-        # Still cut as they are stored, so they travel in the narrower type, and their gradients return cut.
+        # Cast while still sharded, so they are gathered in the narrower type, and their gradients return sharded.
         x, narrow = gradients_together(x, jax.tree.map(lambda weight: weight.astype(x.dtype), weights))
-        cut = (backend.constrain(matrix.weight, *axes) for matrix, axes in zip(narrow, _AXES, strict=True))
-        weights = ExpertWeights(*map(Matrix, cut, (matrix.adapter for matrix in narrow)))
+        sharded = (backend.constrain(matrix.weight, *axes) for matrix, axes in zip(narrow, _AXES, strict=True))
+        weights = ExpertWeights(*map(Matrix, sharded, (matrix.adapter for matrix in narrow)))
     return backend.on_each_shard(on_shard, in_specs, tokens)(x, chosen, shares, weights)
 
 
 def _specs(matrix: Matrix, spec: PartitionSpec) -> Matrix:
     experts, inputs, outputs = spec
     factors = PartitionSpec(experts, inputs, None), PartitionSpec(experts, None, outputs)
-    return Matrix(
-        matrix.weight.specs(spec) if isinstance(matrix.weight, Quantized) else spec, factors if matrix.adapter else None
-    )
+    weight = matrix.weight.specs(spec) if isinstance(matrix.weight, Quantized) else spec
+    return Matrix(weight, factors if matrix.adapter else None)
 
 
 def _mix(
@@ -81,7 +103,8 @@ def _mix(
             for matrix in weights
         ]
         return tiled_experts.mix(x, chosen, shares, narrow, activation, backend)
-    experts, per_token = weights.gate.weight.shape[0], chosen.shape[1]
+    experts = weights.gate.weight.shape[0]
+    per_token = chosen.shape[1]
     # Choices that belong to another device sort last, outside every group, and so give zero.
     expert = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).ravel()
     order = jnp.argsort(expert)
@@ -96,7 +119,8 @@ def _mix(
 
 def trial(dtype: Any, tile: int, width: int = 384, hidden: int = 192) -> tuple[Callable[..., Array], tuple[Any, ...]]:
     """With an expert that no token chose, one of several tiles, and choices that belong to another device."""
-    rng, experts = np.random.default_rng(0), 4
+    rng = np.random.default_rng(0)
+    experts = 4
 
     shapes = (width, hidden), (width, hidden), (hidden, width)
     weights = ExpertWeights(*(Matrix(random_matrix(rng, (experts, *shape), dtype)) for shape in shapes))
@@ -105,3 +129,14 @@ def trial(dtype: Any, tile: int, width: int = 384, hidden: int = 192) -> tuple[C
     x = rng.normal(size=(tile, width)).astype(jnp.bfloat16)
     both = functools.partial(_mix, activation="gelu", backend=Backend("gpu"))
     return both, (x, chosen, rng.random((tile, 2), np.float32), weights)
+
+
+def routing_trial() -> tuple[Callable[..., Array], tuple[Any, ...]]:
+    """With tied scores."""
+
+    def both(scores: Array, scales: Array, kernel: bool) -> Array:
+        chosen, shares = _top_experts(scores, scales, 8, kernel)
+        return (jax.nn.one_hot(chosen, THREADS) * shares[..., None]).sum(-2)
+
+    rng = np.random.default_rng(0)
+    return both, (rng.normal(size=(2, 3, THREADS)).round(1).astype(np.float32), 1 + rng.random(THREADS, np.float32))

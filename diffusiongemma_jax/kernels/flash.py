@@ -47,9 +47,8 @@ def _backward(scale: float, backend: Backend, saved: Any, cotangents: Attended) 
 
     queries, parts, attended = saved
     head_dim = queries.shape[3]
-    kernel = head_dim <= MOST_FEATURES and use_kernel(
-        "attention's gradient", backend, queries.dtype, True, gradient_trial, head_dim
-    )
+    suits = head_dim <= MOST_FEATURES
+    kernel = suits and use_kernel("attention's gradient", backend, queries.dtype, True, gradient_trial, head_dim)
     query_gradient, by_part = _gradients(queries, parts, attended, cotangents, scale, kernel)
     return query_gradient, [(keys, values, None) for keys, values in by_part]
 

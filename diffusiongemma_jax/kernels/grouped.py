@@ -69,7 +69,8 @@ def _choose_tiling(rows: int, shape: tuple[int, ...], platform: str) -> Tiling:
 def _cut(sizes: Array, starts: Array, count: int, size: int, padding: int) -> tuple[Array, Array, Array]:
     """`count` tiles of `size` rows: their groups, their rows, and how many of the tiles have any."""
     tiles = -(-sizes // size)
-    tile, tile_ends = jnp.arange(count), jnp.cumsum(tiles)
+    tile = jnp.arange(count)
+    tile_ends = jnp.cumsum(tiles)
     group = jnp.minimum(jnp.searchsorted(tile_ends, tile, side="right", method="compare_all"), len(sizes) - 1)
     offsets = ((tile - (tile_ends - tiles)[group]) * size)[:, None] + jnp.arange(size)
     return group, jnp.where(offsets < sizes[group][:, None], starts[group][:, None] + offsets, padding), tile_ends[-1]
@@ -77,7 +78,8 @@ def _cut(sizes: Array, starts: Array, count: int, size: int, padding: int) -> tu
 
 def _fold_tiles(visit: Visit, result: Array, sizes: Array, rows: int, tiling: Tiling) -> Array:
     """Folds `visit` over the tiles. Padding has the index `rows`."""
-    starts, count = jnp.cumsum(sizes) - sizes, most_tiles(rows, len(sizes), tiling.rows)
+    starts = jnp.cumsum(sizes) - sizes
+    count = most_tiles(rows, len(sizes), tiling.rows)
     if not tiling.static:  # One tile a turn, so that an expert's weights stay in a CPU's cache.
         group, indices, used = _cut(sizes, starts, count, tiling.rows, rows)
         return jax.lax.fori_loop(0, used, lambda i, result: visit(result, group[i][None], indices[i][None]), result)
@@ -89,7 +91,9 @@ def _fold_tiles(visit: Visit, result: Array, sizes: Array, rows: int, tiling: Ti
     if rows >= len(sizes):  # Each group's first tile meets its weights where they lie, in one batched product.
         offsets = jnp.arange(tiling.rows)
         result = visit(result, None, jnp.where(offsets < sizes[:, None], starts[:, None] + offsets, rows))
-        sizes, starts, count = jnp.maximum(sizes - tiling.rows, 0), starts + tiling.rows, (rows - 1) // tiling.rows
+        sizes = jnp.maximum(sizes - tiling.rows, 0)
+        starts = starts + tiling.rows
+        count = (rows - 1) // tiling.rows
     if not count:
         return result
     turns = -(-count // _MOST_TOGETHER)

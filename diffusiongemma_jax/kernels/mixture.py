@@ -27,7 +27,7 @@ def stream_mixture(
     def unseen(logits: Sequence[Array], tokens: Array, noisy: Array, odds: Array) -> Array:
         return logits[0] - jnp.where(noisy[..., None] == tokens, jnp.log1p(odds)[..., None], 0)
 
-    def log_mass(logits: Sequence[Array], tokens: Array, by_row: tuple[Array, Array]) -> Array:
+    def log_denominator(logits: Sequence[Array], tokens: Array, by_row: tuple[Array, Array]) -> Array:
         return jax.nn.logsumexp(unseen(logits, tokens, *by_row), -1)
 
     def terms(logits: Sequence[Array], tokens: Array, by_row: tuple[Array, ...]) -> Array:
@@ -35,6 +35,6 @@ def stream_mixture(
         each = jax.nn.softplus(unseen(logits, tokens, noisy, odds) + (jnp.log(odds) - normaliser)[..., None])
         return jnp.stack([pick(each, tokens, clean), pick(each, tokens, noisy), each.sum(-1)], -1)
 
-    normaliser = jax.nn.logsumexp(over_tiles(log_mass, [hidden], [table], (noisy, odds), softcap, backend), 0)
+    normaliser = jax.nn.logsumexp(over_tiles(log_denominator, [hidden], [table], (noisy, odds), softcap, backend), 0)
     sums = over_tiles(terms, [hidden], [table], (clean, noisy, odds, normaliser), softcap, backend).sum(0)
     return sums[..., 0], sums[..., 1], sums[..., 2]

@@ -60,7 +60,8 @@ def norm_and_rotate(
     backend: Backend,
 ) -> tuple[Array, Array, Array]:
     """Norms the heads of queries, keys and values. The first two then get their `scales`, and RoPE."""
-    head_dim, dtype = projected[0].shape[-1], projected[0].dtype
+    head_dim = projected[0].shape[-1]
+    dtype = projected[0].dtype
     fits = head_dim % (2 * THREADS) == 0
     kernel = fits and not backend.is_sharded and use_kernel("RoPE", backend, dtype, fits, rotation_trial)
     return _norm_and_rotate(projected, scales, waves, eps, kernel)

@@ -23,10 +23,10 @@ class Policy(NamedTuple):
 class _Tile(NamedTuple):
     """Means are under p, renormalised within the tile."""
 
-    plain_log_mass: Array
+    plain_log_denominator: Array
     target_logits: Array
     action_logits: Array
-    log_masses: list[Array]  # tempered: the model's, then the reference's
+    log_denominators: list[Array]  # tempered: the model's, then the reference's
     entropy: Array
     mean_gap: Array  # between the two models' tempered logits
 
@@ -42,32 +42,32 @@ def stream_policy(
 ) -> Policy:
     """The first hidden state and table are the model's. A second pair is the reference's."""
     tiles = over_tiles(_summarise, hiddens, tables, (temperature, actions, targets), softcap, backend)
-    log_masses = [jax.nn.logsumexp(masses, 0) for masses in tiles.log_masses]
-    log_shares = tiles.log_masses[0] - log_masses[0]
+    log_denominators = [jax.nn.logsumexp(by_tile, 0) for by_tile in tiles.log_denominators]
+    log_shares = tiles.log_denominators[0] - log_denominators[0]
     shares = jnp.exp(log_shares)
     return Policy(
-        log_prob=tiles.action_logits.sum(0) / temperature[..., None] - log_masses[0][..., None],
+        log_prob=tiles.action_logits.sum(0) / temperature[..., None] - log_denominators[0][..., None],
         entropy=(shares * (tiles.entropy - log_shares)).sum(0),
-        kl=(shares * tiles.mean_gap).sum(0) - (log_masses[0] - log_masses[-1]),
-        cross_entropy=jax.nn.logsumexp(tiles.plain_log_mass, 0)[..., None] - tiles.target_logits.sum(0),
+        kl=(shares * tiles.mean_gap).sum(0) - (log_denominators[0] - log_denominators[-1]),
+        cross_entropy=jax.nn.logsumexp(tiles.plain_log_denominator, 0)[..., None] - tiles.target_logits.sum(0),
     )
 
 
 def _summarise(logits: Sequence[Array], tokens: Array, by_row: tuple[Array, Array, Array]) -> _Tile:
     temperature, actions, targets = by_row
     tempered = [one / temperature[..., None] for one in logits]
-    log_masses = [jax.nn.logsumexp(one, -1) for one in tempered]
-    log_p = tempered[0] - log_masses[0][..., None]
+    log_denominators = [jax.nn.logsumexp(one, -1) for one in tempered]
+    log_p = tempered[0] - log_denominators[0][..., None]
     p = jnp.exp(log_p)
 
     def pick_each(choices: Array) -> Array:
         return jnp.stack([pick(logits[0], tokens, one) for one in jnp.unstack(choices, axis=-1)], -1)
 
     return _Tile(
-        plain_log_mass=jax.nn.logsumexp(logits[0], -1),
+        plain_log_denominator=jax.nn.logsumexp(logits[0], -1),
         target_logits=pick_each(targets),
         action_logits=pick_each(actions),
-        log_masses=log_masses,
+        log_denominators=log_denominators,
         entropy=-(p * log_p).sum(-1),
         mean_gap=(p * (tempered[0] - tempered[-1])).sum(-1) if logits[1:] else jnp.zeros_like(temperature),
     )

@@ -35,7 +35,7 @@ class Quantized:
         return values.astype(dtype).reshape(self.codes.shape).mT
 
     def specs(self, spec: PartitionSpec) -> "Quantized":
-        """How its arrays lie, if the matrix lies as `spec` says."""
+        """The sharding of the codes and the scales, if the matrix's is `spec`."""
         *leading, inputs, outputs = spec
         groups = inputs if self.scales.shape[-2] > 1 else None
         return Quantized(PartitionSpec(*leading, outputs, inputs), PartitionSpec(*leading, groups, outputs))
@@ -48,7 +48,9 @@ def quantize(matrix: Float[Array, "... in out"], bits: int) -> Quantized:
     """
     size = matrix.shape[-2] if bits == 8 else math.gcd(matrix.shape[-2], GROUP)
     groups = matrix.mT.astype(jnp.float32).reshape(*matrix.mT.shape[:-1], -1, size)
-    least, most, lowest = groups.min(-1), groups.max(-1), -(1 << bits - 1)
+    least = groups.min(-1)
+    most = groups.max(-1)
+    lowest = -(1 << bits - 1)
     scales = (jnp.where(most > -least, most, least) / lowest).astype(jnp.bfloat16)
     codes = jnp.round(groups / jnp.where(scales == 0, 1, scales)[..., None]).clip(lowest, -lowest - 1)
     return Quantized(codes.reshape(matrix.mT.shape).astype(f"int{bits}"), scales.mT)

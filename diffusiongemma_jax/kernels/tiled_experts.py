@@ -36,7 +36,8 @@ def tile_rows(choices: int, experts: int) -> int:
 def lay_out(chosen: Int[Array, "tokens k"], experts: int, rows: int) -> Tiles:
     """Each expert's choices in order, from the start of a tile. Choices outside 0 … `experts` − 1 get no row."""
     flat = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).ravel()
-    sizes, count = _sizes(chosen, experts), most_tiles(chosen.size, experts, rows)
+    sizes = _sizes(chosen, experts)
+    count = most_tiles(chosen.size, experts, rows)
     bounds = _starts(-(-sizes // rows))
     order = jnp.argsort(flat, stable=True)
     sorted_places = jnp.zeros_like(order).at[order].set(jnp.arange(len(flat)), unique_indices=True)
@@ -156,9 +157,8 @@ def _gradients(x: Array, weight: Any, cotangent: Array, tiles: Tiles, kernel: bo
     """Of a product's input, and of its weight unless that is quantised."""
     is_frozen = isinstance(weight, Quantized)
     if not kernel:
-        x_gradient, weight_gradient = jax.vjp(functools.partial(_by_tile, tiles), x, weight.astype(x.dtype))[1](
-            cotangent
-        )
+        _, pull_back = jax.vjp(functools.partial(_by_tile, tiles), x, weight.astype(x.dtype))
+        x_gradient, weight_gradient = pull_back(cotangent)
         return x_gradient, None if is_frozen else weight_gradient
     from diffusiongemma_jax.kernels.hopper import matmul
 
@@ -181,9 +181,8 @@ def _gated_forward(
 
 def _gated_backward(activation: str, backend: Backend, saved: Any, cotangent: Array) -> tuple[Array, list[Any], None]:
     inputs, products = saved
-    return _products_backward(
-        backend, inputs, jax.vjp(functools.partial(gated, activation=activation), *products)[1](cotangent)
-    )
+    _, pull_back = jax.vjp(functools.partial(gated, activation=activation), *products)
+    return _products_backward(backend, inputs, pull_back(cotangent))
 
 
 _gated_product.defvjp(_gated_forward, _gated_backward)
@@ -193,7 +192,8 @@ def gradient_trial(
     dtype: Any, rows: int, width: int = 384, hidden: int = 192
 ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """With an expert that has no tile, one that has three, and an unused tile, for both shapes of matrix."""
-    rng, owners = np.random.default_rng(0), np.array([0, 2, 2, 2, 3], np.int32)
+    rng = np.random.default_rng(0)
+    owners = np.array([0, 2, 2, 2, 3], np.int32)
     tiles = Tiles(jnp.asarray(owners), jnp.array([0, 1, 1, 4]), jnp.zeros((0, 0), int))
 
     def both(products: Any, kernel: bool) -> Any:

@@ -43,12 +43,12 @@ def tile_size(positions: int, platform: str) -> int:
 
 
 def table_spec(table: Float[Array, "vocab width"], backend: Backend) -> PartitionSpec:
-    """Devices share the vocabulary if it cuts into whole blocks. Otherwise each streams all of it."""
+    """The vocabulary is sharded if it divides into whole blocks. Otherwise each streams all of it."""
     return backend.spec(("vocab",), (len(table) // BLOCK,)) if len(table) % BLOCK == 0 else PartitionSpec(None)
 
 
 def narrowed(table: Float[Array, "vocab width"], dtype: DTypeLike, backend: Backend) -> Array:
-    """Cast while it is still cut, so that it is gathered in the narrower type."""
+    """Cast while it is still sharded, so that it is gathered in the narrower type."""
     return backend.constrain(table.astype(dtype), "vocab", "width")
 
 
@@ -66,8 +66,8 @@ def cross_entropy(
     """
 
     def loss(keep: bool, hidden: Array, table: Array, targets: Array) -> Array:
-        log_masses, target_logits = over_tiles(_loss_terms, [hidden], [table], targets, softcap, backend, keep)
-        return jax.nn.logsumexp(log_masses, axis=0) - target_logits.sum(0)
+        log_denominators, target_logits = over_tiles(_loss_terms, [hidden], [table], targets, softcap, backend, keep)
+        return jax.nn.logsumexp(log_denominators, axis=0) - target_logits.sum(0)
 
     # Without a gradient there is nothing to keep the logits for, and tiles are quicker.
     function = jax.custom_jvp(functools.partial(loss, False))
@@ -108,7 +108,8 @@ def over_tiles(
     With `keep`, few enough logits make a single tile, which the backward pass need not compute again.
     """
     dtype = hiddens[0].dtype
-    rows, vocab = backend.spec(("batch",), hiddens[0].shape), table_spec(tables[0], backend)
+    rows = backend.spec(("batch",), hiddens[0].shape)
+    vocab = table_spec(tables[0], backend)
     (vocab_axis,) = vocab
 
     def on_shard(hiddens: list[Array], tables: list[Array], by_row: Any) -> Any:
@@ -118,7 +119,8 @@ def over_tiles(
             logits = [logits_of(x.astype(dtype), tile, softcap) for x, tile in zip(hiddens, tiles, strict=True)]
             return reduce(logits, first + start + jnp.arange(len(tiles[0])), by_row)
 
-        positions, tokens = hiddens[0][..., 0].size, len(tables[0])
+        positions = hiddens[0][..., 0].size
+        tokens = len(tables[0])
         is_whole = keep and positions * tokens <= MOST_KEPT_LOGITS
         return _map_tiles(on_tile, tables, tokens if is_whole else tile_size(positions, backend.platform))
 

@@ -18,7 +18,10 @@ class AttentionConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The defaults are a small dense byte-level model. Keys that start with `full_` describe the full layers."""
+    """The shape of a transformer. The defaults are a small dense Gemma 4 over bytes.
+
+    Keys that start with `full_` describe the layers of full attention, and the same keys without it the sliding ones.
+    """
 
     vocab_size: int = bounded(260, at_least=2)
     width: int = bounded(96, at_least=1)
@@ -47,14 +50,17 @@ class ModelConfig:
 
     # How other families differ from Gemma 4.
     activation: Literal["gelu", "silu"] = "gelu"
-    attention_scale: float = bounded(1.0, above=0)
+    attention_scale: float = bounded(1.0, above=0)  # multiplies q·k
     tie_embeddings: bool = True
-    scale_embeddings: bool = True
+    scale_embeddings: bool = True  # by √width
     query_key_norm: bool = True
     value_norm: bool = True
-    full_values_from_keys: bool = True
-    post_norms: bool = True
-    layer_scalars: bool = True
+    full_values_from_keys: bool = True  # Full layers have no value projection, and use the keys'.
+    post_norms: bool = True  # on the outputs of attention and of the MLP
+    layer_scalars: bool = True  # Each layer's output is multiplied by a weight.
+    qkv_bias: bool = False
+    shared_mlp: bool = True  # With experts: Gemma 4's layer, with a dense MLP beside them and scales in the router
+    renormalize_router: bool = True  # The top k probabilities are rescaled to sum to 1.
 
     rope_grid: RopeGrid = field(default_factory=RopeGrid)  # in every layer; no other library has it
 
@@ -69,10 +75,9 @@ class ModelConfig:
         if len(self.layer_types) != self.num_layers:
             raise UsageError(f"model.layer_types has {len(self.layer_types)} entries for {self.num_layers} layers.")
         for name in ("kv_heads", "full_kv_heads"):
-            if self.num_heads % getattr(self, name):
-                raise UsageError(
-                    f"model.{name} ({getattr(self, name)}) must divide model.num_heads ({self.num_heads})."
-                )
+            heads = getattr(self, name)
+            if self.num_heads % heads:
+                raise UsageError(f"model.{name} ({heads}) must divide model.num_heads ({self.num_heads}).")
         for name in ("head_dim", "full_head_dim"):
             if getattr(self, name) % 2:
                 raise UsageError(f"model.{name} must be even, because RoPE rotates pairs.")
@@ -84,6 +89,7 @@ class ModelConfig:
             raise UsageError(f"model.experts_per_token must be at most model.num_experts ({self.num_experts}).")
 
     def attention(self, layer: int) -> AttentionConfig:
+        """The heads, RoPE and window of one layer."""
         if self.layer_types[layer] == "sliding":
             rope = Rope(self.rope_theta, self.rope_fraction, self.rope_scaling, self.rope_grid)
             return AttentionConfig(self.kv_heads, self.head_dim, rope, self.window)

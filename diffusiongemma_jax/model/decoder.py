@@ -20,7 +20,7 @@ Tree = dict[str, Any]
 
 
 def labelled_decoder(config: ModelConfig, weights: Tree) -> Tree:
-    """Shapes and logical axes, from those of the other `weights`. Each factor lies as its side of the matrix does."""
+    """Shapes and logical axes, from those of the other `weights`. A factor is sharded like its matrix."""
 
     def labelled(shape: tuple[int, ...], axes: tuple[str | None, ...]) -> nn.Partitioned:
         return nn.Partitioned(jax.ShapeDtypeStruct(shape, jnp.float32), axes)

@@ -46,6 +46,7 @@ def for_decoding(model: Transformer, params: Params) -> Params:
         laid_out[layer] = params[layer] | {
             module: _join_module(params[layer][module], decoder.get(layer, {}).get(module, {}), groups)
             for module, groups in _GROUPS.items()
+            if module in params[layer]
         }
     return jax.device_put(laid_out, model.backend.sharding())
 
@@ -53,7 +54,7 @@ def for_decoding(model: Transformer, params: Params) -> Params:
 def _gains(model: Transformer, params: Params) -> bool:
     if not model.backend.is_one_cpu or model.dtype != jnp.float32:
         return False
-    dense = jax.tree.leaves([params[layer][module] for layer in _layer_names(model) for module in _GROUPS])
+    dense = jax.tree.leaves([params[layer].get(module) for layer in _layer_names(model) for module in _GROUPS])
     is_wide = all(weight.dtype == jnp.float32 for weight in dense)  # Quantised ones are widened for each product.
     return is_wide and _LEAST_BYTES <= sum(weight.nbytes for weight in dense) <= _MOST_BYTES
 

@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 def init_factors(template: dict[str, Any], key: PRNGKeyArray) -> dict[str, Any]:
     """Each `b` is zero, and any other weight is normal with a variance of 1 / its inputs.
 
-    Weights of one shape share a draw, which the host cuts up. XLA would compile a kernel for each of hundreds.
+    Weights of one shape share a draw, which the host splits. XLA would compile a kernel for each of hundreds.
     """
     shapes = flatten_dict(template)
     values = {path: np.zeros(weight.shape, np.float32) for path, weight in shapes.items()}

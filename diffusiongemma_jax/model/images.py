@@ -1,4 +1,4 @@
-"""Images on their way into the encoder: as patches, and then as the tokens that the vision tower makes of them."""
+"""Images on their way into the encoder: as patches, and then as the tokens that the vision encoder makes of them."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -16,7 +16,7 @@ BothWays = Literal["all", "sliding", "none"]
 
 @dataclass(frozen=True)
 class VisionConfig:
-    """Gemma 4's vision tower. The defaults are a small one for a byte-level model."""
+    """Gemma 4's vision encoder. The defaults are a small one for a byte-level model."""
 
     width: int = bounded(32, at_least=1)
     num_layers: int = bounded(2, at_least=1)
@@ -43,7 +43,7 @@ class VisionConfig:
 
 
 class Patches(NamedTuple):
-    """The same number of images in each row. One of 0 tokens is padding."""
+    """The input of the vision encoder. Each row has the same number of images, and one of 0 tokens is padding."""
 
     pixels: UInt8[Any, "batch images tokens patches values"]  # each token's patches, row by row
     columns: Int[Any, "batch images"]  # tokens in one row of the image
@@ -67,11 +67,13 @@ class SoftTokens:
         return jnp.where(inside.any(-1), inside.argmax(-1), -1)
 
     def placed_in(self, text: Float[Array, "batch length width"], positions: Int[Array, "batch length"]) -> Array:
-        numbers, rows = self.number_at(positions), jnp.arange(len(text))[:, None]
+        """The embeddings of `text`, with the images' own at their positions."""
+        numbers = self.number_at(positions)
+        rows = jnp.arange(len(text))[:, None]
         offsets = jnp.where(numbers < 0, 0, positions - self.starts[rows, numbers])
         return jnp.where(numbers[..., None] < 0, text, self.embeddings[rows, numbers, offsets].astype(text.dtype))
 
-    def uncut(self, end: Int[Array, "batch"]) -> Int[Array, "batch"]:
-        """`end`, or the start of the image that it would cut in two."""
-        is_cut = (self.starts < end[:, None]) & (end[:, None] < self.starts + self.counts)
-        return jnp.where(is_cut, self.starts, end[:, None]).min(1)
+    def before_split_image(self, end: Int[Array, "batch"]) -> Int[Array, "batch"]:
+        """`end`, or the start of the image that it would split."""
+        is_split = (self.starts < end[:, None]) & (end[:, None] < self.starts + self.counts)
+        return jnp.where(is_split, self.starts, end[:, None]).min(1)

@@ -7,13 +7,12 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from diffusiongemma_jax.kernels.attention import Cut, Source, attend
+from diffusiongemma_jax.kernels.attention import KeySet, Take, attend
 from diffusiongemma_jax.kernels.dense import activate, project
 from diffusiongemma_jax.kernels.dot import Matrix, linear
-from diffusiongemma_jax.kernels.experts import ExpertWeights, routed_experts
+from diffusiongemma_jax.kernels.experts import ExpertWeights, routed_experts, top_experts
 from diffusiongemma_jax.kernels.norms import by_token, norm_and_rotate, rms
 from diffusiongemma_jax.kernels.quantized import Quantized
-from diffusiongemma_jax.kernels.routing import top_experts
 from diffusiongemma_jax.kernels.skinny import Joined
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import KeyValues
@@ -42,8 +41,8 @@ class Weighted(nn.Module):
         return self.param(name, labelled, shape, jnp.float32)
 
     @nn.nowrap
-    def scale(self, name: str, size: int) -> Array:
-        return self.weight(name, (size,), (None,), None)
+    def scale(self, name: str, size: int, present: bool = True) -> Any:
+        return self.weight(name, (size,), (None,), None) if present else None
 
     @nn.nowrap
     def matrix(
@@ -53,9 +52,8 @@ class Weighted(nn.Module):
         decoder: Any = self.get_variable("params", name + DECODER_ADAPTER)
         stored: Any = self.get_variable("params", name)
         weight = stored if isinstance(stored, Quantized) else self.weight(name, shape, axes, shape[-2] ** -0.5)
-        return Matrix(
-            weight, adapter and (adapter["a"], adapter["b"]), decoder and (decoder["a"], decoder["b"], in_canvas)
-        )
+        gated_adapter = decoder and (decoder["a"], decoder["b"], in_canvas)
+        return Matrix(weight, adapter and (adapter["a"], adapter["b"]), gated_adapter)
 
     @nn.nowrap
     def project(
@@ -84,6 +82,8 @@ class Weighted(nn.Module):
 
 
 class Mlp(Weighted):
+    """A gated MLP: (activation(x·gate) ⊙ x·up)·down."""
+
     backend: Backend = Backend()
 
     @nn.compact
@@ -95,39 +95,47 @@ class Mlp(Weighted):
 
 
 class Attention(Weighted):
+    """Grouped-query attention over the block and the cache."""
+
     layer: int
     backend: Backend = Backend()
 
     @nn.compact
     def __call__(self, x: Array, block: Block, cache: KeyValues | None) -> tuple[Array, KeyValues]:
-        config, shape = self.config, self.config.attention(self.layer)
-        queries, keys, values = self._place(*self._project(x, block.in_canvas), block.rope_positions)
-        sources = [Source(keys, values, lambda own, seen: block.part(own).sees_block(shape.window, block.part(seen)))]
+        config = self.config
+        shape = config.attention(self.layer)
+        queries, keys, values = self._norm_and_rotate(*self._project(x, block.in_canvas), block.rope_positions)
+        sources = [KeySet(keys, values, lambda own, seen: block.tile(own).sees_block(shape.window, block.tile(seen)))]
         if cache is not None:
 
-            def sees_cache(own: Cut, seen: Cut) -> Array:
-                return block.part(own).sees_context(seen(cache.positions), shape.window)
+            def sees_cache(own: Take, seen: Take) -> Array:
+                return block.tile(own).sees_context(seen(cache.positions), shape.window)
 
-            sources.append(Source(cache.keys, cache.values, sees_cache))
+            sources.append(KeySet(cache.keys, cache.values, sees_cache))
         mixed = attend(queries, sources, config.attention_scale, self.backend).reshape(*x.shape[:2], -1)
         (output,) = self.project(mixed, {"output": config.width}, ("heads", "width"), self.backend, block.in_canvas)
         return output, KeyValues(keys, values, block.positions)
 
     @nn.nowrap
     def _project(self, x: Array, in_canvas: Array | None) -> tuple[Array, Array, Array]:
-        config, shape = self.config, self.config.attention(self.layer)
+        config = self.config
+        shape = config.attention(self.layer)
         heads = {"query": config.num_heads, "key": shape.kv_heads, "value": shape.kv_heads}
         if shape.window is None and config.full_values_from_keys:
             del heads["value"]  # In Gemma 4's full layers the values are the keys, before the norm.
         outputs = {name: count * shape.head_dim for name, count in heads.items()}
         products = self.project(x, outputs, ("width", "heads"), self.backend, in_canvas)
+        if config.qkv_bias:
+            biases = [self.weight(f"{name}_bias", (size,), (None,), 0.0) for name, size in outputs.items()]
+            products = [product + bias.astype(x.dtype) for product, bias in zip(products, biases, strict=True)]
         projected = [one.reshape(*x.shape[:2], -1, shape.head_dim) for one in products]
         return projected[0], projected[1], projected[-1]
 
     @nn.nowrap
-    def _place(self, queries: Array, keys: Array, values: Array, positions: Array) -> tuple[Array, Array, Array]:
-        """The norms of each head, and RoPE."""
-        config, rope = self.config, self.config.attention(self.layer).rope
+    def _norm_and_rotate(self, queries: Array, keys: Array, values: Array, positions: Array) -> tuple[Array, ...]:
+        """The RMS norms of each head, and RoPE."""
+        config = self.config
+        rope = config.attention(self.layer).rope
         on_cpu = self.backend.platform == "cpu"
         if config.query_key_norm and config.value_norm and isinstance(rope, Rope):
             scales = [self.scale(name, keys.shape[-1]) for name in ("query_norm", "key_norm")]
@@ -139,20 +147,24 @@ class Attention(Weighted):
 
 
 class Router(Weighted):
-    """Works in float32, because rounding would change the choice."""
+    """Top-k routing, in float32, because rounding would change the choice."""
 
     backend: Backend
 
     def setup(self) -> None:
         config = self.config
-        self.norm_scale = self.scale("norm", config.width)
+        self.norm_scale = self.scale("norm", config.width, config.shared_mlp)
         self.score_matrix = self.matrix("scores", (config.width, config.num_experts), ("width", None))
-        self.expert_scales = self.scale("expert_scale", config.num_experts)
+        ones = jnp.ones(config.num_experts)
+        self.expert_scales = self.scale("expert_scale", config.num_experts) if config.shared_mlp else ones
 
     def __call__(self, normed: Float[Array, "... width"]) -> tuple[Int[Array, "... k"], Float[Array, "... k"]]:
-        """The chosen experts and their shares, from the residual stream normed with `norm_scale`."""
+        """The top k experts of a softmax, and their shares, from the normed residual stream."""
         scores = self.score_matrix.apply(linear, normed)
-        return top_experts(scores, self.expert_scales, self.config.experts_per_token, self.backend)
+        chosen, shares = top_experts(scores, self.expert_scales, self.config.experts_per_token, self.backend)
+        if not self.config.renormalize_router:
+            shares *= jnp.take_along_axis(nn.softmax(scores), chosen, -1).sum(-1, keepdims=True)
+        return chosen, shares
 
 
 class Experts(Weighted):
@@ -160,14 +172,16 @@ class Experts(Weighted):
 
     @nn.compact
     def __call__(self, x: Array, chosen: Array, shares: Array) -> Array:
-        experts, width, hidden = self.config.num_experts, self.config.width, self.config.expert_width
+        config = self.config
+        inward = (config.num_experts, config.width, config.expert_width)
+        outward = (config.num_experts, config.expert_width, config.width)
         weights = ExpertWeights(
-            gate=self.matrix("gate", (experts, width, hidden), ("experts", "width", "hidden")),
-            up=self.matrix("up", (experts, width, hidden), ("experts", "width", "hidden")),
-            down=self.matrix("down", (experts, hidden, width), ("experts", "hidden", "width")),
+            gate=self.matrix("gate", inward, ("experts", "width", "hidden")),
+            up=self.matrix("up", inward, ("experts", "width", "hidden")),
+            down=self.matrix("down", outward, ("experts", "hidden", "width")),
         )
         tokens, chosen, shares = (array.reshape(-1, array.shape[-1]) for array in (x, chosen, shares))
-        return routed_experts(tokens, chosen, shares, weights, self.config.activation, self.backend).reshape(x.shape)
+        return routed_experts(tokens, chosen, shares, weights, config.activation, self.backend).reshape(x.shape)
 
 
 class Layer(Weighted):
@@ -180,42 +194,47 @@ class Layer(Weighted):
         attention = Attention(self.config, self.layer, self.backend, name="attention")
         attended, kv = attention(self.norm("pre_attention_norm", x), block, cache)
         mlp = Mlp(self.config, self.backend, name="mlp")
-        if self.config.num_experts:
-            router = Router(self.config, self.backend, name="router")
+        router = Router(self.config, self.backend, name="router")
+        experts = Experts(self.config, self.backend, name="experts")
+        if self.config.num_experts and self.config.shared_mlp:  # Gemma 4's layer, whose many norms are fused
             x, for_mlp, for_experts, for_router = self._add_and_branch(x, attended, router.norm_scale)
             chosen, shares = router(for_router)
-            routed = Experts(self.config, self.backend, name="experts")(for_experts, chosen, shares)
+            routed = experts(for_experts, chosen, shares)
             x = self._merge_and_add(x, mlp(for_mlp, block.in_canvas), routed, block)
         else:
-            chosen = None
             x = x + self.norm("post_attention_norm", attended, self.config.post_norms)
-            dense = mlp(self.norm("pre_mlp_norm", x), block.in_canvas)
-            x = x + self.norm("post_feedforward_norm", dense, self.config.post_norms)
+            normed = self.norm("pre_mlp_norm", x)
+            if self.config.num_experts:
+                chosen, shares = router(normed.astype(jnp.float32))
+                update = experts(normed, chosen, shares)
+            else:
+                chosen = None
+                update = mlp(normed, block.in_canvas)
+            x = x + self.norm("post_feedforward_norm", update, self.config.post_norms)
             x = _scaled(x, block.decodes, *self._scalars())
         return self.backend.constrain(x, "batch"), kv, chosen
 
     @nn.nowrap
     def _scalars(self) -> list[Array | None]:
-        return [
-            self.scale(f"{mode}_scalar", 1) if self.config.layer_scalars else None for mode in ("decoder", "encoder")
-        ]
+        return [self.scale(f"{mode}_scalar", 1, self.config.layer_scalars) for mode in ("decoder", "encoder")]
 
     @nn.nowrap
     def _add_and_branch(self, x: Array, attended: Array, router_scale: Array) -> tuple[Array, ...]:
         """The residual stream after attention, and its three norms: for the dense MLP, the experts and the router."""
-        eps, width = self.config.norm_eps, self.config.width
-        post_scale = self.scale("post_attention_norm", width) if self.config.post_norms else None
+        width = self.config.width
+        post_scale = self.scale("post_attention_norm", width, self.config.post_norms)
         scales = post_scale, self.scale("pre_mlp_norm", width), self.scale("pre_experts_norm", width), router_scale
-        return by_token(_branch, (x, attended), scales, eps, self.backend)
+        return by_token(_branch, (x, attended), scales, self.config.norm_eps, self.backend)
 
     @nn.nowrap
     def _merge_and_add(self, x: Array, dense: Array, routed: Array, block: Block) -> Array:
         """The layer's output, from the dense MLP's and the experts'."""
-        eps, width = self.config.norm_eps, self.config.width
-        post_scale = self.scale("post_feedforward_norm", width) if self.config.post_norms else None
+        width = self.config.width
+        post_scale = self.scale("post_feedforward_norm", width, self.config.post_norms)
         scales = self.scale("post_mlp_norm", width), self.scale("post_experts_norm", width), post_scale
         mode = jnp.broadcast_to(block.decodes, (*block.tokens.shape, 1)).astype(jnp.int32)
-        return by_token(_merge, (x, dense, routed, mode), (*scales, *self._scalars()), eps, self.backend)[0]
+        inputs = (x, dense, routed, mode)
+        return by_token(_merge, inputs, (*scales, *self._scalars()), self.config.norm_eps, self.backend)[0]
 
 
 def _branch(

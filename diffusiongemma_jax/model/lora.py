@@ -1,4 +1,6 @@
-"""Low-rank adapters (arXiv 2106.09685). A layer adds (x·a)·b wherever its parameters hold `NAME_lora` beside `NAME`."""
+"""LoRA (Hu et al., arXiv 2106.09685). A matrix `NAME` with factors in `NAME_lora` computes x·W + (x·a)·b."""
+
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -6,20 +8,57 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.core.settings import LoraSettings
 from diffusiongemma_jax.kernels.dot import dot
+from diffusiongemma_jax.kernels.quantized import Quantized
 from diffusiongemma_jax.model.factors import init_factors
 from diffusiongemma_jax.model.layers import ADAPTER
-from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.model.vision import TOWER
+from diffusiongemma_jax.model.transformer import Params, Transformer
+from diffusiongemma_jax.model.vision import VISION
+from diffusiongemma_jax.model.weights import abstract_params, join_params
+
+
+def init_lora(
+    model: Transformer, key: PRNGKeyArray, rank: int, targets: Sequence[str] = LoraSettings.targets
+) -> Params:
+    """New LoRA adapters for the matrices of `targets`, which are any of `attention`, `mlp` and `experts`.
+
+    Each `a` is normal with variance 1 / inputs and each `b` is zero, so the adapted model starts as its base.
+    """
+    template = abstract_adapters(abstract_params(model), parse(LoraSettings, {"rank": rank, "targets": targets}))
+    if not template:
+        raise UsageError(f"There is nothing to adapt with rank={rank} and targets={targets}. Change either.")
+    return init_factors(template, key)
+
+
+def apply_lora(params: Params, adapters: Params, scale: float = 1.0) -> Params:
+    """Parameters with which the model computes x·W + scale·(x·a)·b. `scale` is LoRA's alpha / rank."""
+    if flatten_dict(params).keys() & flatten_dict(adapters).keys():
+        raise UsageError("These parameters already have adapters. Call merge_lora on them first.")
+    return join_params(params, _scaled(adapters, scale))
+
+
+def merge_lora(params: Params) -> Params:
+    """Parameters with W + a·b for each adapted matrix. A shifted model's decoder keeps its own adapters."""
+    merged = {}
+    for name, value in params.items():
+        adapter = params.get(name + ADAPTER)
+        if adapter:
+            merged[name] = _merge(value, adapter["a"], adapter["b"])
+        elif not name.endswith(ADAPTER):
+            merged[name] = merge_lora(value) if isinstance(value, dict) else value
+    return merged
 
 
 def abstract_adapters(weights: Params, settings: LoraSettings) -> Params:
-    """Float32 factors for each matrix in the targeted modules. Each lies as its side of the matrix does."""
+    """Float32 factors for each matrix in the targeted modules. Each is sharded like its side of the matrix."""
 
     def factor(weight: jax.ShapeDtypeStruct, narrowed: int) -> jax.ShapeDtypeStruct:
-        shape, sharding = list(weight.shape), weight.sharding
+        shape = list(weight.shape)
         shape[narrowed] = settings.rank
+        sharding = weight.sharding
         if isinstance(sharding, NamedSharding):
             axes = list(sharding.spec)
             axes[narrowed] = None
@@ -29,40 +68,30 @@ def abstract_adapters(weights: Params, settings: LoraSettings) -> Params:
     adapters = {
         (*modules, name + ADAPTER): {"a": factor(weight, -1), "b": factor(weight, -2)}
         for (*modules, name), weight in flatten_dict(weights).items()
-        if settings.rank and weight.ndim > 1 and modules and modules[-1] in settings.targets and modules[0] != TOWER
+        if settings.rank and weight.ndim > 1 and modules and modules[-1] in settings.targets and modules[0] != VISION
     }
     return unflatten_dict(adapters)
 
 
-def init_adapters(template: Params, key: PRNGKeyArray) -> Params:
-    """`b` starts at zero, so the adapted model starts as its base."""
-    return init_factors(template, key)
-
-
 def scale_adapters(tree: Params, settings: LoraSettings) -> Params:
-    """Folds alpha / rank into each `b`. The layers and `merge_adapters` take adapters in this form."""
-    if settings.scale == 1:
+    """Folds alpha / rank into each `b`. The layers and `merge_lora` take adapters in this form."""
+    return _scaled(tree, settings.scale)
+
+
+def _scaled(tree: Params, scale: float) -> Params:
+    if scale == 1:
         return tree
 
-    def scaled(path: jax.tree_util.KeyPath, leaf: Array) -> Array:
+    def scaled(path: tuple[str, ...], factor: Array) -> Array:
         # A shifted model's decoder has factors of the same names, and those take no scale.
-        is_b = jax.tree_util.keystr(path, simple=True, separator="/").endswith(f"{ADAPTER}/b")
-        return leaf * settings.scale if is_b else leaf
+        return factor * scale if path[-1] == "b" and path[-2].endswith(ADAPTER) else factor
 
-    return jax.tree.map_with_path(scaled, tree)
-
-
-def merge_adapters(params: Params) -> Params:
-    """Plain weights that compute what `params` does. A shifted model's decoder keeps its own adapters."""
-    merged = {}
-    for name, value in params.items():
-        if adapter := params.get(name + ADAPTER):
-            merged[name] = _merge(value, adapter["a"], adapter["b"])
-        elif not name.endswith(ADAPTER):
-            merged[name] = merge_adapters(value) if isinstance(value, dict) else value
-    return merged
+    return unflatten_dict({path: scaled(path, factor) for path, factor in flatten_dict(tree).items()})
 
 
 @jax.jit
 def _merge(weight: Array, a: Array, b: Array) -> Array:
-    return (weight + dot("...ir,...ro->...io", a, b)).astype(weight.dtype)
+    update = dot("...ir,...ro->...io", a, b)
+    if isinstance(weight, Quantized):
+        return weight.astype(jnp.float32) + update
+    return (weight + update).astype(weight.dtype)

@@ -15,7 +15,7 @@ from diffusiongemma_jax.core.settings import Quantization
 from diffusiongemma_jax.kernels.quantized import Quantized, quantize
 from diffusiongemma_jax.model.config import ModelConfig
 from diffusiongemma_jax.model.transformer import Params, Transformer
-from diffusiongemma_jax.model.weights import abstract_params, join, select, shardings_of, weight_dimensions
+from diffusiongemma_jax.model.weights import abstract_params, join_params, select, shardings_of, weight_dimensions
 from diffusiongemma_jax.parallel.mesh import Dimension
 
 
@@ -39,9 +39,7 @@ def abstract_quantized(model: Transformer, scheme: str, prequantized: Formats | 
     check("quantize", scheme, Quantization)
     if prequantized:
         if scheme != "none":
-            raise UsageError(
-                f"This checkpoint is already quantised, and {scheme} would round it twice. Leave that out."
-            )
+            raise UsageError(f"This checkpoint is already quantised. Leave out {scheme}, which would round it twice.")
         return _abstract_prequantized(model, prequantized)
     model.backend.check_divides(quantized_dimensions(model.config, scheme))
 
@@ -55,12 +53,8 @@ def abstract_quantized(model: Transformer, scheme: str, prequantized: Formats | 
 def _abstract_prequantized(model: Transformer, formats: Formats) -> Params:
     """The embedding table, the head and the routers are never `Quantized`, so those are dequantised."""
     kept = {path: stored for path, stored in formats.items() if len(path) > 1 and "router" not in path}
-    groups = [
-        Dimension(_INPUT_AXES.get(path[-1], "width"), stored.groups, f"the groups of scales of {'/'.join(path)}")
-        for path, stored in kept.items()
-        if stored.groups > 1
-    ]
-    model.backend.check_divides([*weight_dimensions(model.config), *groups])
+    groups = {path: stored.groups for path, stored in kept.items()}
+    model.backend.check_divides(_with_groups(model.config, groups, "the groups of scales"))
 
     def describe(path: tuple[str, ...], weight: jax.ShapeDtypeStruct) -> Any:
         if path in kept:
@@ -108,13 +102,20 @@ def abstract_plain(template: Params) -> Params:
 
 
 def quantized_dimensions(config: ModelConfig, scheme: str) -> list[Dimension]:
-    """All that a mesh must cut evenly. It may not cut a group."""
-    groups = (
-        Dimension(_INPUT_AXES.get(path[-1], "width"), count, f"the 4-bit groups of {'/'.join(path)}")
-        for path, weight in flatten_dict(abstract_params(Transformer(config))).items()
-        if _bits(config, scheme, path, weight) == 4 and (count := _shapes(weight.shape, 4).scales.shape[-2]) > 1
-    )
-    return [*weight_dimensions(config), *groups]
+    """All that a mesh must shard evenly. It may not split a group."""
+    weights = flatten_dict(abstract_params(Transformer(config)))
+    four_bit = {path: weight for path, weight in weights.items() if _bits(config, scheme, path, weight) == 4}
+    groups = {path: _shapes(weight.shape, 4).scales.shape[-2] for path, weight in four_bit.items()}
+    return _with_groups(config, groups, "the 4-bit groups")
+
+
+def _with_groups(config: ModelConfig, groups: Mapping[tuple[str, ...], int], what: str) -> list[Dimension]:
+    """The weights' dimensions, and the number of `groups` of inputs in each quantised matrix."""
+    dimensions = list(weight_dimensions(config))
+    for path, count in groups.items():
+        if count > 1:
+            dimensions.append(Dimension(_INPUT_AXES.get(path[-1], "width"), count, f"{what} of {'/'.join(path)}"))
+    return dimensions
 
 
 def rounded(params: Params, config: ModelConfig, scheme: str) -> Params:
@@ -156,16 +157,16 @@ def read_quantized(read: Callable[[Params], Params], model: Transformer, templat
     }
     if not coded:
         return read(template)
-    plain = join(template, select(abstract_params(model, model.dtype), lambda path: path in coded))
+    plain = join_params(template, select(abstract_params(model, model.dtype), lambda path: path in coded))
 
-    def read_part(name: str) -> Params:
+    def read_layer(name: str) -> Params:
         weights = flatten_dict(read({name: plain[name]}))
         for path in sorted(weights.keys() & coded.keys()):
             quantized = _quantize(weights[path], jax.dtypes.itemsize_bits(coded[path].codes.dtype))
             weights[path] = jax.block_until_ready(jax.device_put(quantized, shardings_of(coded[path])))
         return unflatten_dict(weights)
 
-    return join(*map(read_part, plain))
+    return join_params(*map(read_layer, plain))
 
 
 def _quantize(weight: jax.Array, bits: int) -> Quantized:

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways in which long-context models slow them down."""
+"""Rotary position embeddings (RoPE; Su et al., arXiv 2104.09864), and their scaling for long contexts."""
 
 import math
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from jaxtyping import Array, Float, Int
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import INT32_MAX, bounded
 from diffusiongemma_jax.kernels.norms import rotate
+
+Heads = Float[Array, "batch length heads head_dim"]
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,14 @@ class RopeScaling:
             raise UsageError(f"RoPE scaling needs slow_turns < fast_turns, not {self.slow_turns}, {self.fast_turns}.")
 
     def apply(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
-        turns, pairs = self.original_context * frequencies / (2 * math.pi), len(frequencies)
+        turns = self.original_context * frequencies / (2 * math.pi)
+        pairs = len(frequencies)
         slowed = np.ones(pairs)
         if self.kind == "llama3":
             slowed = np.interp(turns, [self.slow_turns, self.fast_turns], [1, 0])
         elif self.kind == "yarn":  # Its ramp is linear in a pair's index, between whole numbers.
-            fast, slow = (pairs * math.log(turns[0] / count, theta) for count in (self.fast_turns, self.slow_turns))
-            first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
+            first = max(math.floor(pairs * math.log(turns[0] / self.fast_turns, theta)), 0)
+            last = min(math.ceil(pairs * math.log(turns[0] / self.slow_turns, theta)), 2 * pairs - 1)
             slowed = np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
         return frequencies * (1 - slowed + slowed / self.factor)
 
@@ -65,17 +68,14 @@ class RopeGrid:
 
 @dataclass(frozen=True)
 class Rope:
+    """Turns pair i of each head by the angle position · theta^(−2i / head_dim)."""
+
     theta: float
     fraction: float
     scaling: RopeScaling
     grid: RopeGrid = RopeGrid()
 
-    def __call__(
-        self,
-        x: Float[Array, "batch length heads head_dim"],
-        positions: Int[Array, "batch length"],
-        on_cpu: bool = False,
-    ) -> Array:
+    def __call__(self, x: Heads, positions: Int[Array, "batch length"], on_cpu: bool = False) -> Heads:
         return (_rotate_on_cpu if on_cpu else rotate)(x, *self.waves(positions, x.shape[-1], on_cpu))
 
     def waves(
@@ -116,12 +116,7 @@ class AxialRope:
     def position(column: Int[Array, "..."], row: Int[Array, "..."]) -> Int[Array, "..."]:
         return row << 16 | column
 
-    def __call__(
-        self,
-        x: Float[Array, "batch length heads head_dim"],
-        positions: Int[Array, "batch length"],
-        on_cpu: bool = False,
-    ) -> Array:
+    def __call__(self, x: Heads, positions: Int[Array, "batch length"], on_cpu: bool = False) -> Heads:
         first, second = jnp.split(x, 2, axis=-1)
         halves = self.rope(first, positions & 0xFFFF, on_cpu), self.rope(second, positions >> 16, on_cpu)
         return jnp.concatenate(halves, -1)

@@ -25,32 +25,38 @@ from diffusiongemma_jax.model.decoder import DECODER, with_decoder_adapters
 from diffusiongemma_jax.model.images import Patches, SoftTokens, VisionConfig
 from diffusiongemma_jax.model.layers import ADAPTER, Layer, Mlp, Weighted
 from diffusiongemma_jax.model.stacking import STACKED, Stacking
-from diffusiongemma_jax.model.vision import TOWER, Tower
+from diffusiongemma_jax.model.vision import VISION, VisionEncoder
 from diffusiongemma_jax.parallel.mesh import Backend
 
-Params = dict[str, Any]
+Params = dict[str, Any]  # a nested dictionary of weights
 _Layers = tuple[Array, list[KeyValues], list[Array]]  # the residual stream, keys and values, and choices of experts
 
 
 class Forward(NamedTuple):
-    hidden: Float[Array, "batch length width"]
+    """The result of a forward pass."""
+
+    hidden: Float[Array, "batch length width"]  # after the final norm, for the output head
     kv: Cache  # The block's own keys and values: `commit` them, or pass them on as a cache.
-    experts: Int[Array, "layers batch length k"] | None
+    experts: Int[Array, "layers batch length k"] | None  # those that each token chose; None in a dense model
 
 
 class Transformer(Weighted):
-    """DiffusionGemma's network. Each row of a block says whether it is the encoder's or the decoder's."""
+    """DiffusionGemma's network (arXiv 2608.00146): one set of weights is a causal encoder and a denoising decoder.
+
+    `forward` gives hidden states, and the other methods read the output head. All but `logits` stream it over tiles
+    of the vocabulary, and so never hold all the logits.
+    """
 
     backend: Backend = dataclasses.field(default_factory=Backend.default)
     dtype: DTypeLike = jnp.float32
-    remat: bool = False
-    vision: VisionConfig | None = None  # With one, its weights include the tower's.
+    remat: bool = False  # whether the backward pass recomputes each layer, to save memory
+    vision: VisionConfig | None = None  # With one, its weights include a vision encoder's.
 
     @nn.compact
     def __call__(self, block: Block, cache: Cache | None = None) -> Forward:
         config = self.config
         chex.assert_rank(block.tokens, 2)
-        chex.assert_equal_shape([block.tokens, block.positions, block.anchors])
+        chex.assert_equal_shape([block.tokens, block.positions, block.block_starts])
         table = self._table("embedding")
         if not config.tie_embeddings:
             self._table("head")
@@ -77,25 +83,31 @@ class Transformer(Weighted):
 
     @nn.nowrap
     def forward(self, params: Params, block: Block, cache: Cache | None = None) -> Forward:
+        """Runs every layer over `block`, which attends to `cache` and to itself. The cache is only read."""
         return self.apply({"params": params}, block, cache)  # type: ignore[return-value]
 
     @nn.nowrap
-    def tower(self) -> Tower:
+    def vision_encoder(self) -> VisionEncoder:
+        """The Flax module that `encode_images` runs."""
         assert self.vision is not None
-        return Tower.of(self.vision, self.config.width, self.backend, self.dtype, self.remat)
+        return VisionEncoder.of(self.vision, self.config.width, self.backend, self.dtype, self.remat)
 
     @nn.nowrap
-    def see(self, params: Params, patches: Patches) -> SoftTokens:
-        """Runs the vision tower. Give the result to the encoder in a `Block`."""
-        tower, inputs = self.tower(), (array.reshape(-1, *array.shape[2:]) for array in patches[:3])
-        tokens: Any = tower.apply({"params": params[TOWER]}, *inputs)
+    def encode_images(self, params: Params, patches: Patches) -> SoftTokens:
+        """Runs the vision encoder. Give the result to `Block.encoder`. This method is also called `see`."""
+        encoder = self.vision_encoder()
+        inputs = [array.reshape(-1, *array.shape[2:]) for array in (patches.pixels, patches.columns, patches.counts)]
+        tokens: Any = encoder.apply({"params": params[VISION]}, *inputs)
         embeddings = tokens.reshape(*patches.counts.shape, *tokens.shape[1:])
-        return SoftTokens(embeddings, jnp.asarray(patches.counts), jnp.asarray(patches.starts), tower.vision.both_ways)
+        both_ways = encoder.vision.both_ways
+        return SoftTokens(embeddings, jnp.asarray(patches.counts), jnp.asarray(patches.starts), both_ways)
+
+    see = encode_images
 
     @nn.nowrap
     def logits(self, params: Params, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
         """All the logits. For many positions of a large vocabulary, prefer `belief` or `cross_entropy`."""
-        is_laid_out = isinstance(params.get("layer_0", {}).get("mlp", {}).get("down"), Joined)
+        is_laid_out = isinstance(params.get("layer_0", {}).get("attention", {}).get("output"), Joined)
         return logits_of(hidden, self._head(params), self.config.softcap, skinny=is_laid_out)
 
     @nn.nowrap
@@ -106,22 +118,28 @@ class Transformer(Weighted):
         temperature: Float[Array, "batch"],
         keys: PRNGKeyArray,
         ban: Ban | None = None,
+        canvas: Int[Array, "batch length"] | None = None,
     ) -> Belief:
+        """What a sampler reads of softmax(logits / temperature), streamed over tiles of the vocabulary.
+
+        With the `canvas` that the decoder read, the belief also has `canvas_log_prob`.
+        """
         embedding = None if self.config.tie_embeddings else params["embedding"]
-        head, softcap = self._head(params), self.config.softcap
-        return stream_belief(hidden, head, temperature, keys, softcap, self.backend, embedding, ban)
+        head = self._head(params)
+        return stream_belief(hidden, head, temperature, keys, self.config.softcap, self.backend, embedding, ban, canvas)
 
     @nn.nowrap
     def cross_entropy(
         self, params: Params, hidden: Float[Array, "batch length width"], targets: Int[Array, "batch length"]
     ) -> Float[Array, "batch length"]:
+        """−log softmax(logits)[target] at each position, in nats."""
         return cross_entropy(hidden, self._head(params), targets, self.config.softcap, self.backend, self.remat)
 
     @nn.nowrap
     def mixture(
         self, params: Params, hidden: Float[Array, "batch length width"], clean: Array, noisy: Array, odds: Array
     ) -> tuple[Array, Array, Array]:
-        """What the likelihood bound reads, under uniform noise."""
+        """The terms of the ELBO under uniform noise, from the `clean` and `noisy` tokens."""
         return stream_mixture(hidden, self._head(params), clean, noisy, odds, self.config.softcap, self.backend)
 
     @nn.nowrap
@@ -134,10 +152,10 @@ class Transformer(Weighted):
         targets: Int[Array, "batch length targets"],
         reference: tuple[Params, Float[Array, "batch length width"]] | None = None,
     ) -> Policy:
-        """What stage two differentiates. `reference` is another model's weights, and its hidden state here."""
-        hiddens, heads = [hidden], [self._head(params)]
-        if reference is not None:
-            hiddens, heads = [*hiddens, reference[1]], [*heads, self._head(reference[0])]
+        """What RL and distillation differentiate. `reference` is another model's weights, and its hidden state here."""
+        models = [(params, hidden)] if reference is None else [(params, hidden), reference]
+        hiddens = [state for _, state in models]
+        heads = [self._head(weights) for weights, _ in models]
         return stream_policy(hiddens, heads, temperature, actions, targets, self.config.softcap, self.backend)
 
     @nn.nowrap
@@ -155,7 +173,7 @@ class Transformer(Weighted):
 
     @nn.nowrap
     def _look_up(self, table: Array, tokens: Array) -> Array:
-        """A cut width must be gathered: that of the chosen rows, or of the table if that is smaller."""
+        """A sharded width must be gathered: that of the chosen rows, or of the table if that is smaller."""
         constrain = self.backend.constrain
         if self.backend.shards("width") == 1 or tokens.size >= len(table):
             return constrain(table, "vocab")[tokens]
@@ -199,7 +217,8 @@ class Transformer(Weighted):
 
     @nn.nowrap
     def _run_layers(self, indices: range, params: list[Params], x: Array, block: Block, cache: Cache | None) -> _Layers:
-        kvs, choices = [], []
+        kvs = []
+        choices = []
         for index, weights, own in zip(indices, params, cache or [None] * len(params), strict=True):
             x, kv, chosen = self._layer(index, weights, x, block, own)
             kvs.append(kv)

@@ -1,6 +1,7 @@
-"""Gemma 4's vision tower. Its layers are the transformer's own, with RoPE over two axes and no causal mask."""
+"""Gemma 4's vision encoder. Its layers are the transformer's own, with RoPE over two axes and no causal mask."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from diffusiongemma_jax.model.layers import Layer, Weighted
 from diffusiongemma_jax.model.rope import AxialRope, Rope, RopeScaling
 from diffusiongemma_jax.parallel.mesh import Backend
 
-TOWER = "vision"  # the key of its weights, beside the transformer's
+VISION = "vision"  # the key of its weights, beside the transformer's
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class _LayersConfig(ModelConfig):
         return AttentionConfig(self.kv_heads, self.head_dim, rope, None)
 
 
-class Tower(Weighted):
+class VisionEncoder(Weighted):
     vision: VisionConfig
     text_width: int
     backend: Backend
@@ -33,7 +34,7 @@ class Tower(Weighted):
     remat: bool
 
     @classmethod
-    def of(cls, vision: VisionConfig, text_width: int, backend: Backend, dtype: DTypeLike, remat: bool) -> "Tower":
+    def of(cls, vision: VisionConfig, text_width: int, backend: Backend, dtype: DTypeLike, remat: bool) -> Self:
         shared = ("width", "num_layers", "num_heads", "kv_heads", "head_dim", "mlp_width", "rope_theta", "norm_eps")
         sizes = {key: getattr(vision, key) for key in shared}
         layers = _LayersConfig(**sizes, full_kv_heads=1, full_values_from_keys=False, layer_scalars=False)
@@ -43,17 +44,19 @@ class Tower(Weighted):
     def __call__(
         self, pixels: UInt8[Array, "images tokens patches values"], columns: Int[Array, "images"], counts: Array
     ) -> Float[Array, "images tokens text_width"]:
-        vision, (images, tokens, patches, _) = self.vision, pixels.shape
+        vision = self.vision
+        images, tokens, patches, _ = pixels.shape
         token, patch = jnp.divmod(jnp.arange(tokens * patches), patches)
         is_real = token < counts[:, None]
         row, column = jnp.divmod(jnp.where(is_real, token, 0), jnp.maximum(columns, 1)[:, None])
-        across, down = column * vision.pool + patch % vision.pool, row * vision.pool + patch // vision.pool
+        across = column * vision.pool + patch % vision.pool
+        down = row * vision.pool + patch // vision.pool
 
         table = self.weight("embedding", (2, vision.max_side, vision.width), (None, None, "width"), 0.5)
         values = (pixels.reshape(images, tokens * patches, -1) / 127.5 - 1).astype(self.dtype)
         x = self.linear("input", values, vision.width, (None, "width")) + (table[0, across] + table[1, down])
         x = x.astype(self.dtype)
-        # Tokens with one anchor see each other, so the patches see each other, and the padding only itself.
+        # The patches are one block and the padding another, so they do not see each other.
         positions = AxialRope.position(across, down)
         block = Block(positions, positions, is_real.astype(jnp.int32), jnp.ones(images, bool), None)
         for index in range(vision.num_layers):

@@ -18,7 +18,7 @@ from diffusiongemma_jax.model.decoder import DECODER, labelled_decoder
 from diffusiongemma_jax.model.factors import init_factors
 from diffusiongemma_jax.model.images import VisionConfig
 from diffusiongemma_jax.model.transformer import Params, Transformer
-from diffusiongemma_jax.model.vision import TOWER
+from diffusiongemma_jax.model.vision import VISION
 from diffusiongemma_jax.parallel.mesh import Backend, Dimension
 
 
@@ -29,9 +29,10 @@ def _is_labelled(node: Any) -> bool:
 def _labelled_params(model: Transformer, key: PRNGKeyArray) -> Params:
     block = Block.decoder(jnp.zeros((1, 1), jnp.int32), 0, jnp.zeros((1, 1, model.config.width)))
     params = dict(model.init(key, block)["params"])
-    if vision := model.vision:
-        pixels, one = jnp.zeros((1, 1, vision.pool**2, 3 * vision.patch_size**2), jnp.uint8), jnp.ones(1, jnp.int32)
-        params[TOWER] = dict(model.tower().init(jax.random.fold_in(key, 1), pixels, one, one)["params"])
+    if model.vision:
+        pixels = jnp.zeros((1, 1, model.vision.pool**2, 3 * model.vision.patch_size**2), jnp.uint8)
+        one = jnp.ones(1, jnp.int32)
+        params[VISION] = dict(model.vision_encoder().init(jax.random.fold_in(key, 1), pixels, one, one)["params"])
     return params
 
 
@@ -86,8 +87,13 @@ def select(tree: Params, keep: Callable[[tuple[str, ...]], bool]) -> Params:
     return unflatten_dict({path: leaf for path, leaf in flatten_dict(tree).items() if keep(path)})
 
 
-def join(*trees: Params) -> Params:
-    """All the leaves of `trees`. Where two have the same path, the later wins."""
+def split_params(params: Params, is_trainable: Callable[[tuple[str, ...]], bool]) -> tuple[Params, Params]:
+    """The trainable weights and the frozen ones. `is_trainable` gets paths such as `("layer_0", "mlp", "up")`."""
+    return select(params, is_trainable), select(params, lambda path: not is_trainable(path))
+
+
+def join_params(*trees: Params) -> Params:
+    """One tree with all the weights of `trees`: the inverse of `split_params`. Where paths repeat, the later wins."""
     return unflatten_dict({path: leaf for tree in trees for path, leaf in flatten_dict(tree).items()})
 
 
@@ -100,7 +106,5 @@ def count_values(tree: Any) -> int:
 
 
 def bytes_per_device(tree: Any) -> int:
-    def bits(leaf: Any) -> int:
-        return math.prod(leaf.sharding.shard_shape(leaf.shape)) * jax.dtypes.itemsize_bits(leaf.dtype)
-
-    return sum(map(bits, jax.tree.leaves(tree))) // 8
+    shards = [(leaf.sharding.shard_shape(leaf.shape), leaf.dtype) for leaf in jax.tree.leaves(tree)]
+    return sum(math.prod(shape) * jax.dtypes.itemsize_bits(dtype) for shape, dtype in shards) // 8

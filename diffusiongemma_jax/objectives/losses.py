@@ -12,14 +12,14 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.registry import register
 from diffusiongemma_jax.core.schema import bounded
 from diffusiongemma_jax.diffusion import Corruption, Masked, Schedule, Uniform, bound
-from diffusiongemma_jax.model.transformer import Params, Transformer
+from diffusiongemma_jax.model import Params, Transformer
 
 _LEAST_ALPHA = 1e-3  # The rate tends to a constant at 0, and below this float32 loses it.
 _MOST_ALPHA = 1 - 1e-6  # The odds are infinite at 1.
 
 
 class Prediction(NamedTuple):
-    """The decoder's reading of noisy canvases, laid end to end in each row."""
+    """The decoder's reading of noisy canvases, laid end to end in each row. A `Loss` is a function of it."""
 
     model: Transformer
     params: Params
@@ -32,6 +32,7 @@ class Prediction(NamedTuple):
 
     @property
     def alpha(self) -> Float[Array, "batch length"]:
+        """α(t), the chance that a token was kept."""
         return jax.vmap(jax.vmap(self.schedule.__call__))(self.time)
 
     @property
@@ -40,6 +41,7 @@ class Prediction(NamedTuple):
         return -jax.vmap(jax.vmap(jax.grad(self.schedule.__call__)))(self.time)
 
     def cross_entropy(self) -> Float[Array, "batch length"]:
+        """−log p(clean token), from the streamed head."""
         return self.model.cross_entropy(self.params, self.hidden, self.clean)
 
     def logits(self) -> Float[Array, "batch length vocab"]:
@@ -47,11 +49,13 @@ class Prediction(NamedTuple):
         return self.model.logits(self.params, self.hidden)
 
     def unsettled_cross_entropy(self) -> Float[Array, "batch length"]:
+        """`cross_entropy`, but 0 where the noisy token is certainly clean, as an unmasked one is."""
         return jnp.where(self.corruption.is_settled(self.noisy), 0, self.cross_entropy())
 
     def bound_rate(self) -> Float[Array, "batch length"]:
-        """The likelihood bound's integrand over α."""
-        alpha, vocab_size = jnp.clip(self.alpha, _LEAST_ALPHA, 1 - bound.LEAST_NOISE), self.model.config.vocab_size
+        """The negative ELBO's integrand over α."""
+        alpha = jnp.clip(self.alpha, _LEAST_ALPHA, 1 - bound.LEAST_NOISE)
+        vocab_size = self.model.config.vocab_size
         if type(self.corruption) is Masked:
             return bound.masked_rate(alpha, ~self.corruption.is_settled(self.noisy), self.cross_entropy())
         terms = self.model.mixture(self.params, self.hidden, self.clean, self.noisy, bound.odds(alpha, vocab_size))
@@ -59,13 +63,15 @@ class Prediction(NamedTuple):
 
 
 class Loss(Protocol):
+    """What `sft.loss` names: a function from a `Prediction` to the loss at each position."""
+
     def __call__(self, prediction: Prediction) -> Float[Array, "batch length"]: ...
 
 
 @register("loss", "cross_entropy")
 @flax.struct.dataclass
 class CrossEntropy:
-    """On every position, corrupted or not, times t^late · (1 − t)^early, scaled to a mean of 1 over [0, 1]."""
+    """Cross-entropy on every position, corrupted or not, times t^late · (1 − t)^early scaled to a mean of 1."""
 
     late: float = bounded(0.0, static=True, at_least=0, at_most=100)
     early: float = bounded(0.0, static=True, at_least=0, at_most=100)
@@ -102,7 +108,7 @@ class Bound:
     """The negative ELBO, if times are uniform. Canvases with less than the least noise stand for its last step.
 
     Under uniform noise it reads every position of one pass, and takes the true α's boost off the noisy token's logit.
-    That is a looser bound than the one in `evaluation.likelihood`.
+    That is a looser bound than `Elbo`.
     """
 
     def __call__(self, prediction: Prediction) -> Array:
@@ -113,6 +119,7 @@ class Bound:
 
 
 def check_has_bound(corruption: Corruption) -> None:
+    """Refuses a noise whose ELBO is not known."""
     if type(corruption) not in (Uniform, Masked):
         raise UsageError("The likelihood bound is known only for uniform and masked noise.")
 

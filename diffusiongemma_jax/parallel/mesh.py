@@ -31,7 +31,7 @@ _AXES = [field.name for field in dataclasses.fields(MeshSettings)]
 
 
 class Dimension(NamedTuple):
-    """Something that a mesh must cut evenly."""
+    """An array's dimension, which the mesh must divide evenly."""
 
     axis: str  # a logical one
     size: int
@@ -78,30 +78,34 @@ class Backend:
 
     @property
     def is_sharded(self) -> bool:
+        """Whether the mesh has more than one device."""
         return self.mesh is not None and self.mesh.size > 1
 
     @property
     def is_one_cpu(self) -> bool:
+        """Whether everything runs on a single CPU device, which has tuned paths of its own."""
         return self.platform == "cpu" and not self.is_sharded
 
     def shards(self, axis: str | None) -> int:
-        """How many pieces the logical `axis` is cut into."""
+        """The number of shards along the logical `axis`."""
         if self.mesh is None or axis is None:
             return 1
         return math.prod(self.mesh.shape[name] for name in RULES[axis])
 
     def spec(self, axes: Axes, shape: Sequence[int]) -> PartitionSpec:
         """The layout of an array whose leading dimensions are `axes`. One that does not divide stays whole."""
-        cut = (
+        sharded = (
             axis if self.shards(axis) > 1 and size % self.shards(axis) == 0 else None
             for axis, size in zip(axes, shape, strict=False)
         )
-        return PartitionSpec(*(RULES[axis] if axis else None for axis in cut))
+        return PartitionSpec(*(RULES[axis] if axis else None for axis in sharded))
 
     def sharding(self, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding | None:
+        """`spec` on this mesh, for `jax.device_put`. With no arguments, an array is replicated."""
         return None if self.mesh is None else NamedSharding(self.mesh, self.spec(axes, shape))
 
     def constrain(self, array: jax.Array, *axes: str | None) -> jax.Array:
+        """A sharding constraint, by the logical axes of the array's leading dimensions."""
         return jax.lax.with_sharding_constraint(array, self.sharding(axes, array.shape)) if self.is_sharded else array
 
     def on_each_shard(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
@@ -111,7 +115,7 @@ class Backend:
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
     def check_divides(self, dimensions: Sequence[Dimension]) -> None:
-        """Refuses the mesh unless it cuts each of them evenly, and names the nearest one that does."""
+        """Refuses the mesh unless it divides each of them evenly, and names the nearest one that does."""
         for axis, size, what in dimensions:
             if self.mesh is not None and size % self.shards(axis):
                 keys = " × ".join(f"mesh.{name}" for name in RULES[axis])
@@ -128,7 +132,7 @@ def _takes_hopper_kernels(device: Any) -> bool:
 
 
 def dividing_meshes(devices: int, dimensions: Sequence[Dimension]) -> Iterator[dict[str, int]]:
-    """The sizes of every mesh of exactly `devices` that cuts all of `dimensions` evenly."""
+    """The sizes of every mesh of exactly `devices` that divides all of `dimensions` evenly."""
     distinct = {(axis, size) for axis, size, _ in dimensions}
     if not any(axis == "experts" for axis, _ in distinct):
         distinct.add(("experts", 1))  # Devices along that axis would only repeat each other's work.
@@ -141,7 +145,7 @@ def dividing_meshes(devices: int, dimensions: Sequence[Dimension]) -> Iterator[d
 
 
 def _nearest(wanted: dict[str, int], dimensions: Sequence[Dimension]) -> dict[str, int]:
-    """On as many of its devices as can be used, and with the weights cut as nearly as possible as in `wanted`."""
+    """On as many of its devices as can be used, and with the weights sharded as nearly as possible as in `wanted`."""
     counts = range(math.prod(wanted.values()), 0, -1)
     meshes = next(filter(None, (list(dividing_meshes(count, dimensions)) for count in counts)))
     return min(meshes, key=lambda mesh: sum(abs(math.log(mesh[axis] / wanted[axis])) for axis in _AXES[1:]))

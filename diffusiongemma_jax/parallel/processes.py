@@ -47,7 +47,8 @@ def is_first() -> bool:
 
 def share(count: int) -> range:
     """This process's part of `count` things. The parts are in the processes' order, and as even as can be."""
-    number, processes = jax.process_index(), jax.process_count()
+    number = jax.process_index()
+    processes = jax.process_count()
     return range(count * number // processes, count * (number + 1) // processes)
 
 

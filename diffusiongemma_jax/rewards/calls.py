@@ -8,26 +8,31 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.data.tables import column_name
-from diffusiongemma_jax.rewards.built_in import TaskReward
-from diffusiongemma_jax.tasks import LiveCodeBench
+from diffusiongemma_jax.tasks import Gsm8k, LiveCodeBench, Math, MultipleChoice, Problem, Task
+from diffusiongemma_jax.tasks.multiple_choice import check_choices_are_shown
 
 Reward = Callable[..., Any]
-Outcome = list[float] | str
+Outcome = list[float] | str  # the scores, or why there are none
 
 _Function = TypeVar("_Function", bound=Reward)
+# Their `read` only checks a problem and words its prompt, which a reply has already answered.
+_JUDGED_BY_THE_ANSWER = (Gsm8k, Math, MultipleChoice)
 
 
 class RewardError(UsageError):
     """A reward raised, hung or gave no number. The weights are still good, and are saved."""
 
 
-class Case(NamedTuple):
+class Attempt(NamedTuple):
+    """A reply to be scored."""
+
     problem: str  # the JSON of [prompt, record], so that each call gets copies of its own
     reply: str
 
@@ -39,7 +44,30 @@ def batched(function: _Function) -> _Function:
 
 
 def is_batched(function: Reward) -> bool:
+    """Whether `batched` has marked it."""
     return getattr(function, "is_batched", False)
+
+
+@dataclass(frozen=True)
+class TaskReward:
+    """1 if `task` judges the reply right. `is_read` says that the prompt and the response have been through it."""
+
+    task: Task
+    is_read: bool = False
+
+    def __call__(self, prompt: Any, reply: str, record: Mapping[str, Any]) -> float:
+        response = record.get("response")
+        problem = Problem(prompt, None if response is None else str(response))
+        if not self.is_read and isinstance(self.task, MultipleChoice):
+            turns = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
+            check_choices_are_shown("\n".join(map(str, turns)), record)
+        if not self.is_read and type(self.task) not in _JUDGED_BY_THE_ANSWER:
+            if not isinstance(prompt, str):  # A task reads text, so it gets a conversation's last turn.
+                problem = problem._replace(prompt=prompt[-1]["content"])
+            if hasattr(self.task, "read_row"):
+                problem = self.task.read_row(problem, record)
+            problem = self.task.read(problem)
+        return float(bool(self.task.is_correct(problem, reply)))
 
 
 def checked_reward(name: str, task: str = "", task_args: Mapping[str, Any] | None = None) -> Reward:
@@ -75,12 +103,15 @@ class _Record(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401
 
 
-def call(function: Reward, cases: Sequence[Case]) -> Outcome:
+def call(function: Reward, cases: Sequence[Attempt]) -> Outcome:
+    """With no time limit."""
     problems = [json.loads(case.problem) for case in cases]
-    columns = [one for one, _ in problems], [case.reply for case in cases], [_Record(one) for _, one in problems]
+    prompts = [prompt for prompt, _ in problems]
+    records = [_Record(record) for _, record in problems]
+    arguments = prompts, [case.reply for case in cases], records
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Standard output may be promised to JSON.
-            scores = function(*columns) if is_batched(function) else list(map(function, *columns))
+            scores = function(*arguments) if is_batched(function) else list(map(function, *arguments))
             if isinstance(scores, Mapping | Set) or not hasattr(scores, "__len__") or len(scores) != len(cases):
                 return f"returned {scores!r:.60}, and not a score for each of its {len(cases)} replies"
             for score in scores:
@@ -106,6 +137,7 @@ def _is_score(score: Any) -> bool:
 
 
 def overran(seconds: float) -> str:
+    """The outcome of a call that passed its time limit."""
     return f"did not return within {seconds:g} s (reward.timeout)"
 
 
@@ -114,31 +146,25 @@ class _Overran(BaseException):
 
 
 def can_interrupt() -> bool:
+    """Whether `call_within` works here."""
     return hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
 
 
-def call_within(seconds: float, function: Reward, cases: Sequence[Case]) -> Outcome:
-    """In this process, by an alarm. That cannot interrupt compiled code that never looks for signals."""
-    try:
-        with _alarm(seconds) as rung:
-            outcome = call(function, cases)
-        return overran(seconds) if rung else outcome  # A bare `except` may have turned the alarm into a score.
-    except _Overran:
-        return overran(seconds)
-
-
-@contextlib.contextmanager
-def _alarm(seconds: float) -> Iterator[list[int]]:
-    rung: list[int] = []
+def call_within(seconds: float, function: Reward, cases: Sequence[Attempt]) -> Outcome:
+    """`call` under an alarm, so that a reward may use what this process holds, such as a judging model on the GPU."""
+    has_rung = False
 
     def ring(number: int, frame: Any) -> None:
-        rung.append(number)
+        nonlocal has_rung
+        has_rung = True  # A bare `except` may turn the exception into a score.
         raise _Overran
 
-    usual = signal.signal(signal.SIGALRM, ring)
-    earlier = signal.setitimer(signal.ITIMER_REAL, seconds, 0.1)  # It rings again, for a bare `except`.
-    try:
-        yield rung
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, *earlier)
-        signal.signal(signal.SIGALRM, usual or signal.SIG_DFL)
+    usual_handler = signal.signal(signal.SIGALRM, ring)
+    usual_timer = signal.setitimer(signal.ITIMER_REAL, seconds, 0.1)  # It rings again, for a bare `except`.
+    with contextlib.suppress(_Overran):
+        try:
+            outcome = call(function, cases)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, *usual_timer)
+            signal.signal(signal.SIGALRM, usual_handler or signal.SIG_DFL)
+    return overran(seconds) if has_rung else outcome

@@ -1,4 +1,4 @@
-"""The sampler: a state machine under one jitted `while_loop`, and the rules that steer it."""
+"""Samplers, the rules that steer them, and the jitted `while_loop` that runs them."""
 
 from diffusiongemma_jax.kernels.belief import Belief
 from diffusiongemma_jax.sampling.acceptance import Ancestral, Confidence, EntropyBound, FixedNumber, Margin
@@ -16,9 +16,10 @@ from diffusiongemma_jax.sampling.rules import (
     Step,
     StopRule,
 )
+from diffusiongemma_jax.sampling.sampler import Sampler
 from diffusiongemma_jax.sampling.sliding import SlidingDiffusion
 from diffusiongemma_jax.sampling.speculative import Speculative
-from diffusiongemma_jax.sampling.state import Requests, State, init, insert
+from diffusiongemma_jax.sampling.state import Requests, State, TokenScores, init, insert
 
 __all__ = [
     "AcceptRule",
@@ -36,12 +37,14 @@ __all__ = [
     "Margin",
     "Never",
     "Requests",
+    "Sampler",
     "SlidingDiffusion",
     "Speculative",
     "Stable",
     "State",
     "Step",
     "StopRule",
+    "TokenScores",
     "Until",
     "init",
     "insert",

@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.registry import register
+from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.core.schema import bounded
 from diffusiongemma_jax.diffusion import Linear, Masked, Schedule, Uniform
 from diffusiongemma_jax.kernels.belief import Belief
@@ -16,12 +17,12 @@ from diffusiongemma_jax.sampling.rules import Decision, Step
 @register("accept", "entropy_bound")
 @flax.struct.dataclass
 class EntropyBound:
-    """Accepts the surest positions while their summed entropy, less the largest, fits the bound.
+    """The EB-Sampler: accepts the surest positions while their summed entropy, less the largest, fits the bound.
 
-    Ben-Hamu et al., arXiv 2505.24857. A position that was accepted earlier has to earn its place again.
+    Ben-Hamu et al., arXiv 2505.24857. Under uniform noise, every position is ranked again at each step.
     """
 
-    entropy_bound: float = 0.1
+    entropy_bound: float = SamplerSettings.entropy_bound
 
     def __call__(self, belief: Belief, step: Step, key: PRNGKeyArray) -> Decision:
         order = jnp.argsort(belief.entropy, stable=True)
@@ -69,19 +70,21 @@ class FixedNumber:
 @register("accept", "ancestral")
 @flax.struct.dataclass
 class Ancestral:
-    """Steps from t = 1 − (n − 1)/N to s = 1 − n/N by the true reverse process, taking the sample as the clean token."""
+    """Ancestral sampling from q(xₛ | xₜ, x₀ = the sample). Step n of N goes from t = 1 − (n − 1)/N to s = 1 − n/N."""
 
     schedule: Schedule = flax.struct.field(default_factory=Linear)
 
     def __call__(self, belief: Belief, step: Step, key: PRNGKeyArray) -> Decision:
-        now, then = (self.schedule(1 - taken / step.max_steps) for taken in (step.number - 1, step.number))
-        survives = now / jnp.maximum(then, 1e-30)  # the chance that a token is kept from s to t
-        accept = then - now  # These three are in proportion to their chances.
+        alpha_t = self.schedule(1 - (step.number - 1) / step.max_steps)
+        alpha_s = self.schedule(1 - step.number / step.max_steps)
+        survives = alpha_t / jnp.maximum(alpha_s, 1e-30)  # the chance that a token is kept from s to t
+        accept = alpha_s - alpha_t  # `accept`, `keep` and `fresh` are in proportion to their chances.
         if type(step.corruption) is Masked:
-            keep, fresh = jnp.zeros(step.canvas.shape), 1 - then
+            keep = jnp.zeros(step.canvas.shape)
+            fresh = 1 - alpha_s
         elif type(step.corruption) is Uniform:
-            keep = survives * (1 - then + step.vocab_size * then * (belief.sample == step.canvas))
-            fresh = (1 - survives) * (1 - then)
+            keep = survives * (1 - alpha_s + step.vocab_size * alpha_s * (belief.sample == step.canvas))
+            fresh = (1 - survives) * (1 - alpha_s)
         else:
             raise UsageError("The ancestral rule knows only uniform and masked noise.")
         draw = jax.random.uniform(key, keep.shape) * (accept + keep + fresh)

@@ -1,42 +1,54 @@
 """One token a pass, from the same weights: the encoder with the output head is an ordinary language model."""
 
-from typing import ClassVar
+from typing import Any
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from diffusiongemma_jax.core.registry import register
+from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.diffusion.keys import Purpose
 from diffusiongemma_jax.kernels.belief import IMPOSSIBLE, draw
-from diffusiongemma_jax.model import Block, Transformer, commit
-from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.sampling.state import State
+from diffusiongemma_jax.model import Block, ModelConfig, Params, Transformer, commit
+from diffusiongemma_jax.sampling.sampler import Sampler
+from diffusiongemma_jax.sampling.state import State, TokenScores
 
 
-@flax.struct.dataclass
-class Autoregressive:
+@register("sampler", "ar")
+class Autoregressive(Sampler):
+    """Autoregressive (AR) decoding: greedy, or with a temperature, top-k and nucleus (top-p) sampling."""
+
     stop_tokens: tuple[int, ...] = ()
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 keeps every token
-    top_p: float = 1.0
+    temperature: float = SamplerSettings.temperature  # 0 is greedy
+    top_k: int = SamplerSettings.top_k  # 0 keeps every token
+    top_p: float = SamplerSettings.top_p
 
-    held_back: ClassVar[int] = 1  # The prompt's last token gives the reply's first.
+    options = frozenset({"temperature", "top_k", "top_p"})
+    held_back = 1  # The prompt's last token gives the reply's first.
+    denoises = False
+    matches_ar = True
+
+    @classmethod
+    def fields_from(cls, settings: SamplerSettings, config: ModelConfig) -> dict[str, Any]:
+        return {"temperature": settings.temperature, "top_k": settings.top_k, "top_p": settings.top_p}
 
     def step(self, model: Transformer, params: Params, state: State) -> State:
         """Encodes each row's next token and, if that was its last, adds one."""
         live = ~state.done
         output = model.forward(params, Block.encoder(state.uncached(1), state.cached), state.cache)
         logits = model.logits(params, output.hidden[:, 0])
-        tokens = self.choose(logits, state.keys(Purpose.SAMPLE, state.reply_length))
+        tokens = self.choose(logits, state.keys(Purpose.SAMPLE, state.reply_length))[:, None]
+        scores = TokenScores.of(logits[:, None], tokens)
         count = live.astype(jnp.int32)
-        return state.append(tokens[:, None], live & (state.cached + 1 == state.length), self.stop_tokens).replace(
+        return state.append(tokens, live & (state.cached + 1 == state.length), self.stop_tokens, scores).replace(
             cache=commit(state.cache, output.kv, count),
             cached=state.cached + count,
-            failed=state.failed | (live & ~jnp.isfinite(logits).all(-1)),
+            failed=state.failed | (live & jnp.isnan(scores.confidence[:, 0])),
         )
 
     def choose(self, logits: Float[Array, "batch vocab"], keys: PRNGKeyArray) -> Int[Array, "batch"]:
+        """Each row's next token: the argmax at temperature 0, and otherwise a `sample`."""
         return jax.lax.cond(self.temperature > 0, self.sample, lambda logits, _: logits.argmax(-1), logits, keys)
 
     def sample(self, logits: Float[Array, "batch vocab"], keys: PRNGKeyArray) -> Int[Array, "batch"]:

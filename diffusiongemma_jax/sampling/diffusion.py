@@ -1,24 +1,28 @@
-"""The denoising step (DiffusionGemma Technical Report, arXiv 2608.00146)."""
+"""Block diffusion: the reply is denoised one canvas at a time (DiffusionGemma Technical Report, arXiv 2608.00146)."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import flax.struct
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.registry import register
+from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.diffusion import Corruption, Uniform
+from diffusiongemma_jax.diffusion.corruptions import build_corruption
 from diffusiongemma_jax.diffusion.keys import Purpose
-from diffusiongemma_jax.diffusion.pytrees import classes_field, classes_in
 from diffusiongemma_jax.kernels.belief import Ban, Belief
-from diffusiongemma_jax.model import Block, Transformer, commit
-from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model import Block, ModelConfig, Params, Transformer, commit
 from diffusiongemma_jax.sampling.acceptance import EntropyBound
-from diffusiongemma_jax.sampling.rules import AcceptRule, ConfidentAndStable, Step, StopRule
-from diffusiongemma_jax.sampling.state import Draft, State, where_rows
+from diffusiongemma_jax.sampling.rules import AcceptRule, ConfidentAndStable, Decision, Step, StopRule, build_rule
+from diffusiongemma_jax.sampling.sampler import Sampler
+from diffusiongemma_jax.sampling.sliding import SlidingDiffusion
+from diffusiongemma_jax.sampling.state import UNSCORED, Draft, State, TokenScores, where_rows
 
 
-class Visit(NamedTuple):
+class Transition(NamedTuple):
     """What each row's denoising step read and did. It is all zeros in a row that did not denoise."""
 
     number: Int[Array, "*rows"]  # the canvas's, from 0
@@ -32,34 +36,74 @@ class Visit(NamedTuple):
     entropy: Float[Array, "*rows"]  # the mean over positions
 
     @classmethod
-    def idle(cls, model: Transformer, rows: int) -> "Visit":
-        shape = (rows, model.config.canvas_length)
-        count, tokens, real = jnp.zeros(rows, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(rows, jnp.float32)
-        vectors = jnp.zeros((*shape, model.config.width), model.dtype)
+    def idle(cls, model: Transformer, rows: int) -> "Transition":
+        """The record of `rows` that did not denoise."""
+        count = jnp.zeros(rows, jnp.int32)
+        real = jnp.zeros(rows, jnp.float32)
+        tokens = jnp.zeros((rows, model.config.canvas_length), jnp.int32)
+        vectors = jnp.zeros((*tokens.shape, model.config.width), model.dtype)
         return cls(count, count, tokens, vectors, vectors, real, tokens, tokens > 0, real)
 
 
-@flax.struct.dataclass
-class Diffusion:
+@register("sampler", "diffusion")
+class Diffusion(Sampler):
+    """Block diffusion. A canvas starts as noise; each step accepts some samples, and re-noises the other positions.
+
+    Once the stop rule says so, or after `max_steps`, the canvas's argmax joins the reply. For a denoising sampler of
+    your own, subclass it and override `init_canvas`, `decide` and perhaps `is_finished`. They see one canvas.
+    """
+
     stop_tokens: tuple[int, ...] = ()
     accept: AcceptRule = flax.struct.field(default_factory=EntropyBound)
     stop: StopRule = flax.struct.field(default_factory=ConfidentAndStable)
-    max_steps: int = 48
-    temperature_start: float = 0.8
-    temperature_end: float = 0.4
+    max_steps: int = SamplerSettings.max_steps
+    temperature_start: float = SamplerSettings.temperature_start
+    temperature_end: float = SamplerSettings.temperature_end
     corruption: Corruption = flax.struct.field(default_factory=Uniform)
-    _classes: tuple[type, ...] = classes_field()
 
-    held_back: ClassVar[int] = 0  # prompt tokens that `prefill` leaves for `step`
+    options = frozenset(
+        {"accept", "accept_args", "entropy_bound", "stop", "stop_args", "stop_entropy"}
+        | {"max_steps", "temperature_start", "temperature_end", "fixed"}
+    )
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_classes", classes_in(self.accept, self.stop, self.corruption))
+    def init_canvas(self, length: int) -> Any:
+        """The carry with which each canvas of `length` tokens starts: any pytree of arrays."""
+        return None
+
+    def decide(self, carry: Any, belief: Belief, step: Step, key: PRNGKeyArray) -> tuple[Decision, Any]:
+        """One step's decision, and the carry for the next step. By default it is the acceptance rule's."""
+        return self.accept(belief, step, key), carry
+
+    def is_finished(self, carry: Any, belief: Belief, step: Step) -> Bool[Array, ""]:
+        """Whether the canvas is finished, given the carry that `decide` returned. By default the stop rule says."""
+        return self.stop(belief, step)
+
+    @classmethod
+    def class_for(cls, config: ModelConfig) -> type[Sampler]:
+        if config.shifted and cls is not Diffusion:
+            raise UsageError(f"{cls.__name__} does not apply to a shifted model, which accepts tokens from the left.")
+        return SlidingDiffusion if config.shifted else cls
+
+    @classmethod
+    def fields_from(cls, settings: SamplerSettings, config: ModelConfig) -> dict[str, Any]:
+        return {
+            "accept": build_rule("accept", settings),
+            "stop": build_rule("stop", settings),
+            "max_steps": settings.max_steps,
+            "temperature_start": settings.temperature_start,
+            "temperature_end": settings.temperature_end,
+            "corruption": build_corruption(settings),
+        }
+
+    def init_carry(self, model: Transformer, state: State) -> Any:
+        carry = self.init_canvas(model.config.canvas_length)
+        return jax.tree.map(lambda x: jnp.full((len(state.length), *jnp.shape(x)), x, jnp.result_type(x)), carry)
 
     def step(self, model: Transformer, params: Params, state: State) -> State:
         """One forward pass. A row whose cache lacks some of its tokens encodes them, and the others denoise."""
-        return self.visit(model, params, state)[0]
+        return self.step_and_record(model, params, state)[0]
 
-    def visit(self, model: Transformer, params: Params, state: State) -> tuple[State, Visit]:
+    def step_and_record(self, model: Transformer, params: Params, state: State) -> tuple[State, Transition]:
         """`step`, with a record of it for rollouts. Where that is not read, it compiles to nothing."""
         length = model.config.canvas_length
         encoding = ~state.done & (state.cached < state.length)
@@ -74,20 +118,29 @@ class Diffusion:
         # Most passes only denoise, and writing nothing would still be several launches a layer.
         cache = jax.lax.cond(encoding.any(), commit, lambda cache, *_: cache, state.cache, output.kv, count)
 
-        def denoise(state: State) -> tuple[State, Visit]:
-            state, finished, visit = self.denoise(model, params, state, canvas, output.hidden, denoising)
+        def denoise(state: State) -> tuple[State, Transition]:
+            state, finished, transition = self.denoise(model, params, state, canvas, output.hidden, denoising)
+            state = state.count_steps(transition.number, finished * transition.step)
             # Stopped or out of steps, a canvas is its last argmax, and never the re-noised tokens.
-            state = state.count_steps(visit.number, finished * visit.step)
-            state = state.append(state.draft.argmax, finished, self.stop_tokens)
-            return state.replace(draft=where_rows(finished, Draft.blank(model, len(finished)), state.draft)), visit
+            state = state.append(state.draft.argmax, finished, self.stop_tokens, state.draft.scores)
+            return self.new_canvas(model, state, finished), transition
 
         # The head is most of a step's work, and a pass that only encodes has no use for it.
-        state, visit = jax.lax.cond(
-            denoising.any(), denoise, lambda state: (state, Visit.idle(model, len(denoising))), state.replace(cache=())
+        state, transition = jax.lax.cond(
+            denoising.any(),
+            denoise,
+            lambda state: (state, Transition.idle(model, len(denoising))),
+            state.replace(cache=()),
         )
-        return state.replace(cache=cache, cached=state.cached + count), visit
+        return state.replace(cache=cache, cached=state.cached + count), transition
+
+    def new_canvas(self, model: Transformer, state: State, rows: Bool[Array, "batch"]) -> State:
+        """Gives `rows` a blank draft, and the carry that a canvas starts with."""
+        draft = where_rows(rows, Draft.blank(model, len(rows)), state.draft)
+        return state.replace(draft=draft, carry=where_rows(rows, self.init_carry(model, state), state.carry))
 
     def temperature(self, steps_taken: Int[Array, "..."]) -> Float[Array, "..."]:
+        """Falls linearly from `temperature_start`, and would reach `temperature_end` after `max_steps`."""
         time = 1 - jnp.minimum(steps_taken, self.max_steps - 1) / self.max_steps
         return self.temperature_end + (self.temperature_start - self.temperature_end) * time
 
@@ -99,54 +152,95 @@ class Diffusion:
         given, pinned = state.given(length)
         return jnp.where(pinned, given, jnp.where(state.draft.held, state.draft.tokens, noise))
 
+    def belief(self, model: Transformer, params: Params, state: State, canvas: Array, hidden: Array) -> Belief:
+        """Every row's belief, from the decoder's output for `canvas`. Override it to guide or constrain the model."""
+        length = model.config.canvas_length
+        gaps = state.gaps(length)
+        is_stop = jnp.isin(jnp.arange(model.config.vocab_size), jnp.array(self.stop_tokens, int))
+        temperature = self.temperature(state.draft.steps).astype(jnp.float32)
+        keys = state.keys(Purpose.SAMPLE, state.reply_length // length, state.draft.steps)
+        return model.belief(params, hidden, temperature, keys, None if gaps is None else Ban(is_stop, gaps), canvas)
+
     def denoise(
-        self,
-        model: Transformer,
-        params: Params,
-        state: State,
-        canvas: Int[Array, "batch canvas"],
-        hidden: Float[Array, "batch canvas width"],
-        rows: Bool[Array, "batch"],
-    ) -> tuple[State, Bool[Array, "batch"], Visit]:
+        self, model: Transformer, params: Params, state: State, canvas: Array, hidden: Array, rows: Bool[Array, "batch"]
+    ) -> tuple[State, Bool[Array, "batch"], Transition]:
         """Moves the drafts of `rows` one step on from the decoder's output, and says which are finished."""
-        size, vocab_size = model.config.canvas_length, model.config.vocab_size
-        number, taken = state.reply_length // size, state.draft.steps
-        temperature, gaps = self.temperature(taken).astype(jnp.float32), state.gaps(size)
-        ban = None if gaps is None else Ban(jnp.isin(jnp.arange(vocab_size), jnp.array(self.stop_tokens, int)), gaps)
-        belief = model.belief(params, hidden, temperature, state.keys(Purpose.SAMPLE, number, taken), ban)
-        failed, (_, pinned) = rows & ~jnp.isfinite(belief.entropy).all(1), state.given(size)
-        settled = pinned | self.corruption.is_settled(canvas)
-        belief = belief.certain_of(canvas, settled)
-
-        def decide(belief: Belief, taken: Array, argmax: Array, canvas: Array, pinned: Array, key: Array) -> Any:
-            most = jnp.asarray(self.max_steps)  # Hybrid mode's later drafts pass it, and repeat the last step.
-            step = Step(jnp.minimum(taken + 1, most), most, argmax, canvas, self.corruption, vocab_size, pinned)
-            with jax.named_scope("stop_rule"):  # to find it in HLO and in profiles
-                stops = self.stop(belief, step) | (step.number >= most)
-            return self.accept(belief, step, key), stops
-
-        keys = state.keys(Purpose.ACCEPT, number, taken)
-        decision, stops = jax.vmap(decide)(belief, taken, state.draft.argmax, canvas, pinned, keys)
-        finished, accepted = rows & stops, decision.accept & ~settled
-
-        draft = state.draft.replace(
-            steps=taken + 1,
-            tokens=jnp.where(accepted, belief.sample, canvas),
-            held=accepted | decision.keep | settled,
-            argmax=belief.argmax,
-            conditioning=belief.embedding,
-            confidence=jnp.exp(belief.top_log_probs[..., 0]),
-        )
-        visit = Visit(
+        number = state.reply_length // model.config.canvas_length
+        belief = self.belief(model, params, state, canvas, hidden)
+        _, pinned = state.given(model.config.canvas_length)
+        keys = state.keys(Purpose.ACCEPT, number, state.draft.steps)
+        each_canvas = jax.vmap(lambda *row: self._denoise_canvas(model.config.vocab_size, *row))
+        after = each_canvas(state.draft, state.carry, belief, canvas, pinned, keys)
+        transition = Transition(
             number=number,
-            step=taken + 1,
+            step=after.draft.steps,
             canvas=canvas,
             conditioning=state.draft.conditioning.astype(model.dtype),
             hidden=hidden,
-            temperature=temperature,
-            outcome=jnp.where(finished[:, None], belief.argmax, belief.sample),
-            acted=accepted & ~finished[:, None],
-            entropy=belief.entropy.mean(1),
+            temperature=self.temperature(state.draft.steps).astype(jnp.float32),
+            outcome=jnp.where(after.finished[:, None], after.belief.argmax, after.belief.sample),
+            acted=after.sampled & ~after.finished[:, None],
+            entropy=after.belief.entropy.mean(1),
         )
-        state = state.replace(draft=where_rows(rows, draft, state.draft), failed=state.failed | failed)
-        return state, finished, where_rows(rows, visit, Visit.idle(model, len(rows)))
+        state = state.replace(
+            draft=where_rows(rows, after.draft, state.draft),
+            carry=where_rows(rows, after.carry, state.carry),
+            failed=state.failed | (rows & ~jnp.isfinite(belief.entropy).all(1)),
+        )
+        return state, rows & after.finished, where_rows(rows, transition, Transition.idle(model, len(rows)))
+
+    def _denoise_canvas(
+        self, vocab_size: int, draft: Draft, carry: Any, predicted: Belief, canvas: Array, pinned: Array, key: Array
+    ) -> "_Denoised":
+        max_steps = jnp.asarray(self.max_steps)
+        number = jnp.minimum(draft.steps + 1, max_steps)  # Hybrid mode's later drafts repeat the last step.
+        step = Step(number, max_steps, draft.argmax, canvas, self.corruption, vocab_size, pinned, draft.held & ~pinned)
+        belief = predicted.certain_of(canvas, step.settled)
+        decided = self.decide(carry, belief, step, key)
+        if isinstance(decided, Decision):
+            raise UsageError("decide must return (decision, carry), and not the decision alone.")
+        decision, next_carry = decided
+        if _shapes(next_carry) != _shapes(carry):
+            raise UsageError(f"decide returned the carry {_shapes(next_carry)}, but init_canvas gave {_shapes(carry)}.")
+
+        remasked = jnp.zeros_like(pinned) if decision.remask is None else decision.remask & ~pinned
+        accepted = decision.accept & ~step.settled & ~remasked
+        tokens = jnp.where(accepted, belief.sample if decision.tokens is None else decision.tokens, canvas)
+        with jax.named_scope("stop_rule"):  # to find it in HLO and in profiles
+            stops = self.is_finished(next_carry, belief, step)
+            if jnp.ndim(stops):
+                raise UsageError("A stop rule, and is_finished, must return one Boolean. Use .all() or .any().")
+            finished = (stops & ~remasked.any()) | (number >= max_steps)
+        draft = Draft(
+            steps=draft.steps + 1,
+            tokens=tokens,
+            held=(accepted | decision.keep | step.settled) & ~remasked,
+            argmax=belief.argmax,
+            conditioning=belief.embedding,
+            confidence=jnp.exp(belief.top_log_probs[:, 0]),
+            scores=_scores(jnp.where(finished, belief.argmax, tokens), predicted, step, draft.scores),
+        )
+        return _Denoised(draft, next_carry, belief, accepted & (tokens == belief.sample), finished)
+
+
+class _Denoised(NamedTuple):
+    draft: Draft
+    carry: Any
+    belief: Belief
+    sampled: Array  # where the belief's sample was accepted
+    finished: Array
+
+
+def _scores(tokens: Int[Array, "canvas"], belief: Belief, step: Step, earlier: TokenScores) -> TokenScores:
+    """A token keeps the scores of the step that put it on the canvas: later steps read it, and mostly copy it."""
+    assert belief.canvas_log_prob is not None
+    top = belief.top_log_probs[:, 0]
+    known = [tokens == belief.argmax, tokens == belief.sample, tokens == step.canvas]
+    log_prob = jnp.select(known, [top, belief.sample_log_prob, belief.canvas_log_prob], UNSCORED)
+    now = TokenScores(jnp.where(step.pinned, 0, log_prob), jnp.where(step.pinned, 1, jnp.exp(top)))
+    stays = step.accepted & (tokens == step.canvas) & (earlier.log_prob != UNSCORED)
+    return where_rows(stays, earlier, now)
+
+
+def _shapes(carry: Any) -> Any:
+    return jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", carry)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 _SUREST = 0.98  # No draft token is taken for certain, so spare slots go to the places where one may yet fail.
 
 
-class Tree(NamedTuple):
+class DraftTree(NamedTuple):
     """Its nodes, in order, are the reply's last token, a chain of draft tokens, and siblings of the first of those."""
 
     chain: Int[Array, "..."]  # how many there are
@@ -19,7 +19,7 @@ class Tree(NamedTuple):
 
 def best_tree(
     confidence: Float[Array, "canvas"], sibling_confidence: Float[Array, "siblings"], rate: Float[Array, ""], slots: int
-) -> Tree:
+) -> DraftTree:
     """The use of `slots`, beside the root's, that gives the most tokens in expectation from this pass and the next.
 
     A node is worth the chance that verification reaches it: the product of the confidences on its path. Slot j of a
@@ -32,7 +32,7 @@ def best_tree(
     survives = jnp.cumulative_prod(jnp.minimum(confidence, _SUREST), include_initial=True)
     discounts = rate ** jnp.arange(1, longest + 1)
 
-    def with_canvases(chain: Array, siblings: Array) -> tuple[Tree, Array]:
+    def with_canvases(chain: Array, siblings: Array) -> tuple[DraftTree, Array]:
         """The best tree that has these nodes, and its worth."""
         is_sibling = (chain < nodes) & (nodes <= chain + siblings)
         reaches_chain = jnp.where(nodes <= chain, survives.take(nodes, mode="clip"), 0)
@@ -47,7 +47,7 @@ def best_tree(
         is_taken = (jnp.arange(len(best)) < spare) & (best > 0)
         canvases = (is_taken & (places // longest == nodes[:, None])).sum(1)
         is_possible = (spare >= 0) & ((reaches > 0).sum() == 1 + chain + siblings)
-        return Tree(chain, siblings, canvases), is_possible * (reaches.sum() + (best * is_taken).sum())
+        return DraftTree(chain, siblings, canvases), is_possible * (reaches.sum() + (best * is_taken).sum())
 
     trees, worths = jax.vmap(with_canvases)(*jnp.indices((longest + 1, most_siblings + 1)).reshape(2, -1))
     return jax.tree.map(lambda candidates: candidates[worths.argmax()], trees)

@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -13,21 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffusiongemma_jax.core.errors import NonFiniteError
-from diffusiongemma_jax.hub.prompts import Encoded
-from diffusiongemma_jax.hub.tokenizers import Tokenizer
-from diffusiongemma_jax.model import ModelConfig, Patches, SoftTokens, Transformer
-from diffusiongemma_jax.model.pictures import to_patches
-from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model import ModelConfig, Params, Patches, SoftTokens, Transformer
 from diffusiongemma_jax.parallel import processes
-from diffusiongemma_jax.sampling.autoregressive import Autoregressive
-from diffusiongemma_jax.sampling.diffusion import Diffusion
-from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK, Sampler, Until, prefill, run
+from diffusiongemma_jax.sampling.batching import Prefilled, batch_continuously, refill
+from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK, Until, prefill, run
 from diffusiongemma_jax.sampling.outputs import Output, Timing
-from diffusiongemma_jax.sampling.sliding import SlidingDiffusion
-from diffusiongemma_jax.sampling.slots import Prefilled, refill, serve
-from diffusiongemma_jax.sampling.state import Requests, State, init
+from diffusiongemma_jax.sampling.sampler import Sampler
+from diffusiongemma_jax.sampling.state import UNSCORED, Requests, State, init
+from diffusiongemma_jax.text.images import to_patches
+from diffusiongemma_jax.text.prompts import Encoded
+from diffusiongemma_jax.text.tokenizers import Tokenizer
 
-Sight = Callable[[], tuple[Transformer, Params]]  # a model with a vision tower, and the tower's weights
+LoadVision = Callable[[], tuple[Transformer, Params]]  # gives a model with a vision encoder, and the latter's weights
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +45,7 @@ class Frame(NamedTuple):
     accepted: list[bool]
 
 
-class Moment(NamedTuple):
+class Snapshot(NamedTuple):
     """One reply, between two passes."""
 
     so_far: Output
@@ -74,7 +71,7 @@ class Generator:
     max_new_tokens: int
     seed: int
     tokenizer: Tokenizer | None
-    sight: Sight
+    load_vision: LoadVision
 
     def generate(self, prompts: Sequence[Encoded], batch_size: int) -> tuple[list[Output], Timing]:
         timing = Timing()
@@ -100,7 +97,7 @@ class Generator:
             state = jax.block_until_ready(self._start(shape, [prompts[index] for index in indices], indices))
             seconds = time.perf_counter() - began
             timing.prefill_seconds += seconds
-            timing.decode_seconds -= seconds  # It runs inside `serve`.
+            timing.decode_seconds -= seconds  # It runs inside `batch_continuously`.
             return Prefilled(state, indices)
 
         for group in groups:
@@ -116,17 +113,20 @@ class Generator:
                 for queue in [batches] if shape.rows > 1 else [[batch] for batch in batches]:
                     encoded = map(functools.partial(encode, shape), queue)
                     began = time.perf_counter()
-                    for finished in serve(self.model, encoded, self._run, self._finished, timing):
+                    for finished in batch_continuously(self.model, encoded, self._run, self._finished, timing):
                         timing.decode_seconds += time.perf_counter() - began
                         yield finished
                         began = time.perf_counter()
 
-    def follow(self, prompt: Encoded, index: int, until: Until, rows: int = 1) -> Iterator[Moment]:
+    def follow(self, prompt: Encoded, index: int, until: Until, rows: int = 1) -> Iterator[Snapshot]:
         """Request `index`, each time that `until` is met. With `rows` as in `generate`, nothing new compiles."""
-        state, is_done = self._start(self._shape(rows, [prompt]), [prompt], [index]), False
+        state = self._start(self._shape(rows, [prompt]), [prompt], [index])
+        is_done = False
         while not is_done:
-            host = _on_host(state := self._run(state, until))
-            draft, is_done = jax.tree.map(lambda rows: rows[0], host.draft), bool(host.done[0])
+            state = self._run(state, until)
+            host = _on_host(state)
+            draft = jax.tree.map(lambda rows: rows[0], host.draft)
+            is_done = bool(host.done[0])
             step = 0 if is_done else int(draft.steps)
             if not step:
                 shown = slice(0)
@@ -135,18 +135,18 @@ class Generator:
             else:
                 shown = slice(host.reply_length[0] % len(draft.argmax), None)
             canvas = (array[shown].tolist() for array in (draft.argmax, draft.confidence, draft.held))
-            yield Moment(self._output(host, 0), is_done, step, *canvas)
+            yield Snapshot(self._output(host, 0), is_done, step, *canvas)
 
     def first_canvas_frames(self, prompt: Encoded, rows: int = 1) -> Iterator[Frame]:
         """Replays the first canvas of request 0 step by step."""
         size = self.model.config.canvas_length
-        for moment in self.follow(prompt, 0, Until.PASS, rows):
-            tokens = moment.so_far.tokens[:size]
-            if moment.is_done or len(tokens) == size:
+        for snapshot in self.follow(prompt, 0, Until.PASS, rows):
+            tokens = snapshot.so_far.tokens[:size]
+            if snapshot.is_done or len(tokens) == size:
                 yield Frame(tokens, [True] * len(tokens))
                 return
-            if moment.step:
-                yield Frame((tokens + moment.argmax)[:size], ([True] * len(tokens) + moment.accepted)[:size])
+            if snapshot.step:
+                yield Frame((tokens + snapshot.argmax)[:size], ([True] * len(tokens) + snapshot.accepted)[:size])
 
     def _shape(self, rows: int, prompts: Sequence[Encoded]) -> _Shape:
         images = max(len(prompt.images) for prompt in prompts)
@@ -169,9 +169,9 @@ class Generator:
             capacity=capacity,
             fixed=[prompt.fixed or () for prompt in prompts] if shape.infills else None,
         )
-        # Placed as the programs' own results are, or the second call to `run` would compile again.
+        # PromptImage as the programs' own results are, or the second call to `run` would compile again.
         state = init(self.model, jax.device_put(requests, self.model.backend.sharding()))
-        images = see_prompts(self.sight, prompts, shape.rows, shape.images)
+        images = encode_prompt_images(self.load_vision, prompts, shape.rows, shape.images)
         return prefill(self.model, self.params, self.sampler, state, min(shape.prompt_tokens, PREFILL_CHUNK), images)
 
     def _compile(self, shape: _Shape, refills: bool) -> None:
@@ -186,13 +186,7 @@ class Generator:
         return {row: self._output(host, row) for row in rows if host.done[row]}
 
     def _output(self, host: Any, row: int) -> Output:
-        output = _output(host, row, self.tokenizer)
-        if isinstance(self.sampler, Diffusion | Autoregressive):
-            return output
-        # Every pass is a step. Each is counted in the canvas where its first token fell, so a canvas may have none.
-        steps = host.steps[row, : -(-len(output.tokens) // self.model.config.canvas_length)].tolist()
-        verifications = 0 if isinstance(self.sampler, SlidingDiffusion) else sum(steps)
-        return replace(output, steps=steps, forwards=sum(steps), verifications=verifications)
+        return _output(host, row, self.tokenizer, verifies=self.sampler.denoises and self.sampler.matches_ar)
 
     def _run(self, state: State, until: Until) -> State:
         return run(self.model, self.params, self.sampler, state, int(until))
@@ -208,23 +202,27 @@ def _in_batches(indices: list[int], size: int) -> list[list[int]]:
     return [indices[first : first + size] for first in range(0, len(indices), size)]
 
 
-def see_prompts(sight: Sight, prompts: Sequence[Encoded], rows: int, images: int) -> SoftTokens | None:
-    """Padded to `rows` × `images`. Without images, the tower is not even read."""
+def encode_prompt_images(
+    load_vision: LoadVision, prompts: Sequence[Encoded], rows: int, images: int
+) -> SoftTokens | None:
+    """Padded to `rows` × `images`. Without images, the vision encoder is not even read."""
     if not images:
         return None
-    model, params = sight()
+    model, params = load_vision()
     placed = [prompt.images for prompt in prompts] + [()] * (rows - len(prompts))
-    return _see_one_by_one(model, params, to_patches(placed, images, model.tower().vision))
+    return encode_images_one_by_one(model, params, to_patches(placed, images, model.vision_encoder().vision))
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _see_one_by_one(model: Transformer, params: Params, patches: Patches) -> SoftTokens:
+def encode_images_one_by_one(model: Transformer, params: Params, patches: Patches) -> SoftTokens:
     """So that memory is that of one image, and padding costs nothing."""
-    vision = model.tower().vision
+    vision = model.vision_encoder().vision
     nothing = jnp.zeros((vision.max_tokens, model.config.width), model.dtype)
 
     def see(one: Patches) -> jax.Array:
-        return jax.lax.cond(one.counts.any(), lambda: model.see(params, one).embeddings[0, 0], lambda: nothing)
+        return jax.lax.cond(
+            one.counts.any(), lambda: model.encode_images(params, one).embeddings[0, 0], lambda: nothing
+        )
 
     embeddings = jax.lax.map(see, jax.tree.map(lambda array: array.reshape(-1, 1, 1, *array.shape[2:]), patches))
     embeddings = embeddings.reshape(*patches.counts.shape, *nothing.shape)
@@ -232,22 +230,36 @@ def _see_one_by_one(model: Transformer, params: Params, patches: Patches) -> Sof
 
 
 def read_outputs(state: State, tokenizer: Tokenizer | None) -> Iterator[Output]:
+    """Each row's reply so far. It raises `NonFiniteError` if the model gave NaN or infinity."""
     host = _on_host(state.replace(draft=None))
     return (_output(host, row, tokenizer) for row in range(len(host.length)))
 
 
-def _output(host: Any, row: int, tokenizer: Tokenizer | None) -> Output:
-    start, stopped = host.requests.prompt_length[row], bool(host.stopped[row])
-    prompt, tokens = host.requests.tokens[row, :start], host.requests.tokens[row, start : host.length[row]].tolist()
-    steps = host.steps[row][host.steps[row] > 0].tolist()
-    forwards = sum(steps) + len(steps) - 1 if steps else len(tokens)
+def _output(host: Any, row: int, tokenizer: Tokenizer | None, verifies: bool = False) -> Output:
+    reply = slice(host.requests.prompt_length[row], host.length[row])
+    prompt = host.requests.tokens[row, : reply.start]
+    tokens = host.requests.tokens[row, reply].tolist()
+    stopped = bool(host.stopped[row])
     thought, text = tokenizer.split(tokens[: len(tokens) - stopped], not stopped, prompt) if tokenizer else ("", "")
-    return Output(text, tokens, steps, forwards, "stop" if stopped else "length", thought)
+    canvases = -(-len(tokens) // host.canvas_length) if host.steps[row].any() else 0
+    is_scored = (host.scores.log_prob[row, reply] != UNSCORED).all()
+    return Output(
+        text=text,
+        tokens=tokens,
+        steps=host.steps[row, :canvases].tolist(),
+        forwards=int(host.forwards[row]),
+        finish_reason="stop" if stopped else "length",
+        thought=thought,
+        verifications=int(host.forwards[row]) if verifies else 0,
+        log_probs=host.scores.log_prob[row, reply].tolist() if is_scored else [],
+        confidence=host.scores.confidence[row, reply].tolist() if is_scored else [],
+    )
 
 
 def _on_host(state: State) -> Any:
     """Without the large arrays."""
-    host = processes.to_host(state.replace(cache=(), draft=state.draft and state.draft.replace(conditioning=None)))
+    draft = state.draft and state.draft.replace(conditioning=None)
+    host = processes.to_host(state.replace(cache=(), carry=None, draft=draft))
     if host.failed.any():
         raise NonFiniteError("The model's output is not finite. Its weights hold NaN or infinity, or overflow.")
     return host

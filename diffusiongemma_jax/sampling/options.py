@@ -4,125 +4,130 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, unknown
-from diffusiongemma_jax.core.schema import check, parse
-from diffusiongemma_jax.core.settings import SamplerSettings
-from diffusiongemma_jax.diffusion import Corruption
-from diffusiongemma_jax.diffusion.pytrees import build_traced
+from diffusiongemma_jax.core.sampler_settings import SamplerSettings
+from diffusiongemma_jax.core.schema import parse
+from diffusiongemma_jax.diffusion.corruptions import build_corruption
+from diffusiongemma_jax.diffusion.pytrees import check_traced
 from diffusiongemma_jax.model import ModelConfig
-from diffusiongemma_jax.sampling.autoregressive import Autoregressive
-from diffusiongemma_jax.sampling.diffusion import Diffusion
-from diffusiongemma_jax.sampling.hybrid import Hybrid
-from diffusiongemma_jax.sampling.loop import Sampler
-from diffusiongemma_jax.sampling.sliding import SlidingDiffusion
-from diffusiongemma_jax.sampling.speculative import Speculative
+from diffusiongemma_jax.sampling.rules import RULE_SETTINGS, rule_takes
+from diffusiongemma_jax.sampling.sampler import Sampler
 
-_SHARED = {"mode", "max_new_tokens", "think", "special_tokens"}
-_AR_ONLY = {"temperature", "top_k", "top_p"}
-_SHIFTED_ONLY = {"confidence", "pass_tokens"}
-# What each mode of a shifted model takes. A hybrid draft is one step, and so is within any `max_steps`.
-_SHIFTED = {
-    "diffusion": {*_AR_ONLY, *_SHIFTED_ONLY, "max_steps"},
-    "hybrid": {*_AR_ONLY, "pass_tokens", "max_steps"},
-    "ar": _AR_ONLY,
-}
-# A rule gets this setting if it has a field of the same name.
-_RULE_SETTING = {"accept": "entropy_bound", "stop": "stop_entropy"}
+_OF_REQUESTS = {"max_new_tokens", "think", "special_tokens"}  # They apply whatever the sampler is.
+_OF_WEIGHTS = {"corruption", "corruption_args"}
+_UNSHIFTED = ModelConfig()
+
+
+def choose_sampler(
+    defaults: SamplerSettings, options: Mapping[str, Any], stop_tokens: tuple[int, ...], config: ModelConfig
+) -> tuple[SamplerSettings, Sampler]:
+    """`defaults` under the keywords of `generate`, where None leaves a default alone, and the sampler for them."""
+    given = {name: value for name, value in options.items() if value is not None}
+    rules = {kind: given[kind] for kind in RULE_SETTINGS if callable(given.get(kind))}
+    not_settings = {"sampler", "fixed", *rules}
+    settings = apply_options(defaults, {name: given[name] for name in given if name not in not_settings})
+    if "sampler" in given:
+        return settings, _fit_to_model(given.pop("sampler"), given, settings, stop_tokens, config)
+    refuse_idle_options(settings, given, config)
+    sampler = build_sampler(settings, stop_tokens, config)
+    for kind, rule in rules.items():
+        idle = given.keys() & {f"{kind}_args", RULE_SETTINGS[kind]}
+        if idle:
+            raise UsageError(f"{min(idle)} does not apply to a rule that is given as an object. Set it on the object.")
+        sampler = _with_field(sampler, kind, check_traced(f"The {kind} rule", rule))
+    return settings, sampler
 
 
 def apply_options(defaults: SamplerSettings, options: Mapping[str, Any], prefix: str = "") -> SamplerSettings:
+    """`defaults` with `options` on top. Messages name each key with `prefix` before it."""
     values = dataclasses.asdict(defaults)
     for name in options:
-        if name in ("corruption", "corruption_args") and options[name] != values[name]:
+        if name in _OF_WEIGHTS and options[name] != values[name]:
             raise UsageError(f"{prefix}{name} belongs to the weights. Choose it in SFT, with noise.{name}.")
         if name not in values:
             raise unknown("sampler option", prefix + name, (prefix + known for known in values))
-    for kind in _RULE_SETTING:
+    for kind in ("mode", *RULE_SETTINGS):
         if options.get(kind, values[kind]) != values[kind]:
-            values[f"{kind}_args"] = {}  # They were another rule's.
+            values[f"{kind}_args"] = {}  # They were another component's.
     return parse(SamplerSettings, values | dict(options), prefix)
 
 
 def refuse_idle_options(
-    settings: SamplerSettings, options: Mapping[str, Any], config: ModelConfig | None = None
+    settings: SamplerSettings, options: Mapping[str, Any], config: ModelConfig = _UNSHIFTED
 ) -> None:
-    """Raises if one of the caller's `options` has no effect. Without a `config`, the model is not a shifted one."""
-    for name in sorted(options.keys() - _SHARED):
-        if config and config.shifted:
-            _refuse_if_shifted(name, settings.mode)
-            continue
-        if name in _SHIFTED_ONLY:
-            raise UsageError(f"{name} applies only to a shifted model, such as `convert` makes. Leave it out.")
-        if settings.mode != "hybrid" and (name in _AR_ONLY) != (settings.mode == "ar"):
-            hint = " Its temperatures are temperature_start and temperature_end." if name == "temperature" else ""
-            raise UsageError(f"{name} does not apply in {settings.mode} mode.{hint} Leave it out, or change the mode.")
-    for kind, name in _RULE_SETTING.items():
-        if name in options and not _takes(kind, getattr(settings, kind), name):
+    """Raises if one of the caller's `options` has no effect."""
+    taken = _registered(settings.mode).class_for(config).options
+    idle = options.keys() - taken - _OF_REQUESTS - _OF_WEIGHTS - {"mode", "mode_args"}
+    if idle:
+        raise UsageError(
+            f"{min(idle)} does not apply{' to a shifted model' if config.shifted else ''} in {settings.mode} mode. "
+            f"Leave it out, or change the mode. This one takes: {', '.join(sorted(taken)) or 'only mode_args'}."
+        )
+    for kind, name in RULE_SETTINGS.items():
+        if name in options and not rule_takes(kind, getattr(settings, kind), name):
             raise UsageError(f"{name} does not apply to the {kind} rule {getattr(settings, kind)!r}. Leave it out.")
     if settings.temperature == 0 and (options.get("top_k", 0) > 0 or options.get("top_p", 1) < 1):
         raise UsageError("top_k and top_p do not apply at temperature 0, which is greedy. Set a temperature.")
 
 
-def _refuse_if_shifted(name: str, mode: str) -> None:
-    if name in _SHIFTED[mode]:
-        return
-    if name in _SHIFTED["diffusion"]:
-        raise UsageError(f"{name} does not apply in {mode} mode. Leave it out, or change the mode.")
-    raise UsageError(
-        f"{name} does not apply to a shifted model, which accepts tokens from the left. Leave it out. "
-        "Its speed is set by confidence, pass_tokens and max_steps, and its randomness by temperature."
+def build_sampler(settings: SamplerSettings, stop_tokens: tuple[int, ...], config: ModelConfig = _UNSHIFTED) -> Sampler:
+    """The sampler that `settings.mode` names, for a model."""
+    registered = _registered(settings.mode)
+    cls = registered.class_for(config)
+    fields = cls.fields_from(settings, config) | {"stop_tokens": stop_tokens}
+    arguments = {field.name for field in dataclasses.fields(cls)} - {*fields, "_classes"}
+    for name in settings.mode_args:
+        if name in cls.options - arguments:
+            raise UsageError(f"{name} is a sampler setting of its own. Take it out of mode_args.")
+        if name not in arguments:
+            raise unknown(f"argument of {settings.mode} mode", name, arguments)
+    return check_traced(
+        f"The sampler {settings.mode!r}", parse(cls, settings.mode_args, "mode_args.").replace(**fields)
     )
 
 
-def build_sampler(
-    settings: SamplerSettings, stop_tokens: tuple[int, ...], config: ModelConfig | None = None
+def components_of(settings: SamplerSettings) -> list[tuple[str, str]]:
+    """The kind and name of each registered component that the sampler is made of."""
+    cls = _registered(settings.mode)
+    components = [("sampler", settings.mode)]
+    for kind in sorted(cls.options & RULE_SETTINGS.keys()):
+        components.append((kind, getattr(settings, kind)))
+        if "schedule" in getattr(settings, f"{kind}_args"):
+            components.append(("schedule", getattr(settings, f"{kind}_args")["schedule"]))
+    return [*components, ("corruption", settings.corruption)] if cls.denoises else components
+
+
+def _registered(mode: str) -> type[Sampler]:
+    cls = registry.lookup("sampler", mode)
+    if not issubclass(cls, Sampler):
+        raise UsageError(f"The sampler {mode!r} must be a subclass of sampling.Diffusion or sampling.Sampler.")
+    return cls
+
+
+def _fit_to_model(
+    sampler: Any, options: Mapping[str, Any], settings: SamplerSettings, stops: tuple[int, ...], config: ModelConfig
 ) -> Sampler:
-    """The sampler of `settings.mode` for a model. Without a `config`, the model is not a shifted one."""
-    autoregressive = Autoregressive(stop_tokens, settings.temperature, settings.top_k, settings.top_p)
-    if settings.mode == "ar":
-        return autoregressive
-    if config and config.shifted:
-        return _build_shifted(settings, autoregressive, config.canvas_length)
-    accept, stop = _build_rule("accept", settings), _build_rule("stop", settings)
-    temperatures = settings.temperature_start, settings.temperature_end
-    diffusion = Diffusion(stop_tokens, accept, stop, settings.max_steps, *temperatures, build_corruption(settings))
-    return Hybrid(diffusion, autoregressive) if settings.mode == "hybrid" else diffusion
+    """An object is used as it is given, but for what belongs to the weights: their stop tokens and their noise."""
+    if not isinstance(sampler, Sampler):
+        raise UsageError(f"sampler takes an instance of sampling.Sampler, not {sampler!r}. A name goes in mode.")
+    name = type(sampler).__name__
+    idle = options.keys() - _OF_REQUESTS - (sampler.options & {"fixed"})
+    if idle:
+        raise UsageError(f"{min(idle)} does not apply beside sampler={name}(…), which is used as given. Leave it out.")
+    if sampler.class_for(config) is not type(sampler):
+        raise UsageError(f"{name} does not apply to this model. Use {sampler.class_for(config).__name__}.")
+    if sampler.denoises and settings.corruption != SamplerSettings.corruption:
+        sampler = _with_field(sampler, "corruption", build_corruption(settings))
+    return check_traced(f"The sampler {name}", sampler.replace(stop_tokens=sampler.stop_tokens or stops))
 
 
-def _build_shifted(settings: SamplerSettings, autoregressive: Autoregressive, canvas_length: int) -> Sampler:
-    corruption = build_corruption(settings)
-    if settings.mode == "hybrid":
-        return Speculative(autoregressive, corruption, settings.pass_tokens)
-    least = -(-canvas_length // settings.max_steps)  # so that a canvas's worth of tokens takes at most `max_steps`
-    width = max(settings.pass_tokens, 2 * least - 1)  # A pass encodes that many, and drafts all but one of the next.
-    return SlidingDiffusion(autoregressive, settings.confidence, least, corruption, width)
+def _with_field(sampler: Sampler, name: str, value: Any) -> Sampler:
+    """Sets a field of `sampler`, or of a sampler inside it, such as a drafter."""
 
+    def has_field(node: Any) -> bool:
+        return isinstance(node, Sampler) and name in vars(node)
 
-def build_corruption(settings: SamplerSettings) -> Corruption:
-    return build_traced("corruption", settings.corruption, settings.corruption_args, "noise.corruption_args")
-
-
-def _takes(kind: str, rule: str, name: str) -> bool:
-    return any(field.name == name for field in dataclasses.fields(registry.lookup(kind, rule)))
-
-
-def _build_rule(kind: str, settings: SamplerSettings) -> Any:
-    name, arguments, setting = getattr(settings, kind), dict(getattr(settings, f"{kind}_args")), _RULE_SETTING[kind]
-    if setting in arguments:
-        raise UsageError(f"{setting} is a sampler setting of its own. Take it out of {kind}_args.")
-    if _takes(kind, name, setting):
-        arguments[setting] = getattr(settings, setting)
-    if "schedule" in arguments and _takes(kind, name, "schedule"):
-        schedule = check(f"{kind}_args.schedule", arguments["schedule"], str)
-        key = f"{kind}_args.schedule_args"
-        its_own = check(key, arguments.pop("schedule_args", {}), dict[str, Any])
-        arguments["schedule"] = build_traced("schedule", schedule, its_own, key)
-    return build_traced(kind, name, arguments, f"{kind}_args")
-
-
-def parts_of(settings: SamplerSettings) -> list[tuple[str, str]]:
-    """The kind and name of each part that the sampler is made of."""
-    parts = [(kind, getattr(settings, kind)) for kind in ("accept", "stop", "corruption")]
-    named = [arguments.get("schedule") for arguments in (settings.accept_args, settings.stop_args)]
-    return [] if settings.mode == "ar" else parts + [("schedule", name) for name in named if name]
+    return jax.tree.map(lambda x: x.replace(**{name: value}) if has_field(x) else x, sampler, is_leaf=has_field)

@@ -3,60 +3,89 @@
 Every slot of such a pass predicts the token after its own position, whether it holds a token or noise.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from diffusiongemma_jax.diffusion import Corruption
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.sampler_settings import SamplerSettings
+from diffusiongemma_jax.diffusion import Corruption, Uniform
+from diffusiongemma_jax.diffusion.corruptions import build_corruption
 from diffusiongemma_jax.diffusion.keys import Purpose
-from diffusiongemma_jax.model import Transformer
+from diffusiongemma_jax.kernels.belief import argmax
+from diffusiongemma_jax.model import ModelConfig, Transformer
 from diffusiongemma_jax.sampling.autoregressive import Autoregressive
-from diffusiongemma_jax.sampling.state import Draft, State
+from diffusiongemma_jax.sampling.sampler import Sampler
+from diffusiongemma_jax.sampling.state import Draft, State, TokenScores
 
 
 class Predictions(NamedTuple):
     """The token that each slot predicts."""
 
     tokens: Int[Array, "batch slots"]
-    confidence: Float[Array, "batch slots"]  # its probability at temperature 1; NaN if the logits are not finite
+    scores: TokenScores  # at temperature 1; NaN if the logits are not finite
+
+    @property
+    def probability(self) -> Float[Array, "batch slots"]:
+        return jnp.exp(self.scores.log_prob)
 
     def at(self, slots: Int[Array, "batch n"]) -> "Predictions":
         """Those of `slots`. Past the end they mean nothing."""
-        return Predictions(*(jnp.take_along_axis(array, slots, 1, mode="clip") for array in self))
+        return jax.tree.map(lambda array: jnp.take_along_axis(array, slots, 1, mode="clip"), self)
 
 
-def predict(
-    chooser: Autoregressive,
-    state: State,
-    logits: Float[Array, "batch slots vocab"],
-    positions: Int[Array, "batch slots"],
-) -> Predictions:
-    """Chooses the token after each of `positions` as AR mode would, with AR mode's key.
+class ShiftedSampler(Sampler):
+    """A sampler whose every pass has `pass_tokens` slots, and adds at least one token to each live reply."""
 
-    The shared key couples a canvas's draw to AR's, so the two agree far more often than independent draws would.
-    """
-    peak = logits.max(-1, keepdims=True)
+    chooser: Autoregressive = flax.struct.field(default_factory=Autoregressive)  # draws each slot's token
+    corruption: Corruption = flax.struct.field(default_factory=Uniform)
+    pass_tokens: int = flax.struct.field(pytree_node=False, default=SamplerSettings.pass_tokens)
 
-    def greedy() -> Array:
-        # A plain reduction, which a CPU vectorises as it does not `argmax`.
-        ids = jnp.arange(logits.shape[-1], dtype=jnp.float32)
-        return jnp.where(logits == peak, ids, ids[-1]).min(-1).astype(jnp.int32)
+    options = Autoregressive.options | {"pass_tokens", "max_steps"}  # A draft is one step, and so within any budget.
+    held_back = 1  # The prompt's last token gives the reply's first.
 
-    def sample_slot(logits: Array, position: Array) -> Array:
-        return chooser.sample(logits, state.keys(Purpose.SAMPLE, position + 1 - state.requests.prompt_length))
+    @classmethod
+    def class_for(cls, config: ModelConfig) -> type[Sampler]:
+        if not config.shifted:
+            raise UsageError(f"{cls.__name__} applies only to a shifted model, such as `convert` makes.")
+        return cls
 
-    tokens = jax.lax.cond(chooser.temperature > 0, lambda: jax.vmap(sample_slot, 1, 1)(logits, positions), greedy)
-    chosen = jnp.take_along_axis(logits, tokens[..., None], -1, mode="clip")
-    return Predictions(tokens, jnp.exp(chosen - peak)[..., 0] / jnp.exp(logits - peak).sum(-1))
+    @classmethod
+    def fields_from(cls, settings: SamplerSettings, config: ModelConfig) -> dict[str, Any]:
+        chooser = Autoregressive(**Autoregressive.fields_from(settings, config))
+        return {"chooser": chooser, "corruption": build_corruption(settings), "pass_tokens": settings.pass_tokens}
 
+    def _predict(
+        self, state: State, logits: Float[Array, "batch slots vocab"], positions: Int[Array, "batch slots"]
+    ) -> Predictions:
+        """Chooses the token after each of `positions` as AR mode would, with AR mode's key.
 
-def canvas_noise(model: Transformer, corruption: Corruption, state: State) -> Int[Array, "batch canvas"]:
-    """Fresh noise for each pass. A shorter canvas takes the start of it."""
-    shape = (model.config.canvas_length,)
-    keys = state.keys(Purpose.NOISE, state.reply_length)
-    return jax.vmap(lambda key: corruption.noise(key, shape, model.config.vocab_size))(keys)
+        The shared key couples a canvas's draw to AR's, so the two agree far more often than independent draws would.
+        """
+
+        def sample_slot(logits: Array, position: Array) -> Array:
+            return self.chooser.sample(logits, state.keys(Purpose.SAMPLE, position + 1 - state.requests.prompt_length))
+
+        sample = jax.vmap(sample_slot, 1, 1)
+        tokens = jax.lax.cond(self.chooser.temperature > 0, lambda: sample(logits, positions), lambda: argmax(logits))
+        return Predictions(tokens, TokenScores.of(logits, tokens))
+
+    def _noise(self, model: Transformer, state: State) -> Int[Array, "batch canvas"]:
+        """Fresh for each pass. A shorter canvas takes the start of it."""
+        keys = state.keys(Purpose.NOISE, state.reply_length)
+        return jax.vmap(lambda key: self.corruption.noise(key, (state.canvas_length,), model.config.vocab_size))(keys)
+
+    def _append(self, state: State, predicted: Predictions, accepted: Bool[Array, "batch slots"]) -> State:
+        """Adds each row's `accepted` prefix to its reply, and counts the pass."""
+        generating = accepted[:, 0]
+        failed = state.failed | (generating & jnp.isnan(predicted.scores.confidence).any(1))
+        counted = state.count_pass(state.canvas_length, generating).replace(failed=failed)
+        return counted.append(
+            predicted.tokens, accepted, self.chooser.stop_tokens or self.stop_tokens, predicted.scores
+        )
 
 
 def prompt_left(state: State) -> Int[Array, "batch"]:
@@ -70,5 +99,5 @@ def with_guesses(draft: Draft, guesses: Predictions, made: Bool[Array, "batch ca
     return draft.replace(
         steps=draft.steps + rows,
         argmax=jnp.where(made, guesses.tokens, -1),
-        confidence=jnp.where(made, guesses.confidence, 0),
+        confidence=jnp.where(made, guesses.probability, 0),
     )

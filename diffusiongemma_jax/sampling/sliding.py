@@ -1,38 +1,35 @@
 """Diffusion mode of a shifted model: a canvas that slides along the reply, with acceptance from the left."""
 
-from typing import ClassVar
+from typing import Any
 
-import flax.struct
 import jax.numpy as jnp
 
-from diffusiongemma_jax.diffusion import Corruption, Uniform
-from diffusiongemma_jax.diffusion.pytrees import classes_field, classes_in
-from diffusiongemma_jax.model import Block, Transformer, commit
-from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.sampling.autoregressive import Autoregressive
-from diffusiongemma_jax.sampling.shifted import canvas_noise, predict, prompt_left, with_guesses
+from diffusiongemma_jax.core.sampler_settings import SamplerSettings
+from diffusiongemma_jax.model import Block, ModelConfig, Params, Transformer, commit
+from diffusiongemma_jax.sampling.shifted import ShiftedSampler, prompt_left, with_guesses
 from diffusiongemma_jax.sampling.state import State
 
 
-@flax.struct.dataclass
-class SlidingDiffusion:
-    """A pass encodes the tokens that the last one accepted, and denoises a canvas in the slots that are left.
+class SlidingDiffusion(ShiftedSampler):
+    """Diffusion mode of a shifted model: parallel decoding above a confidence threshold, with nothing verified.
 
-    It accepts the encoder's next token, and then the canvas's from the left while their probability is at least
-    `confidence`. Nothing is verified.
+    A pass encodes the tokens that the last one accepted, and denoises a canvas in the slots that are left. It accepts
+    the encoder's next token, and then the canvas's from the left while their probability is at least `confidence`.
     """
 
-    chooser: Autoregressive = flax.struct.field(default_factory=Autoregressive)  # Its stop tokens end the reply.
-    confidence: float = 0.9
+    confidence: float = SamplerSettings.confidence
     least_tokens: int = 1  # that a pass accepts, however unsure; at most half of `pass_tokens`, rounded up
-    corruption: Corruption = flax.struct.field(default_factory=Uniform)
-    pass_tokens: int = flax.struct.field(pytree_node=False, default=8)
-    _classes: tuple[type, ...] = classes_field()
 
-    held_back: ClassVar[int] = 1  # The prompt's last token gives the reply's first.
+    options = ShiftedSampler.options | {"confidence"}
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_classes", classes_in(self.corruption))
+    @classmethod
+    def fields_from(cls, settings: SamplerSettings, config: ModelConfig) -> dict[str, Any]:
+        least = -(-config.canvas_length // settings.max_steps)  # so that a canvas's worth takes at most `max_steps`
+        width = max(
+            settings.pass_tokens, 2 * least - 1
+        )  # A pass encodes that many, and drafts all but one of the next.
+        own = {"confidence": settings.confidence, "least_tokens": least, "pass_tokens": width}
+        return super().fields_from(settings, config) | own
 
     def step(self, model: Transformer, params: Params, state: State) -> State:
         """One forward pass, which adds at least one token to each live reply."""
@@ -42,22 +39,22 @@ class SlidingDiffusion:
         generating = ~state.done & (left == 0)
         encoded = jnp.where(left > 0, jnp.minimum(left, width), state.length - state.cached)
 
-        canvas = canvas_noise(model, self.corruption, state)
+        canvas = self._noise(model, state)
         offsets = jnp.arange(width) - encoded[:, None]
         in_canvas = offsets >= 0
         noise = jnp.take_along_axis(canvas, jnp.clip(offsets, 0, size - 1), 1)
         positions = state.cached[:, None] + jnp.arange(width)
-        anchors = jnp.minimum(positions, (state.cached + encoded)[:, None])
-        block = Block.with_canvases(jnp.where(in_canvas, noise, state.uncached(width)), positions, anchors, in_canvas)
-        output = model.forward(params, block, state.cache)
+        block_starts = jnp.minimum(positions, (state.cached + encoded)[:, None])
+        tokens = jnp.where(in_canvas, noise, state.uncached(width))
+        output = model.forward(params, Block.with_canvases(tokens, positions, block_starts, in_canvas), state.cache)
 
         # Only the last encoder token and the canvas go through the head.
         ahead = jnp.arange(min(width, size + 1))
         slots = encoded[:, None] - 1 + ahead
         hidden = jnp.take_along_axis(output.hidden, slots[..., None], 1, mode="clip")
-        predicted = predict(self.chooser, state, model.logits(params, hidden), state.cached[:, None] + slots)
+        predicted = self._predict(state, model.logits(params, hidden), state.cached[:, None] + slots)
 
-        is_sure = (predicted.confidence >= self.confidence) | (ahead < self.least_tokens)
+        is_sure = (predicted.probability >= self.confidence) | (ahead < self.least_tokens)
         # The next pass encodes what this one accepts, and must have room for its own `least_tokens`.
         fits = (slots < width) & (ahead <= width - self.least_tokens)
         accepted = (is_sure & fits).cumprod(1).astype(bool) & generating[:, None]
@@ -65,10 +62,8 @@ class SlidingDiffusion:
         rest = accepted.sum(1, keepdims=True) + jnp.arange(size)
         made = (rest < len(ahead)) & (encoded[:, None] - 1 + rest < width)
         count = jnp.where(state.done, 0, encoded)
-        counted = state.count_pass(size, generating)
-        return counted.append(predicted.tokens, accepted, self.chooser.stop_tokens).replace(
+        return self._append(state, predicted, accepted).replace(
             cache=commit(state.cache, output.kv, count),
             cached=state.cached + count,
             draft=with_guesses(state.draft, predicted.at(rest), made, generating),
-            failed=state.failed | (generating & jnp.isnan(predicted.confidence).any(1)),
         )

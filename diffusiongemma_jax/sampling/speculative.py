@@ -13,36 +13,35 @@ Each token of the reply is drawn as AR mode draws it, with the same key, so draf
 
 import dataclasses
 import functools
-from typing import ClassVar
+from typing import NamedTuple
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from diffusiongemma_jax.diffusion import Corruption, Uniform
-from diffusiongemma_jax.diffusion.pytrees import classes_field, classes_in
-from diffusiongemma_jax.model import Block, Transformer, commit
-from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.sampling.autoregressive import Autoregressive
-from diffusiongemma_jax.sampling.draft_tree import Tree, best_tree
-from diffusiongemma_jax.sampling.shifted import canvas_noise, predict, prompt_left, with_guesses
-from diffusiongemma_jax.sampling.state import MOST_SIBLINGS, Draft, State
+from diffusiongemma_jax.model import Block, Params, Transformer, commit
+from diffusiongemma_jax.sampling.draft_tree import DraftTree, best_tree
+from diffusiongemma_jax.sampling.shifted import ShiftedSampler, prompt_left, with_guesses
+from diffusiongemma_jax.sampling.state import State
+
+MOST_SIBLINGS = 7
 
 
-@flax.struct.dataclass
-class Speculative:
-    """Gives the reply of `verifier`, in passes of `pass_tokens` slots that each add at least one token."""
+class _Siblings(NamedTuple):
+    """The likeliest other choices for the draft's first token."""
 
-    verifier: Autoregressive = flax.struct.field(default_factory=Autoregressive)  # Its stop tokens end the reply.
-    corruption: Corruption = flax.struct.field(default_factory=Uniform)
-    pass_tokens: int = flax.struct.field(pytree_node=False, default=8)
-    _classes: tuple[type, ...] = classes_field()
+    probabilities: Float[Array, "batch siblings"]
+    tokens: Int[Array, "batch siblings"]
 
-    held_back: ClassVar[int] = 1  # The prompt's last token gives the reply's first.
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_classes", classes_in(self.corruption))
+class Speculative(ShiftedSampler):
+    """Hybrid mode of a shifted model: speculative decoding with a draft tree. The reply is that of `chooser`."""
+
+    matches_ar = True
+
+    def init_carry(self, model: Transformer, state: State) -> _Siblings:
+        shape = (len(state.length), min(MOST_SIBLINGS, model.config.vocab_size - 1))
+        return _Siblings(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32))
 
     def step(self, model: Transformer, params: Params, state: State) -> State:
         """One forward pass: it verifies each row's draft, and drafts again from where that ends."""
@@ -51,14 +50,13 @@ class Speculative:
         left = prompt_left(state)
         generating = ~state.done & (left == 0)
 
-        assert state.draft.sibling_confidence is not None
         choose_trees = jax.vmap(functools.partial(best_tree, slots=width - 1))
-        tree = choose_trees(state.draft.confidence, state.draft.sibling_confidence, _acceptance_rate(state))
-        block = _lay_out(tree, state, canvas_noise(model, self.corruption, state), width)
+        tree = choose_trees(state.draft.confidence, state.carry.probabilities, _acceptance_rate(state))
+        block = _lay_out(tree, state, self._noise(model, state), width)
         output = model.forward(params, block, state.cache)
         # Which slots matter is known only from the head, and reading it twice would cost more than the others do.
         logits = model.logits(params, output.hidden)
-        predicted = predict(self.verifier, state, logits, block.positions)
+        predicted = self._predict(state, logits, block.positions)
 
         path, depth = _verify(tree, block.tokens, predicted.tokens)
         accepted = (jnp.arange(width) <= depth) & generating[:, None]
@@ -71,12 +69,11 @@ class Speculative:
         rows = jnp.arange(len(path))[:, None]
         on_path = jax.tree.map(lambda slots: slots[rows, path], output.kv)
         count = jnp.where(state.done, 0, jnp.where(left > 0, jnp.minimum(left, width), depth[:, 0] + 1))
-        counted = state.count_pass(size, generating)
-        return counted.append(predicted.at(path).tokens, accepted, self.verifier.stop_tokens).replace(
+        return self._append(state, predicted.at(path), accepted).replace(
             cache=commit(state.cache, on_path, count),
             cached=state.cached + count,
-            draft=_with_siblings(draft, first_logits),
-            failed=state.failed | (generating & jnp.isnan(predicted.confidence).any(1)),
+            draft=draft,
+            carry=_siblings(draft.argmax[:, :1], first_logits, state.carry.tokens.shape[1]),
         )
 
 
@@ -85,11 +82,11 @@ def _acceptance_rate(state: State) -> Float[Array, "batch"]:
     return (state.reply_length - state.steps.sum(1) + 2) / (state.reply_length + 4)
 
 
-def _canvas_starts(tree: Tree) -> Int[Array, "batch nodes"]:
+def _canvas_starts(tree: DraftTree) -> Int[Array, "batch nodes"]:
     return (1 + tree.chain + tree.siblings)[:, None] + tree.canvases.cumsum(1) - tree.canvases
 
 
-def _lay_out(tree: Tree, state: State, noise: Int[Array, "batch canvas"], width: int) -> Block:
+def _lay_out(tree: DraftTree, state: State, noise: Int[Array, "batch canvas"], width: int) -> Block:
     """The nodes, and then their canvases in the same order. Spare slots lengthen the last canvas, and are not read."""
 
     def take(array: Array, places: Array) -> Array:
@@ -99,24 +96,24 @@ def _lay_out(tree: Tree, state: State, noise: Int[Array, "batch canvas"], width:
     known = (state.length - state.cached)[:, None]  # only the root, unless the prompt is still being encoded
     chain_end = known + tree.chain[:, None]
     nodes = chain_end + tree.siblings[:, None]
-    assert state.draft.siblings is not None
     tokens = jnp.where(slots < known, state.uncached(width), take(state.draft.argmax, slots - known))
-    tokens = jnp.where(slots < chain_end, tokens, take(state.draft.siblings, slots - chain_end))
+    tokens = jnp.where(slots < chain_end, tokens, take(state.carry.tokens, slots - chain_end))
     positions = state.cached[:, None] + jnp.where(slots < chain_end, slots, 1)
     branches = jnp.where(slots < chain_end, slots >= known, slots - chain_end + 2)
 
     starts = _canvas_starts(tree)
     owner = jnp.minimum((starts[:, None, :] <= slots[:, None]).sum(-1), nodes) - 1
     offsets = slots - take(starts, owner)
-    anchors = take(positions, owner) + 1
+    block_starts = take(positions, owner) + 1
     in_canvas = slots >= nodes
     tokens = jnp.where(in_canvas, take(noise, offsets), tokens)
-    block = Block.with_canvases(tokens, jnp.where(in_canvas, anchors + offsets, positions), anchors, in_canvas)
+    positions = jnp.where(in_canvas, block_starts + offsets, positions)
+    block = Block.with_canvases(tokens, positions, block_starts, in_canvas)
     return dataclasses.replace(block, branches=jnp.where(in_canvas, take(branches, owner), branches))
 
 
 def _verify(
-    tree: Tree, tokens: Int[Array, "batch slots"], predicted: Int[Array, "batch slots"]
+    tree: DraftTree, tokens: Int[Array, "batch slots"], predicted: Int[Array, "batch slots"]
 ) -> tuple[Int[Array, "batch slots"], Int[Array, "batch 1"]]:
     """The slots on the way from the root that AR's tokens take, and how many steps of that way are right."""
     slots = jnp.arange(tokens.shape[1])
@@ -128,10 +125,7 @@ def _verify(
     return path, jnp.where(turns, 1, agrees.cumprod(1).sum(1, keepdims=True))
 
 
-def _with_siblings(draft: Draft, logits: Float[Array, "batch vocab"]) -> Draft:
-    """Adds the likeliest other choices for the draft's first token, from the `logits` that it was chosen by."""
-    assert draft.siblings is not None
-    first = draft.argmax[:, :1]
+def _siblings(first: Int[Array, "batch 1"], logits: Float[Array, "batch vocab"], count: int) -> _Siblings:
+    """From the `logits` that a draft's `first` token was chosen by."""
     is_other = (jnp.arange(logits.shape[1]) != first) & (first >= 0)
-    confidence, siblings = jax.lax.top_k(jnp.where(is_other, jax.nn.softmax(logits), 0), draft.siblings.shape[1])
-    return draft.replace(siblings=siblings, sibling_confidence=confidence)
+    return _Siblings(*jax.lax.top_k(jnp.where(is_other, jax.nn.softmax(logits), 0), count))

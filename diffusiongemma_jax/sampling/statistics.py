@@ -6,7 +6,9 @@ import numpy as np
 
 from diffusiongemma_jax.sampling.outputs import Output
 
-_LOOP_TOKENS, _LOOP_REPEATS, _LONGEST_UNIT = 32, 4, 64
+_LOOP_TOKENS = 32
+_LOOP_REPEATS = 4
+_LONGEST_UNIT = 64
 
 
 def has_loop(tokens: Sequence[int]) -> bool:
@@ -29,13 +31,12 @@ def summarise(outputs: Sequence[Output], canvas_length: int) -> dict[str, float]
     """Tokens per forward is a ratio of totals, which is what sets the wall time. The rest are means over replies."""
     tokens = sum(len(output.tokens) for output in outputs)
     verifications = sum(output.verifications for output in outputs)
+    thoughts = sum(bool(output.thought) for output in outputs)
     return {
         "effective_steps": float(np.mean([effective_steps(output, canvas_length) for output in outputs])),
         "tokens_per_forward": tokens / sum(output.forwards for output in outputs),
         "mean_tokens": tokens / len(outputs),
         "loop_rate": float(np.mean([has_loop(output.tokens) for output in outputs])),
-        **(
-            {"thought_rate": thoughts / len(outputs)} if (thoughts := sum(bool(one.thought) for one in outputs)) else {}
-        ),
+        **({"thought_rate": thoughts / len(outputs)} if thoughts else {}),
         **({"accepted_length": tokens / verifications} if verifications else {}),
     }

@@ -1,1 +1,1 @@
-"""Questions about a config that take more than one run of it, or none."""
+"""`sweep`: grids of runs and sampler settings, with their tables and report."""

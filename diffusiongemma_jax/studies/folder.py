@@ -17,7 +17,8 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import json_lines, read_optional, write_atomically
 from diffusiongemma_jax.studies.points import Point
 
-FORMAT, FORMAT_VERSION = "diffusiongemma-jax-study", 2
+FORMAT = "diffusiongemma-jax-study"
+FORMAT_VERSION = 2
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Measurement:
     replay: dict[str, Any] | None
     is_hybrid: bool = False
     weights: str = ""  # their fingerprint; a run that is trained again keeps its name
-    inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # the files that the user's parts read
+    inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # the files that the user's components read
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,8 @@ def digest(identity: Any) -> str:
 
 class StudyFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self._marker = path, path / "study.json"
+        self.path = path
+        self._marker = path / "study.json"
         self._damaged: set[str] = set()
         if path.exists() and not path.is_dir():
             raise UsageError(f"{path} is a file. Choose another --workdir.")
@@ -62,7 +64,8 @@ class StudyFolder:
             saved = read_optional(self._marker)
             if saved.get("format") != FORMAT:
                 raise UsageError(f"{path} is not a study's folder, and is not empty. Choose another --workdir.")
-            if (version := saved.get("format_version")) not in (1, FORMAT_VERSION):
+            version = saved.get("format_version")
+            if version not in (1, FORMAT_VERSION):
                 raise UsageError(
                     f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
                     "Upgrade diffusiongemma-jax."
@@ -138,7 +141,8 @@ class StudyFolder:
 
     def failure(self, point: Point) -> str:
         """Call it while `alone`."""
-        return json.loads(path.read_bytes()) if (path := self._failure_file(point)).exists() else ""
+        path = self._failure_file(point)
+        return json.loads(path.read_bytes()) if path.exists() else ""
 
     def note_failures(self, results: Iterable[Result]) -> None:
         """For the report, which another process may be the last to write."""

@@ -1,4 +1,4 @@
-"""The files that a point's own parts read. They are known only once it has been measured, so they are not in its id."""
+"""The files that a point's own components read. They are known only once it is measured, so are not in its id."""
 
 import logging
 import os
@@ -13,16 +13,16 @@ log = logging.getLogger(__name__)
 
 
 class Inputs:
-    """A file that the parts have ever written, in any process of the study, is a log or a cache, and no input."""
+    """A file that the components have ever written, in any process of the study, is a log or a cache, and no input."""
 
-    def __init__(self, parts: Iterable[tuple[str, str]], folder: StudyFolder) -> None:
-        self._parts = list(parts)
+    def __init__(self, components: Iterable[tuple[str, str]], folder: StudyFolder) -> None:
+        self._components = list(components)
         self._folder = folder
-        self._code = registry.source_fingerprints(self._parts)
+        self._code = registry.source_fingerprints(self._components)
 
     def record(self) -> dict[str, Any]:
         """What to store with a measurement that this process has just made."""
-        paths, namespaces = registry.reach(self._parts)
+        paths, namespaces = registry.reach(self._components)
         for namespace in namespaces:
             for name in filter(os.path.exists, opened_files.written_by(namespace)):
                 self._folder.note_written(self._key(name))
@@ -42,10 +42,10 @@ class Inputs:
         return {"files": files, "modules": paths} if files else {}
 
     def are_as(self, recorded: Mapping[str, Any]) -> bool:
-        """Whether the parts would read what they read for `recorded`."""
+        """Whether the components would read what they read for `recorded`."""
         files = {name: content for name, content in recorded.get("files", {}).items() if self._is_input(name)}
         # A copy of the code may read the copies beside it, and not the files that were recorded.
-        if files and recorded["modules"] != registry.reach(self._parts).paths:
+        if files and recorded["modules"] != registry.reach(self._components).paths:
             return False
         return all(opened_files.content(name) == content for name, content in files.items())
 

@@ -9,23 +9,24 @@ from typing import Any, NamedTuple
 
 import jax
 
+from diffusiongemma_jax.checkpoints.sources import Source
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.files import run_path
 from diffusiongemma_jax.core.identity import package_fingerprint
+from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.core.schema import flatten
-from diffusiongemma_jax.core.settings import SamplerSettings, Settings, StudySettings
+from diffusiongemma_jax.core.settings import Settings, StudySettings
 from diffusiongemma_jax.evaluation.benchmarks import Benchmark, open_benchmark
-from diffusiongemma_jax.evaluation.problems import Problems
-from diffusiongemma_jax.hub.messages import as_messages, text_of
+from diffusiongemma_jax.evaluation.problems import ProblemBenchmark
 from diffusiongemma_jax.lm import LanguageModel, from_source, prepare
 from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
 from diffusiongemma_jax.sampling.generation import bucket
-from diffusiongemma_jax.sampling.options import apply_options, build_sampler, parts_of, refuse_idle_options
-from diffusiongemma_jax.store.sources import Source
+from diffusiongemma_jax.sampling.options import apply_options, build_sampler, components_of, refuse_idle_options
 from diffusiongemma_jax.studies.folder import Measurement, digest
 from diffusiongemma_jax.studies.points import Point
 from diffusiongemma_jax.tasks import Sudoku
+from diffusiongemma_jax.text.messages import as_messages, text_of
 from diffusiongemma_jax.training.writers import read_metrics
 
 
@@ -37,12 +38,12 @@ class Scoring(NamedTuple):
     problems: str
 
     @property
-    def parts(self) -> list[tuple[str, str]]:
+    def components(self) -> list[tuple[str, str]]:
         """The kind and name of each that runs for this point."""
-        parts = parts_of(self.sampler)
-        if isinstance(self.benchmark, Problems):
-            parts += [("task", self.benchmark.task_name), ("reward", self.settings.eval.verifier)]
-        return parts
+        components = components_of(self.sampler)
+        if isinstance(self.benchmark, ProblemBenchmark):
+            components += [("task", self.benchmark.task_name), ("reward", self.settings.eval.verifier)]
+        return components
 
 
 def unusual(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,11 +57,12 @@ def _defaults() -> dict[str, str]:
     return {key: digest(value) for key, value in flatten(dataclasses.asdict(usual)).items()}
 
 
-class Model:
+class ScoredModel:
     """Its weights are read at the first point that needs them, and once."""
 
     def __init__(self, id: str, source: Source) -> None:
-        self._id, self._source = id, source
+        self.id = id
+        self._source = source
         self.weights = source.fingerprint()
         self._benchmarks: dict[str, tuple[Benchmark, str]] = {}
         self._loaded: dict[tuple[str, str | None], LanguageModel] = {}
@@ -71,7 +73,8 @@ class Model:
         return read_metrics(run_path(source.id), int(source.revision)) if source.is_run else []
 
     def scoring(self, point: Point, settings: StudySettings) -> Scoring:
-        if (key := repr(settings.eval)) not in self._benchmarks:
+        key = repr(settings.eval)
+        if key not in self._benchmarks:
             benchmark = open_benchmark(settings.eval, self._source)
             self._benchmarks[key] = benchmark, digest(benchmark.identity())
         benchmark, problems = self._benchmarks[key]
@@ -81,25 +84,35 @@ class Model:
         refuse_idle_options(sampler, {name: getattr(sampler, name) for name in own}, self._source.config)
         build_sampler(sampler, self._source.stop_tokens, self._source.config)
         options = unusual(flatten(dataclasses.asdict(sampler), "sampler."))
-        parts = registry.source_fingerprints(parts_of(sampler))
+        code = registry.source_fingerprints(components_of(sampler))
         dtype = resolve_dtype(settings.eval.dtype, jax.default_backend()).name
         quantize = settings.eval.quantize or self._source.quantize
         speed = settings.eval.batch_size, _mesh(settings)
-        identity = [package_fingerprint(), self._id, problems, options, parts, point.seed, dtype, quantize, speed]
+        identity = [package_fingerprint(), self.id, problems, options, code, point.seed, dtype, quantize, speed]
         return Scoring(digest(identity), settings, sampler, benchmark, problems)
 
     def measure(self, scoring: Scoring) -> tuple[Measurement, list[dict[str, Any]]]:
         """With the replies."""
-        settings, is_ar = scoring.settings, scoring.sampler.mode == "ar"
-        if (form := (settings.eval.dtype, settings.eval.quantize)) not in self._loaded:
+        settings = scoring.settings
+        form = settings.eval.dtype, settings.eval.quantize
+        if form not in self._loaded:
             self._loaded.clear()
-            self._loaded[form] = from_source(self._source, form[0], _mesh(settings), form[1])
+            self._loaded[form] = from_source(self._source, settings.eval.dtype, _mesh(settings), settings.eval.quantize)
         lm = dataclasses.replace(self._loaded[form], sampler_defaults=scoring.sampler)
         found = scoring.benchmark.run(lm, seed=settings.seed, batch_size=settings.eval.batch_size)
-        steps = Counter(str(count) for reply in found.replies for count in reply["steps"])
-        budget, replay = (None, None) if is_ar else (scoring.sampler.max_steps, _replay(lm, scoring, found.replies))
-        measured = found.scores, found.metric, found.each, scoring.problems, budget, dict(steps), replay
-        return Measurement(*measured, scoring.sampler.mode == "hybrid", self.weights), found.replies
+        sampler = build_sampler(scoring.sampler, lm.stop_tokens, lm.config)
+        measurement = Measurement(
+            scores=found.scores,
+            metric=found.metric,
+            each=found.each,
+            problems=scoring.problems,
+            budget=scoring.sampler.max_steps if sampler.denoises else None,
+            steps=dict(Counter(str(count) for reply in found.replies for count in reply["steps"])),
+            replay=_replay(lm, scoring, found.replies) if sampler.denoises else None,
+            is_hybrid=sampler.denoises and sampler.matches_ar,
+            weights=self.weights,
+        )
+        return measurement, found.replies
 
 
 def _mesh(settings: StudySettings) -> dict[str, int]:
@@ -112,8 +125,8 @@ def _replay(lm: LanguageModel, scoring: Scoring, replies: list[dict[str, Any]]) 
     """The first canvas of the first problem, with the draws that scored it."""
     generator, (prompt,) = prepare(lm, scoring.benchmark.prompts[:1], scoring.settings.seed, {})
     frames = generator.first_canvas_frames(prompt, min(scoring.settings.eval.batch_size, bucket(len(replies), 1)))
-    tokenizer, text = lm.tokenizer, replies[0]["prompt"]
-    spell = functools.cache(lambda token: tokenizer.spell([token]) if tokenizer else f"{token} ")
+    text = replies[0]["prompt"]
+    spell = functools.cache(lambda token: lm.tokenizer.spell([token]) if lm.tokenizer else f"{token} ")
     is_grid = isinstance(getattr(scoring.benchmark, "task", None), Sudoku) and len(prompt.tokens) >= len(text)
     return {
         "prompt": text_of(as_messages(text)[-1]["content"], "[image]"),

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from diffusiongemma_jax.core.text import printable
+from diffusiongemma_jax.core.errors import printable
 from diffusiongemma_jax.studies.folder import Result
 from diffusiongemma_jax.studies.tables import Pooled
 

@@ -5,18 +5,19 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
 from diffusiongemma_jax.core.config import apply_changes, plain_values, type_of
-from diffusiongemma_jax.core.errors import UsageError, unknown
+from diffusiongemma_jax.core.errors import UsageError, printable, unknown
+from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.core.schema import check, flatten, parse
-from diffusiongemma_jax.core.settings import SamplerSettings, Settings, StudySettings
-from diffusiongemma_jax.core.text import printable
+from diffusiongemma_jax.core.settings import Settings, StudySettings
 
 MAX_POINTS = 10_000
+POINT = "point:"  # With `init` set to this and a name, a point trains on from the run of the point of that name.
 _SCORING = ("sampler", "eval")  # A point's changes in these groups train nothing again.
 _STUDY_WIDE = ("seed", "seeds", "grid", "points", "ar", "hybrid")
 _WITH_A_CHECKPOINT = (*_SCORING, *_STUDY_WIDE, "checkpoint", "base", "mesh")
@@ -50,7 +51,8 @@ def expand(config: ConfigDict) -> list[Point]:
         raise UsageError("seed does not apply beside seeds. Put it in that list, as in --config.seeds=[3].")
     listed = [_listed(point, axes) for point in study.points or ({},)]
     seeds = _axis("seeds", [check("seeds", seed, int, at_least=0) for seed in study.seeds or (study.seed,)], "")
-    if (count := len(listed) * len(seeds) * math.prod(map(len, axes.values()))) > MAX_POINTS:
+    count = len(listed) * len(seeds) * math.prod(map(len, axes.values()))
+    if count > MAX_POINTS:
         raise UsageError(f"This study has {count:,} points, and the limit is {MAX_POINTS:,}. Cut it into several.")
     named = [
         (name, own | dict(zip(axes, values, strict=True)))
@@ -62,10 +64,9 @@ def expand(config: ConfigDict) -> list[Point]:
     every = [changes for _, changes in named]
     labels = _labels([key for key in axes if len(axes[key]) > 1] + [key for _, own in listed for key in own])
     variants = [_variant(name, changes, axes, labels) for name, changes in named]
-    variants += [
-        *(_in_mode(variants, "ar") if study.ar else ()),
-        *(_in_mode(variants, "hybrid") if study.hybrid else ()),
-    ]
+    references = _in_mode(variants, "ar", "AR") if study.ar else []
+    references += _in_mode(variants, "hybrid", "hybrid") if study.hybrid else []
+    variants += references
     _axis("the points", every, "")
     _axis("the points' names", [variant.name for variant in variants], "")
     return [variant._replace(seed=seed) for variant in variants for seed in seeds]
@@ -76,6 +77,23 @@ def settings_of(config: ConfigDict, changes: Changes, seed: int) -> StudySetting
     changed = copy.deepcopy(config)
     apply_changes(changed, [*changes.items(), ("seed", seed)], StudySettings)
     return parse(StudySettings, plain_values(changed))
+
+
+def parent_of(point: Point, points: Sequence[Point], config: ConfigDict) -> Point:
+    """The point of the same seed that `point` names as its `init`."""
+    trained = {
+        POINT + one.model_name: one
+        for one in points
+        if one.seed == point.seed and not one.changes.get("checkpoint", config.get("checkpoint"))
+    }
+    line = [point]  # Its ancestors are followed, to refuse a circle.
+    while (init := line[-1].changes.get("init", config.get("init", ""))).startswith(POINT):
+        if init not in trained:
+            raise unknown("init", init, trained)
+        if trained[init] in line:
+            raise UsageError(f"init={init} leads back to itself. Give one of these points another init.")
+        line.append(trained[init])
+    return line[1]
 
 
 def training_part(study: StudySettings) -> Settings:
@@ -91,7 +109,8 @@ def _axis(key: str, values: Any, prefix: str = "grid.") -> list[Any]:
         raise UsageError(f"{prefix}{key} must be a list, such as [{json.dumps(values)}].")
     seen = set()
     for value in values:
-        if (text := json.dumps(value, sort_keys=True)) in seen:
+        text = json.dumps(value, sort_keys=True)
+        if text in seen:
             raise UsageError(f"{text:.200} comes twice in {prefix}{key}. Remove one.")
         seen.add(text)
     return list(values)
@@ -99,7 +118,8 @@ def _axis(key: str, values: Any, prefix: str = "grid.") -> list[Any]:
 
 def _listed(point: Mapping[str, Any], axes: Changes) -> tuple[str, Changes]:
     changes = flatten(point)
-    if both := changes.keys() & axes.keys():
+    both = changes.keys() & axes.keys()
+    if both:
         raise UsageError(f"{min(both)} is in both grid and points. Keep it in one.")
     return check("A point's name", changes.pop("name", ""), str), changes
 
@@ -123,8 +143,8 @@ def _check_keys(study: StudySettings, changes: Changes) -> None:
 
 def _labels(keys: list[str]) -> dict[str, str]:
     """A key's last word, unless another has the same."""
-    lasts = [key.rpartition(".")[2] for key in dict.fromkeys(keys)]
-    return {key: last if lasts.count(last := key.rpartition(".")[2]) == 1 else key for key in keys}
+    lasts = {key: key.rpartition(".")[2] for key in keys}
+    return {key: last if list(lasts.values()).count(last) == 1 else key for key, last in lasts.items()}
 
 
 def _variant(name: str, changes: Changes, axes: Changes, labels: dict[str, str]) -> Point:
@@ -140,13 +160,13 @@ def _variant(name: str, changes: Changes, axes: Changes, labels: dict[str, str])
     return Point(changes, 0, printable(", ".join(words(False))), printable(", ".join(words(True))))
 
 
-def _in_mode(variants: list[Point], mode: str) -> list[Point]:
+def _in_mode(variants: list[Point], mode: str, label: str) -> list[Point]:
     """One for each model and each set of problems."""
     found: dict[str, Point] = {}
     for variant in variants:
         kept = {key: value for key, value in variant.changes.items() if _group(key) != "sampler"}
         problems = [f"{key}={value}" for key, value in kept.items() if _group(key) == "eval"]
-        name = printable(", ".join(["AR" if mode == "ar" else mode, *problems]))
+        name = printable(", ".join([label, *problems]))
         point = Point(kept | {"sampler.mode": mode}, 0, variant.model_name, name)
         found.setdefault(json.dumps(kept, sort_keys=True), point)
     return list(found.values())

@@ -10,8 +10,8 @@ import jinja2
 import matplotlib
 
 from diffusiongemma_jax import __version__
+from diffusiongemma_jax.core.errors import printable
 from diffusiongemma_jax.core.files import write_atomically
-from diffusiongemma_jax.core.text import printable
 from diffusiongemma_jax.studies import plots, tables
 from diffusiongemma_jax.studies.folder import Result
 

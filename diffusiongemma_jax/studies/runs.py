@@ -6,14 +6,14 @@ import functools
 from collections.abc import Collection
 from pathlib import Path
 
+from diffusiongemma_jax.checkpoints import orbax_store, run, version_1
+from diffusiongemma_jax.checkpoints.record import RunRecord
+from diffusiongemma_jax.checkpoints.sources import Source, open_source
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import Settings
-from diffusiongemma_jax.hub.tokenizers import HubTokenizer
-from diffusiongemma_jax.store import checkpoints, run, version_1
-from diffusiongemma_jax.store.record import RunRecord
-from diffusiongemma_jax.store.sources import Source, open_source
 from diffusiongemma_jax.studies.folder import StudyFolder, digest
 from diffusiongemma_jax.studies.measure import unusual
+from diffusiongemma_jax.text.tokenizers import HubTokenizer
 from diffusiongemma_jax.training.experiment import Experiment, build_experiment
 from diffusiongemma_jax.training.resuming import places_of_init
 
@@ -69,7 +69,7 @@ def _on_date(settings: Settings, date: str) -> Settings:
 
 def finished(workdir: Path, steps: int) -> Source | None:
     """The run's last step, if it has been reached and its weights are whole. Training mends anything else."""
-    if checkpoints.saved_steps(workdir)[-1:] != [steps] or run.is_unfinished(workdir):
+    if orbax_store.saved_steps(workdir)[-1:] != [steps] or run.is_unfinished(workdir):
         return None
     source = open_source(workdir)
     try:

@@ -10,20 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
+from diffusiongemma_jax.checkpoints.record import read_record
+from diffusiongemma_jax.checkpoints.sources import Source, open_source
 from diffusiongemma_jax.core.config import plain_values
-from diffusiongemma_jax.core.errors import NonFiniteError, UsageError, brief
+from diffusiongemma_jax.core.errors import NonFiniteError, UsageError, brief, printable
 from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.core.identity import package_fingerprint
 from diffusiongemma_jax.core.memory import claim_device_memory
-from diffusiongemma_jax.core.text import printable
 from diffusiongemma_jax.evaluation.benchmarks import check_benchmark
-from diffusiongemma_jax.store.record import read_record
-from diffusiongemma_jax.store.sources import Source, open_source
 from diffusiongemma_jax.studies import tables
 from diffusiongemma_jax.studies.folder import Measurement, Result, StudyFolder, digest
 from diffusiongemma_jax.studies.inputs import Inputs
-from diffusiongemma_jax.studies.measure import Model
-from diffusiongemma_jax.studies.points import Point, expand, settings_of, training_part
+from diffusiongemma_jax.studies.measure import ScoredModel
+from diffusiongemma_jax.studies.points import POINT, Point, expand, parent_of, settings_of, training_part
 from diffusiongemma_jax.studies.publish import publish
 
 if TYPE_CHECKING:
@@ -40,7 +39,8 @@ def sweep(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str
 
 def run_study(config: ConfigDict, workdir: Path) -> list[Result]:
     claim_device_memory()  # Processes share out points, and so do not join into one mesh.
-    points, study = expand(config), _Study(config, StudyFolder(workdir))
+    points = expand(config)
+    study = _Study(config, points, StudyFolder(workdir))
     results = study.visit(points, working=True)
     if not study.has_begun:  # Not one point got as far as any work, so the mistake is the whole study's.
         raise UsageError(results[0].error)
@@ -49,14 +49,18 @@ def run_study(config: ConfigDict, workdir: Path) -> list[Result]:
         again = iter(study.visit([result.point for result in results if not result.measurement], working=False))
         results = [result if result.measurement else next(again) for result in results]
         publish(results, study.folder, plain_values(config))
-    if waiting := sum(not (result.measurement or result.error) for result in results):
+    waiting = sum(not (result.measurement or result.error) for result in results)
+    if waiting:
         log.info(f"{waiting} points are in other processes' hands. The last to finish writes the whole report.")
     return results
 
 
 class _Study:
-    def __init__(self, config: ConfigDict, folder: StudyFolder) -> None:
-        self._config, self.folder, self.has_begun = config, folder, False
+    def __init__(self, config: ConfigDict, points: Sequence[Point], folder: StudyFolder) -> None:
+        self._config = config
+        self._points = points
+        self.folder = folder
+        self.has_begun = False
 
     def visit(self, points: Sequence[Point], working: bool) -> list[Result]:
         """Model by model, so that each is loaded once."""
@@ -68,7 +72,9 @@ class _Study:
         for indices in by_model.values():
             opened, failure = _attempt(self._open, points[indices[0]], working)
             for index in indices:
-                point, result, error = points[index], None, failure
+                point = points[index]
+                result = None
+                error = failure
                 if opened:
                     result, error = _attempt(self._score, point, opened, working, f"{len(results) + 1}/{len(points)}")
                 if working and error and error not in (earlier.error for earlier in results.values()):
@@ -83,7 +89,7 @@ class _Study:
             self.folder.begin(plain_values(self._config))
             self.has_begun = True
 
-    def _open(self, point: Point, working: bool) -> Model | None:
+    def _open(self, point: Point, working: bool) -> ScoredModel | None:
         """The point's model, trained if need be. None if that is for another process to do."""
         settings = settings_of(self._config, point.model_changes, point.seed)
         if settings.checkpoint:
@@ -94,6 +100,11 @@ class _Study:
 
         if not any(key.startswith("eval.") for key in point.changes):
             check_benchmark(settings.eval, settings.data)
+        if settings.init.startswith(POINT):
+            parent = self._open(parent_of(point, self._points, self._config), working)
+            if parent is None:
+                return None
+            settings = dataclasses.replace(settings, init=str(self.folder.run(parent.id)))
         experiment, workdir = self._runs.find(training_part(settings), point.changes)
         self._begin()
         source = finished(workdir, experiment.record.settings.train.steps)
@@ -108,12 +119,12 @@ class _Study:
             source = open_source(workdir)
         elif working and read_record(workdir).code != package_fingerprint():
             log.info(f"{workdir} was trained by another version of this package. Delete it to train it again.")
-        return Model(workdir.name, source)
+        return ScoredModel(workdir.name, source)
 
-    def _given_model(self, source: Source) -> Model:
+    def _given_model(self, source: Source) -> ScoredModel:
         if source.tokenizer and not source.is_run:  # A run has a date of its own.
             source = dataclasses.replace(source, tokenizer=source.tokenizer.on_date(self.folder.date))
-        return Model(source.identity(), source)
+        return ScoredModel(source.identity(), source)
 
     @functools.cached_property
     def _runs(self) -> "StudyRuns":
@@ -121,10 +132,10 @@ class _Study:
 
         return StudyRuns(self.folder)
 
-    def _score(self, point: Point, model: Model, working: bool, place: str) -> Result | None:
+    def _score(self, point: Point, model: ScoredModel, working: bool, place: str) -> Result | None:
         scoring = model.scoring(point, settings_of(self._config, point.changes, point.seed))
         self._begin()
-        inputs = Inputs(scoring.parts, self.folder)
+        inputs = Inputs(scoring.components, self.folder)
 
         def current() -> Measurement | None:
             stored = self.folder.measurement(scoring.id, model.weights)
@@ -147,5 +158,5 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> tuple[Any, str]:
         return function(*arguments), ""
     except (UsageError, NonFiniteError) as error:
         return None, str(error)
-    except Exception as error:  # A user's part may raise anything, and the other points go on.
+    except Exception as error:  # A user's component may raise anything, and the other points go on.
         return None, f"{type(error).__name__}: {brief(error, 300)}"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from diffusiongemma_jax.core.text import printable
+from diffusiongemma_jax.core.errors import printable
 from diffusiongemma_jax.evaluation import intervals
 from diffusiongemma_jax.evaluation.scores import TIMED
 from diffusiongemma_jax.studies.folder import Measurement, Result

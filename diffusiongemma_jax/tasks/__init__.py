@@ -2,12 +2,10 @@
 
 from diffusiongemma_jax.tasks.code import LiveCodeBench
 from diffusiongemma_jax.tasks.countdown import Countdown
-from diffusiongemma_jax.tasks.exact_match import ExactMatch
-from diffusiongemma_jax.tasks.gsm8k import Gsm8k
-from diffusiongemma_jax.tasks.math import Math
+from diffusiongemma_jax.tasks.mathematics import Gsm8k, Math
 from diffusiongemma_jax.tasks.multiple_choice import MultipleChoice
 from diffusiongemma_jax.tasks.sudoku import Sudoku
-from diffusiongemma_jax.tasks.task import GeneratedTask, Problem, Task
+from diffusiongemma_jax.tasks.task import ExactMatch, GeneratedTask, Problem, Task
 
 __all__ = [
     "Countdown",

@@ -1,21 +1,28 @@
 """Countdown: reach a target with + − × ÷, using each number once. A prompt is `100,93,30=23`."""
 
 import itertools
+import operator
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from fractions import Fraction
+from typing import Any, ClassVar, NamedTuple
 
 from diffusiongemma_jax.core.registry import register
 from diffusiongemma_jax.core.schema import bounded
-from diffusiongemma_jax.tasks.arithmetic import calculate, from_latex
 from diffusiongemma_jax.tasks.marks import LONGEST_ANSWER, marked_answers
+from diffusiongemma_jax.tasks.numbers import TEXT_COMMAND, tidy
 from diffusiongemma_jax.tasks.task import Problem
 
 _PROMPT = re.compile(r"\[?([0-9]{1,9}(?:[, ]+[0-9]{1,9})+)\]?\s*=\s*(-?[0-9]{1,9})")
+_SPELLINGS = str.maketrans("×x·÷−–", "***/--")
+_INNERMOST_FRACTION = re.compile(r"\\frac ?\{([^{}]*)\} ?\{([^{}]*)\}")
+_ADDING = {"+": operator.add, "-": operator.sub}
+_MULTIPLYING = {"*": operator.mul, "/": operator.truediv}
 _OPERATION = re.compile(r"[0-9][ )!]*+[-+*/×x·÷^%][-+*/ (]*+[0-9]")
 _BEFORE_AN_EXPRESSION = re.compile(r":|\b(?:is|[Ss]o|[Tt]hus|[Tt]herefore)\b,?|</?answer>|####")
+_LONGEST_EXPRESSION = 200  # characters, which also bounds the depth of brackets and the size of any value
 _MOST_LINES = 32  # from a reply's end
 _MOST_SEARCHED = 12
 _SUMS = ("{0}+{1}+{2}", "{0}+{1}-{2}", "{0}-{1}+{2}", "{0}-{1}-{2}", "{1}+{2}-{0}")
@@ -40,10 +47,11 @@ class Countdown:
         while True:
             numbers = sorted((rng.randint(1, self.largest) for _ in range(3)), reverse=True)
             values = _whole_values(numbers)
-            if targets := sorted({value for value in values.values() if 1 <= value <= self.largest}):
+            targets = sorted({value for value in values.values() if 1 <= value <= self.largest})
+            if targets:
                 break
         target = rng.choice(targets)
-        misses = [one for form in _SUMS if values[one := form.format(*numbers)] != target]
+        misses = [one for one in (form.format(*numbers) for form in _SUMS) if values[one] != target]
         count = min(rng.randint(0, self.wrong_tries), len(misses))
         tries = [misses[index] for index in sorted(rng.sample(range(len(misses)), count))]
         tries.append(next(expression for expression, value in values.items() if value == target))
@@ -65,17 +73,16 @@ class Countdown:
         if not re.search(r"[^\W\d]", problem.prompt):
             is_working = "=" in problem.prompt and problem.answer != str(row["target"])
             return Problem(line, problem.answer if is_working else None)
-        return (
-            problem if problem.prompt.endswith(f"\n{line}") else Problem(f"{problem.prompt}\n\n{line}", problem.answer)
-        )
+        if problem.prompt.endswith(f"\n{line}"):
+            return problem
+        return Problem(f"{problem.prompt}\n\n{line}", problem.answer)
 
     def read(self, problem: Problem) -> Problem:
         """Also takes the numbers alone as the prompt, with the target as the answer."""
-        prompt, answer = problem
-        if "=" not in prompt:
-            prompt, answer = f"{prompt}={answer}", None
-        words, newline, _ = prompt.strip().rpartition("\n")
-        return Problem(words + newline + _prompt(*_parse(prompt)), answer)
+        if "=" not in problem.prompt:
+            problem = Problem(f"{problem.prompt}={problem.answer}")
+        words, newline, _ = problem.prompt.strip().rpartition("\n")
+        return Problem(words + newline + self.canonical(problem), problem.answer)
 
     def canonical(self, problem: Problem) -> str:
         """The numbers and the target, without any words before them."""
@@ -87,7 +94,10 @@ class Countdown:
         return len(numbers) == 3 and all(1 <= number <= self.largest for number in (*numbers, target))
 
     def is_correct(self, problem: Problem, reply: str) -> bool:
-        return reaches(*_parse(problem.prompt), reply)
+        """Whether the reply's last expression uses each number once and has the target's value."""
+        numbers, target = _parse(problem.prompt)
+        found = calculate(_last_expression(reply))
+        return found is not None and found.value == target and sorted(found.numbers) == sorted(numbers)
 
     def difficulty(self, problem: Problem) -> str:
         """Whether adding and subtracting can reach the target."""
@@ -98,17 +108,11 @@ class Countdown:
         return "unknown" if numbers[_MOST_SEARCHED:] else "sums" if target in totals else "products"
 
 
-def reaches(numbers: list[int], target: int, reply: str) -> bool:
-    """Whether the reply's last expression uses each number once and has the value `target`."""
-    found = calculate(_last_expression(reply))
-    return found is not None and found.value == target and sorted(found.numbers) == sorted(numbers)
-
-
 def _last_expression(reply: str) -> str:
     """It is in the last box or <answer> tags, or else on the last line that holds one."""
     for marked in marked_answers(reply, hashes=False):
         # A lone number is the claimed value, as in `93+30-100 = \boxed{23}`.
-        if not re.fullmatch(r"-?[0-9]+|[A-Za-z]+", from_latex(marked.text)):
+        if not re.fullmatch(r"-?[0-9]+|[A-Za-z]+", _from_latex(marked.text)):
             return _expression_in(marked.text)
     return _expression_in(reply)
 
@@ -120,7 +124,7 @@ def _expression_in(text: str) -> str:
             break
         for part in reversed(_BEFORE_AN_EXPRESSION.split(line)):
             for side in part.split("="):
-                expression = from_latex(side)
+                expression = _from_latex(side)
                 if _OPERATION.search(expression):
                     return expression
     return ""
@@ -128,7 +132,8 @@ def _expression_in(text: str) -> str:
 
 def _parse(prompt: str) -> tuple[list[int], int]:
     """The numbers and the target, from the prompt's last line."""
-    if not (match := _PROMPT.fullmatch(prompt.strip().rpartition("\n")[2])):
+    match = _PROMPT.fullmatch(prompt.strip().rpartition("\n")[2])
+    if not match:
         raise ValueError(f"a Countdown problem is numbers and a target, as in 100,93,30=23, and not {prompt[:90]!r}")
     return [int(number) for number in re.findall("[0-9]+", match[1])], int(match[2])
 
@@ -144,3 +149,56 @@ def _whole_values(numbers: list[int]) -> dict[str, int]:
     expressions += [form.format(*order) for form in _PRODUCTS for order in itertools.permutations(numbers)]
     found = {expression: calculate(expression) for expression in expressions}
     return {expression: int(one.value) for expression, one in found.items() if one and one.value.denominator == 1}
+
+
+class Calculation(NamedTuple):
+    value: Fraction
+    numbers: list[int]  # as written, in order
+
+
+def _from_latex(text: str) -> str:
+    """An expression in LaTeX or Markdown, as `calculate` reads it."""
+    text = re.sub(rf"{TEXT_COMMAND}|&", "", tidy(text))
+    text = re.sub(r"\\(?:times|cdot|ast)|\\\*|[⋅∗]", "*", text).replace("\\div", "/")
+    while (plainer := _INNERMOST_FRACTION.sub(r"((\1)/(\2))", text)) != text:
+        text = plainer
+    text = text.replace("\\{", "(").replace("\\}", ")").translate(str.maketrans("[]{}", "()()"))
+    if not re.search("[/÷]", text):  # People disagree about 6/2(1+2).
+        text = re.sub(r"(?<=[0-9)]) ?(?=\()|(?<=\)) ?(?=[0-9])", "*", text)
+    return text.strip()
+
+
+def calculate(expression: str) -> Calculation | None:
+    """Reads whole numbers, + − × ÷ and brackets exactly, and runs nothing. None for anything else, such as a power."""
+    if len(expression) > _LONGEST_EXPRESSION:
+        return None
+    tokens = re.findall(r"[0-9]+|\S", expression.translate(_SPELLINGS))
+    numbers: list[int] = []
+
+    def chain(operators: dict[str, Callable[..., Fraction]], operand: Callable[[], Fraction]) -> Fraction:
+        value = operand()
+        while tokens and tokens[0] in operators:
+            value = operators[tokens.pop(0)](value, operand())
+        return value
+
+    def total() -> Fraction:
+        return chain(_ADDING, lambda: chain(_MULTIPLYING, factor))
+
+    def factor() -> Fraction:
+        token = tokens.pop(0)
+        if token == "-":
+            return -factor()
+        if token.isascii() and token.isdecimal():
+            numbers.append(int(token))
+            return Fraction(numbers[-1])
+        if token == "(":
+            value = total()
+            if tokens.pop(0) == ")":
+                return value
+        raise ValueError(token)
+
+    try:
+        value = total()
+    except (ValueError, IndexError, ZeroDivisionError):
+        return None
+    return None if tokens else Calculation(value, numbers)

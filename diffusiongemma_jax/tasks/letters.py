@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from diffusiongemma_jax.tasks.marks import CORRECTION, is_supposed
 from diffusiongemma_jax.tasks.numbers import TEXT_COMMAND
-from diffusiongemma_jax.tasks.wording import CORRECTION, is_supposed
 
 _LONGEST_CLAUSE = 200  # characters
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as Chinese and Japanese text writes ASCII

@@ -1,4 +1,4 @@
-"""Finds what a reply marks as its answer: `\\boxed{…}`, `<answer>…</answer>` or GSM8K's `#### …`.
+"""Finds what a reply marks as its answer: `\\boxed{…}`, `<answer>…</answer>` or GSM8K's `#### …`; and if it means it.
 
 The work is linear in the reply's length, whatever it holds.
 """
@@ -21,6 +21,15 @@ _BETWEEN_BOXES = re.compile(
 )
 _WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2}")
 _QUANTITY = re.compile(r"[-−$]*\d[\d,./]*+(?<!\.)(?: [a-z]+){1,2}\.?")
+CORRECTION = re.compile(
+    r"(?i)\b(?:wait|actually|(?-i:No)[,.]|correction|instead|sorry|oops|second thought|reconsider|I was|mistake"
+    r"|(?:that|this)(?: is| was|['’]s) (?:wrong|incorrect))"
+)
+_NEARBY = 80  # characters
+_SUPPOSED = re.compile(
+    r"(?i)(?:\b(?:if|whether|unless|suppose|assume|assuming)\b[^.,:\n]*"
+    r"|\b(?:wrong|incorrect|tempting|other|common|naive|previous) )$"
+)
 
 
 class Marked(NamedTuple):
@@ -57,6 +66,11 @@ def marked_answers(text: str, hashes: bool = True) -> Iterator[Marked]:
             yield Marked("", onward=onward)
         elif _SAYS_SOMETHING.search(answer):
             yield Marked(answer, in_tags=bool(mark["tag"]), onward=onward)
+
+
+def is_supposed(text: str, position: int) -> bool:
+    """Whether the statement at `position` is only entertained, as in "if the answer is 5"."""
+    return bool(_SUPPOSED.search(text[max(0, position - _NEARBY) : position]))
 
 
 def _box(text: str, start: int) -> tuple[str, int]:

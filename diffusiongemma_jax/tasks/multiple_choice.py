@@ -8,15 +8,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from diffusiongemma_jax.core.registry import register
-from diffusiongemma_jax.tasks.choices import (
-    LETTERS,
-    AnswerFormat,
-    as_list,
-    as_texts,
-    own_letters,
-    read_choices,
-    right_choice,
-)
+from diffusiongemma_jax.tasks import choices
+from diffusiongemma_jax.tasks.choices import LETTERS, AnswerFormat, own_letters
 from diffusiongemma_jax.tasks.letters import chosen_letter
 from diffusiongemma_jax.tasks.task import Problem
 
@@ -41,13 +34,14 @@ class MultipleChoice:
             raise ValueError("the question is empty")
         wrong = _wrong_choices(row)
         if wrong:
-            texts = as_texts([row["correct_answer"], *wrong])
+            texts = choices.as_texts([row["correct_answer"], *wrong])
             key = " ".join(unicodedata.normalize("NFKC", question).split())  # however it was saved
             order = random.Random(f"{self.shuffle_seed} {key}").sample(range(len(texts)), len(texts))
             return self._asked(question, [texts[place] for place in order], order.index(0))
-        choices = read_choices(row)
-        if choices is not None:
-            return self._asked(question, choices.texts, right_choice(choices, problem.answer, row, self.answer_format))
+        found = choices.read_choices(row)
+        if found is not None:
+            right = choices.right_choice(found, problem.answer, row, self.answer_format)
+            return self._asked(question, found.texts, right)
         if _LISTS_ITS_CHOICES.search(question):
             return self._asked(question, [], LETTERS.index(_right_letter(problem)))
         raise ValueError(
@@ -72,8 +66,8 @@ def check_choices_are_shown(prompt: str, row: Mapping[str, Any]) -> None:
     """Raises ValueError if the record has choices, and a prompt that the task has not worded leaves them out."""
     if _LISTS_ITS_CHOICES.search(prompt):
         return
-    choices = read_choices(row)
-    texts = own_letters(choices.texts)[1] if choices else _wrong_choices(row)
+    found = choices.read_choices(row)
+    texts = own_letters(found.texts)[1] if found else _wrong_choices(row)
     if texts and not (re.search(r"\bB\b", prompt) and all(str(text) in prompt for text in texts)):
         raise ValueError("the question was asked without its choices. Set data.task=multiple_choice, which lists them")
 
@@ -83,7 +77,7 @@ def _wrong_choices(row: Mapping[str, Any]) -> list[Any]:
     if "correct_answer" not in row:
         return []
     if "incorrect_answers" in row:
-        return as_list(row["incorrect_answers"])
+        return choices.as_list(row["incorrect_answers"])
     cells = [row[name] for name in sorted(row) if _WRONG_CHOICE.fullmatch(name)]
     return [cell for cell in cells if cell not in (None, "")]
 

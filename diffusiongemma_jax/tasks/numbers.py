@@ -121,7 +121,7 @@ def as_words(text: str) -> str:
     return " ".join(text.replace("**", "").split()).rstrip(".")
 
 
-def with_scales_in_words(text: str) -> str:
+def spell_scales(text: str) -> str:
     """70k is 70 thousand. This is only for text that is known to be a number, as k may be a variable."""
     return SHORT_SCALE.sub(lambda scale: f" {_SHORT_SCALES[scale[0]]}", text)
 

@@ -2,17 +2,8 @@
 
 import re
 
-from diffusiongemma_jax.tasks.marks import LONGEST_ANSWER
-from diffusiongemma_jax.tasks.numbers import (
-    NUMBER,
-    SHORT_SCALE,
-    TEXT_COMMAND,
-    as_number,
-    as_words,
-    tidy,
-    with_scales_in_words,
-)
-from diffusiongemma_jax.tasks.wording import is_supposed
+from diffusiongemma_jax.tasks.marks import LONGEST_ANSWER, is_supposed
+from diffusiongemma_jax.tasks.numbers import NUMBER, SHORT_SCALE, TEXT_COMMAND, as_number, as_words, spell_scales, tidy
 
 # A bare "Answer:" may also open the working. The other labels are final.
 _STATED = re.compile(
@@ -89,7 +80,7 @@ def _opening_number(clause: str, is_final: bool) -> str:
         value = re.sub(r"^(?:about|approximately|exactly|therefore|just) |^[-+*/×÷\d., ]+= ?", "", value)
     elif len(value.split()) > 3 or _VERB.search(rest):
         return ""
-    is_number = NUMBER.match(value) and as_number(with_scales_in_words(value))
+    is_number = NUMBER.match(value) and as_number(spell_scales(value))
     if not is_number or _GOES_ON_TO_ANOTHER.search(rest):
         return ""
     return value

@@ -68,9 +68,8 @@ class _Grid:
                     return True
                 self.put(cell, digit)
                 tightest = min(blanks, key=lambda blank: self.options(blank).bit_count())
-                solved = self.solvable(
-                    tightest, self.options(tightest), [blank for blank in blanks if blank != tightest]
-                )
+                others = [blank for blank in blanks if blank != tightest]
+                solved = self.solvable(tightest, self.options(tightest), others)
                 self.put(cell, 0)
                 if solved:
                     return True

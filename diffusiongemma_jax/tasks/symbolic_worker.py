@@ -1,17 +1,11 @@
-"""The process in which math-verify runs. It reads pairs of formulas as lines of JSON, and writes true or false.
-
-Only that process imports this module.
-"""
+"""math-verify, with limits on its time and memory and on what it may evaluate. Only a worker imports this module."""
 
 import contextlib
 import faulthandler
-import json
 import logging
-import os
 import re
 import signal
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import math_verify
@@ -33,22 +27,30 @@ _LATEX = math_verify.LatexExtractionConfig(
 )
 
 
-def serve() -> None:
-    """Answers until its parent closes the pipe."""
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler signals the whole job, mid-step.
+def set_up() -> Callable[[str, str], bool]:
+    """Limits this process, and gives the function that it is to serve."""
     logging.disable()  # math-verify warns that its own time limit is off.
     forbid_evaluating_text()
-    _limit_memory()
+    with contextlib.suppress(ImportError, ValueError):  # Windows has no such limit, and macOS may refuse it.
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     compare(r"\frac{x}{2}", r"\sqrt{x}")  # The first comparison imports much, which must not count against a reply.
-    for request in sys.stdin:
-        with _limit_time():
-            verdict = compare(*json.loads(request))
-        try:
-            print(json.dumps(verdict), file=answers)
-        except BrokenPipeError:
-            os._exit(0)
+    return _compare_in_time
+
+
+def _compare_in_time(expected: str, found: str) -> bool:
+    """The kernel ends the process, whatever code it is in. Windows has only the wall clock for that."""
+    if not hasattr(signal, "SIGPROF"):
+        faulthandler.dump_traceback_later(5 * CPU_SECONDS, exit=True)  # The worker cancels it after the call.
+        return compare(expected, found)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    verdict = compare(expected, found)
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return verdict
 
 
 def compare(expected: str, found: str) -> bool:
@@ -126,26 +128,3 @@ def _are_far_apart(gold: Any, given: Any) -> bool:
         return bool(gold != 0 and abs((given / gold).evalf() - 1) > 1e-3)
     except Exception:  # It has no finite value.
         return False
-
-
-def _limit_memory() -> None:
-    with contextlib.suppress(ImportError, ValueError):  # Windows has no such limit, and macOS may refuse it.
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
-
-
-@contextlib.contextmanager
-def _limit_time() -> Iterator[None]:
-    """The kernel ends the process, whatever code it is in. Windows has only the wall clock for that."""
-    if hasattr(signal, "SIGPROF"):
-        signal.signal(signal.SIGPROF, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-        yield
-        signal.setitimer(signal.ITIMER_PROF, 0)
-    else:
-        faulthandler.dump_traceback_later(5 * CPU_SECONDS, exit=True)
-        yield
-        faulthandler.cancel_dump_traceback_later()

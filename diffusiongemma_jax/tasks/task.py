@@ -1,18 +1,22 @@
-"""What a task is, and how generated problems are kept apart in three splits."""
+"""What a task is, the simplest one, and how generated problems are kept apart in three splits."""
 
 import hashlib
 import random
 from collections.abc import Container
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.registry import register
 
-Split = Literal["train", "validation", "test"]
+Side = Literal["train", "validation", "test"]
 
 _ATTEMPTS = 2000
 
 
 class Problem(NamedTuple):
+    """A prompt, and the expected reply if one is known."""
+
     prompt: str
     answer: str | None = None
 
@@ -33,13 +37,30 @@ class Task(Protocol):
     def read(self, problem: Problem) -> Problem:
         """A problem from a user's file, in the form that the model gets. Raises ValueError if it is not one."""
 
-    def is_correct(self, problem: Problem, reply: str) -> bool: ...
+    def is_correct(self, problem: Problem, reply: str) -> bool:
+        """Whether `reply` solves `problem`. This one function gives both the accuracy and the reward."""
 
 
 @runtime_checkable
 class GeneratedTask(Task, Protocol):
+    """A task that makes its own problems, and so needs no file."""
+
     def generate(self, rng: random.Random) -> Problem:
         """A random problem with its answer, drawn from `rng` alone."""
+
+
+@register("task", "exact_match")
+@dataclass(frozen=True)
+class ExactMatch:
+    """A reply is right if it equals the record's response, apart from white space at the ends."""
+
+    def read(self, problem: Problem) -> Problem:
+        if problem.answer is None:
+            raise ValueError("exact_match needs a response, as text, beside each prompt")
+        return problem
+
+    def is_correct(self, problem: Problem, reply: str) -> bool:
+        return problem.answer is not None and reply.strip() == problem.answer.strip()
 
 
 def canonical_prompt(task: Task, problem: Problem) -> str:
@@ -47,13 +68,14 @@ def canonical_prompt(task: Task, problem: Problem) -> str:
     return task.canonical(problem) if hasattr(task, "canonical") else problem.prompt
 
 
-def split_of(prompt: str) -> Split:
+def split_of(prompt: str) -> Side:
     """A prompt's split follows from its text, so no seed or setting can put a held-out prompt into training."""
-    held_out: dict[int, Split] = {0: "validation", 1: "test"}
+    held_out: dict[int, Side] = {0: "validation", 1: "test"}
     return held_out.get(hashlib.sha256(prompt.encode()).digest()[0] % 16, "train")
 
 
-def nth_problem(task: GeneratedTask, split: Split, index: int, seed: int = 0, excluded: Container[str] = ()) -> Problem:
+def nth_problem(task: GeneratedTask, split: Side, index: int, seed: int = 0, excluded: Container[str] = ()) -> Problem:
+    """A generated problem of one split. It is a function of `seed` and `index` alone."""
     rng = random.Random(f"{split} {seed} {index}")
     for _ in range(_ATTEMPTS):
         problem = task.generate(rng)
@@ -62,7 +84,7 @@ def nth_problem(task: GeneratedTask, split: Split, index: int, seed: int = 0, ex
     raise UsageError(f"{task} gave no {split} problem in {_ATTEMPTS} tries. It needs more different prompts.")
 
 
-def heldout_problems(task: GeneratedTask, split: Split, count: int, excluded: Container[str] = ()) -> list[Problem]:
+def heldout_problems(task: GeneratedTask, split: Side, count: int, excluded: Container[str] = ()) -> list[Problem]:
     """The first `count` different problems of a split: the same for every run, so that scores are paired."""
     problems: dict[str, Problem] = {}
     for index in range(20 * count):

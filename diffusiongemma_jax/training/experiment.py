@@ -9,82 +9,72 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from diffusiongemma_jax.checkpoints.hub.origin import Origin
+from diffusiongemma_jax.checkpoints.record import FORMAT_VERSION, Base, RunRecord
+from diffusiongemma_jax.checkpoints.run import stored_work
+from diffusiongemma_jax.checkpoints.sources import Source
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError
-from diffusiongemma_jax.core.settings import SamplerSettings, Settings
-from diffusiongemma_jax.data.datasets import Dataset
-from diffusiongemma_jax.hub.origin import Origin
-from diffusiongemma_jax.hub.tokenizers import HubTokenizer
+from diffusiongemma_jax.core.sampler_settings import SamplerSettings
+from diffusiongemma_jax.core.settings import Settings
 from diffusiongemma_jax.lm import LanguageModel
-from diffusiongemma_jax.model import Backend, ModelConfig, Transformer, init_params
+from diffusiongemma_jax.model import Backend, ModelConfig, Params, Transformer, VisionConfig, init_params
 from diffusiongemma_jax.model.decoder import DECODER
 from diffusiongemma_jax.model.factors import init_factors
-from diffusiongemma_jax.model.lora import init_adapters
 from diffusiongemma_jax.model.quantization import read_quantized
-from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.model.vision import TOWER
-from diffusiongemma_jax.model.weights import bytes_per_device, join, weight_dimensions
+from diffusiongemma_jax.model.vision import VISION
+from diffusiongemma_jax.model.weights import bytes_per_device, join_params, weight_dimensions
+from diffusiongemma_jax.objectives import Context, Objective
+from diffusiongemma_jax.objectives.objective import attach, build_objective
 from diffusiongemma_jax.parallel.mesh import Dimension
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
-from diffusiongemma_jax.sampling.options import build_sampler, parts_of
-from diffusiongemma_jax.store.record import FORMAT_VERSION, Base, RunRecord
-from diffusiongemma_jax.store.run import stored_work
-from diffusiongemma_jax.store.sources import Source
-from diffusiongemma_jax.training.applicable import needs_reference, refuse_idle_keys
-from diffusiongemma_jax.training.conversion import Converting
+from diffusiongemma_jax.sampling.options import build_sampler, components_of
+from diffusiongemma_jax.text.tokenizers import HubTokenizer
+from diffusiongemma_jax.training.idle_keys import refuse_idle_keys, refuse_others_keys
 from diffusiongemma_jax.training.length import steps_for
 from diffusiongemma_jax.training.optimizers import LearningRate, build_optimizer, learning_rate, with_default_rate
 from diffusiongemma_jax.training.precision import with_precision
 from diffusiongemma_jax.training.resuming import fix_keys, open_same_init
-from diffusiongemma_jax.training.stage import Stage
-from diffusiongemma_jax.training.stage_two import StageTwo
-from diffusiongemma_jax.training.start import check_mask, dataset_builder, open_init, sampler_for, with_replies_resolved
+from diffusiongemma_jax.training.start import check_mask, dataset_builder, open_init, sampler_for
 from diffusiongemma_jax.training.step import Trainer
-from diffusiongemma_jax.training.supervised import Supervised
 from diffusiongemma_jax.training.tuning import Tuning
 
 log = logging.getLogger(__name__)
 
 
 class Experiment(NamedTuple):
+    """A run that is ready to train. It holds no weights."""
+
     record: RunRecord
-    stage: Stage
+    objective: Objective
     trainer: Trainer
     rate: LearningRate  # by the update
     sampler: SamplerSettings
     source: Source | None
-    set_sampler_keys: frozenset[str] = frozenset()  # those that the config sets, which the stage may not choose
+    set_sampler_keys: frozenset[str] = frozenset()  # those that the config sets, which the objective may not choose
 
     @property
-    def converts_by_sft(self) -> bool:
-        """Whether the report's recipe is teaching pretrained AR weights to denoise."""
-        settings = self.record.settings
-        return settings.objective == "sft" and settings.init_weights and self.trainer.tuning.converting
+    def converts(self) -> bool:
+        """Whether pretrained AR weights are being taught to denoise a bidirectional canvas."""
+        return self.record.settings.init_weights and self.trainer.tuning.converting
 
     def starting_weights(self) -> tuple[Params, Params]:
         """The trainable ones and the frozen ones."""
-        trainer, key = self.trainer, jax.random.key(self.record.settings.seed)
-        if self.source is None or not self.record.settings.init_weights:
-            return trainer.tuning.split(init_params(trainer.model, key))
-        whole, adapters = trainer.tuning.split(trainer.abstract_state.weights)
-        template = join(trainer.abstract_frozen, whole)
-        fresh = {}
-        if DECODER in template and not self.source.config.shifted:
-            fresh[DECODER] = init_factors(template.pop(DECODER), jax.random.fold_in(key, 2))
-        trainable, frozen = trainer.tuning.split(self.read_init(template) | fresh)
-        return join(trainable, init_adapters(adapters, key) if adapters else {}), frozen
+        tuning = self.trainer.tuning
+        own, adapters = tuning.split(self.trainer.abstract_state.weights)
+        trainable, frozen = tuning.split(self._initial_values(join_params(self.trainer.abstract_frozen, own)))
+        return join_params(trainable, init_factors(adapters, self._key) if adapters else {}), frozen
+
+    def reference(self) -> Params | None:
+        """What, beside the frozen weights, makes the model as the run began. With LoRA that is usually nothing."""
+        if not self.objective.uses_reference:
+            return None
+        own, _ = self.trainer.tuning.split(self.trainer.abstract_state.weights)
+        return own and self.trainer.tuning.split(self._initial_values(own))[0]
 
     def read_init(self, template: Params) -> Params:
         assert self.source is not None
         return read_quantized(self.source.read_merged, self.trainer.model, template)
-
-    def reference(self) -> Params | None:
-        """What makes `init` of the frozen weights, if the run needs it. With LoRA they are `init` already."""
-        settings = self.record.settings
-        if not needs_reference(settings):
-            return None
-        assert self.source is not None
-        return {} if settings.lora.rank else self.source.read_merged(self.trainer.abstract_state.weights)
 
     def language_model(self, params: Params) -> LanguageModel:
         return LanguageModel(self.trainer.model, params, self.record.tokenizer, self.record.stop_tokens, self.sampler)
@@ -97,153 +87,156 @@ class Experiment(NamedTuple):
     def origin(self) -> Origin | None:
         return self.source.origin(self.record.settings.init_weights) if self.source else None
 
+    @property
+    def _key(self) -> jax.Array:
+        return jax.random.key(self.record.settings.seed)
+
+    def _initial_values(self, template: Params) -> Params:
+        """Of at least the weights in `template`."""
+        if self.source is None or not self.record.settings.init_weights:
+            return init_params(self.trainer.model, self._key)
+        template = dict(template)
+        fresh = {}
+        if DECODER in template and not self.source.config.shifted:
+            fresh[DECODER] = init_factors(template.pop(DECODER), jax.random.fold_in(self._key, 2))
+        return (template and self.read_init(template)) | fresh
+
 
 def build_experiment(settings: Settings, workdir: Path | None = None, resuming: bool = False) -> Experiment:
     """If `workdir` holds a run, the experiment has what that run fixed at its start. `resuming` lets idle keys pass."""
+    set_sampler_keys = frozenset(settings.sampler)
+    objective = build_objective(settings)
+    context = _context(objective, objective.configure(settings), workdir, resuming)
+    settings = context.settings
+    pretrained = context.init if settings.init_weights else None
+    tuning = _tuning(context, pretrained)
+    attach(objective, context)
+    objective.setup()
+
+    # So that a mistake is refused now, and not after a corpus has been tokenised.
+    tuning.check(context.model.config)
+    build_sampler(context.sampler, context.builder.tokenizer.stop_tokens, context.model.config)
+    check_mask(context.sampler, context.builder)
+    build_trainer(objective, tuning)
+    tuning.abstract(context.model)
+
+    objective.data.load()
+    train = dataclasses.replace(settings.train, steps=steps_for(settings.train, objective.data.size))
+    context.settings = dataclasses.replace(settings, train=train)
+    if objective.data.vision:
+        context.model = context.model.clone(vision=objective.data.vision)
+    elif settings.vision or VISION in settings.train.freeze:
+        raise UsageError("The keys under vision, and freezing it, do not apply to data without images.")
+    elif pretrained:
+        tuning = carry_vision_encoder(context, tuning, pretrained.own_vision())
+    trainer, rate = build_trainer(objective, tuning)
+    record = _record(objective, trainer, pretrained)
+    return Experiment(record, objective, trainer, rate, context.sampler, context.init, set_sampler_keys)
+
+
+def build_trainer(objective: Objective, tuning: Tuning) -> tuple[Trainer, LearningRate]:
+    """The update of a run, and the schedule that it takes."""
+    settings = objective.context.settings
+    train = settings.train
+    rate = learning_rate(settings.optimizer, train.steps * objective.updates)
+    optimizer = build_optimizer(settings.optimizer, rate)
+    return Trainer(objective.context.model, objective, optimizer, train.microbatches, train.average_decay, tuning), rate
+
+
+def carry_vision_encoder(context: Context, tuning: Tuning, trained: VisionConfig | None) -> Tuning:
+    """A run on text keeps one that `init` trained, frozen, since no other checkpoint has it."""
+    if trained is None or context.settings.lora.rank:
+        return tuning
+    context.model = context.model.clone(vision=trained)
+    return dataclasses.replace(tuning, freeze=(*tuning.freeze, VISION))
+
+
+def microbatch(objective: Objective, settings: Settings) -> Dimension:
+    """The rows of a microbatch, which the mesh must divide."""
+    rows, named = objective.batch_rows(settings)
+    count = settings.train.microbatches
+    if rows % count:
+        raise UsageError(f"train.microbatches ({count}) must divide {named} ({rows}).")
+    return Dimension("batch", rows // count, f"{named} / train.microbatches")
+
+
+def training_model(objective: Objective, settings: Settings, config: ModelConfig, backend: Backend) -> Transformer:
+    """The network on the run's mesh, at its precision."""
+    backend.check_divides([microbatch(objective, settings), *weight_dimensions(config)])
+    train = settings.train
+    if train.dtype == "mixed":
+        return Transformer(config, dataclasses.replace(backend, narrow_products=True), jnp.float32, train.remat)
+    return Transformer(config, backend, resolve_dtype(train.dtype, backend.platform), train.remat)
+
+
+def _context(objective: Objective, settings: Settings, workdir: Path | None, resuming: bool) -> Context:
+    """Opens `init`, and resolves the settings that do not depend on the data."""
     stored = stored_work(workdir) if workdir else None
+    resuming = resuming or stored is not None
     source = open_same_init(settings, workdir, stored) if workdir and stored else open_init(settings)
-    settings = with_replies_resolved(settings)
-    refuse_idle_keys(settings, source, resuming=resuming or stored is not None)
     settings = fix_keys(settings, stored, source)
-    if settings.convert.replies == "parent":  # No adapter acts on the encoder, so AR mode cannot change.
-        settings = dataclasses.replace(settings, lora=dataclasses.replace(settings.lora, targets=()))
-    pretrained = source if settings.init_weights else None
     builder = dataset_builder(settings, source)
-    config, stop_tokens = builder.model, builder.tokenizer.stop_tokens
+    refuse_others_keys(settings, objective, builder.model)
+    if not resuming:
+        refuse_idle_keys(settings, builder.model)
     backend = Backend.create(settings.mesh)
-    settings = with_precision(settings, stored, config, backend)
-    model = training_model(settings, config, backend)
-    converting = source is not None and not source.denoises
-    prequantized = pretrained.prequantized_when_merged() if pretrained else {}
-    tuning = Tuning(settings.lora, settings.train.freeze, converting and not config.shifted, prequantized)
-    tuning.check(config)
+    settings = with_precision(settings, stored, builder.model, backend, objective.allows_mixed_precision)
+    is_pretrained = source is not None and settings.init_weights
+    optimizer = with_default_rate(settings.optimizer, is_pretrained, settings.lora.rank > 0)
+    settings = dataclasses.replace(settings, optimizer=optimizer)
+    model = training_model(objective, settings, builder.model, backend)
+    inherited = source.sampler if source else SamplerSettings()
+    sampler = sampler_for(settings, inherited, source is not None and not source.denoises, builder.model)
+    return Context(settings, model, sampler, builder, source, resuming)
+
+
+def _tuning(context: Context, pretrained: Source | None) -> Tuning:
+    settings = context.settings
+    source = context.init
     if source and source.is_lora and settings.lora.quantize != "none":
         log.warning("init's adapters are merged and then quantised, which may round away much of what they learnt.")
     elif pretrained and pretrained.prequantized() and (pretrained.is_lora or not settings.lora.rank):
-        log.warning(
-            "init's weights are dequantised, and take more memory. Only LoRA on the checkpoint itself keeps them."
-        )
-    optimizer = with_default_rate(
-        settings.optimizer, pretrained is not None, settings.lora.rank > 0, settings.is_stage_two
-    )
-    sampler = sampler_for(settings, source.sampler if source else SamplerSettings(), converting, config)
-    # So that a mistake is refused now, and not after a corpus has been tokenised.
-    build_sampler(sampler, stop_tokens, config)
-    check_mask(sampler, builder)
-    build_optimizer(optimizer, learning_rate(optimizer, settings.train.steps))
-    tuning.abstract(model)
+        log.warning("init's weights are dequantised, and take more memory. Only LoRA on that checkpoint keeps them.")
+    converting = source is not None and not source.denoises and not context.model.config.shifted
+    prequantized = pretrained.prequantized_when_merged() if pretrained else {}
+    return Tuning(settings.lora, settings.train.freeze, converting, prequantized)
 
-    stage: Stage
-    if settings.objective == "sft":
-        stage = Supervised(settings, builder, sampler)
-        dataset = stage.dataset
-        if "max_new_tokens" not in settings.sampler and not dataset.tokenizer.plain:
-            sampler = dataclasses.replace(sampler, max_new_tokens=dataset.layout.canvases * config.canvas_length)
-        if dataset.tokenizer.plain:
-            if settings.sampler.get("think") is not None:
-                raise UsageError("sampler.think does not apply to plain text, which has no template. Leave it out.")
-            sampler = dataclasses.replace(sampler, think=None)
-        elif settings.data.thought_column and sampler.think is None:
-            log.warning("The data has thoughts, but scoring will not ask for any. Set sampler.think to True or False.")
-        _check_context(dataset, config, sampler)
-    elif settings.objective == "convert":
-        assert source is not None
-        stage = Converting(settings, builder, model, sampler, source)
-        if "max_new_tokens" not in settings.sampler:
-            sampler = dataclasses.replace(sampler, max_new_tokens=stage.max_new_tokens)
-    else:
-        stage = StageTwo(settings, builder, model, sampler)
-    model, tuning = _with_tower(settings, stage, pretrained, model, tuning)
-    train = dataclasses.replace(
-        settings.train,
-        steps=steps_for(settings.train, stage.size),
-    )
-    rate = learning_rate(optimizer, train.steps * settings.rollout.updates)
-    trainer = Trainer(
-        model, stage.objective, build_optimizer(optimizer, rate), train.microbatches, train.average_decay, tuning
-    )
 
-    resolved = dataclasses.replace(
-        settings,
-        optimizer=optimizer,
-        train=train,
-        model=dataclasses.asdict(config),
-        sampler=dataclasses.asdict(sampler),
-        vision=dataclasses.asdict(model.vision) if model.vision else {},
-    )
+def _record(objective: Objective, trainer: Trainer, pretrained: Source | None) -> RunRecord:
+    """The run's resolved settings, and the fingerprints of all else that its result depends on."""
+    context = objective.context
+    settings = context.settings
+    tokenizer = context.builder.tokenizer
+    components = [
+        ("objective", settings.objective),
+        ("optimizer", settings.optimizer.name),
+        ("task", settings.data.task),
+        *components_of(context.sampler),
+        *components_of(dataclasses.replace(context.sampler, mode="diffusion")),  # Its rules count in any mode.
+        *context.components,
+    ]
 
     @functools.cache
     def fingerprints(format_version: int) -> dict[str, str]:
-        found = {"data": stage.fingerprint}
+        found = {"data": objective.data.fingerprint}
         if pretrained:
             found["init"] = pretrained.fingerprint_in(format_version)
-        if isinstance(builder.tokenizer, HubTokenizer):
-            found["init's tokenizer"] = builder.tokenizer.fingerprint()
-        return found | registry.source_fingerprints(_parts(settings, sampler), alone=format_version == 1)
+        if isinstance(tokenizer, HubTokenizer):
+            found["init's tokenizer"] = tokenizer.fingerprint()
+        return found | registry.source_fingerprints(components, alone=format_version == 1)
 
-    record = RunRecord(
+    resolved = dataclasses.replace(
+        settings,
+        model=dataclasses.asdict(context.model.config),
+        sampler=dataclasses.asdict(context.sampler),
+        vision=dataclasses.asdict(context.model.vision) if context.model.vision else {},
+    )
+    return RunRecord(
         settings=resolved,
-        tokenizer=stage.tokenizer,
-        stop_tokens=stop_tokens,
+        tokenizer=objective.data.tokenizer,
+        stop_tokens=tokenizer.stop_tokens,
         fingerprints=fingerprints(FORMAT_VERSION),
         parameter_bytes_per_device=bytes_per_device((trainer.abstract_state.weights, trainer.abstract_frozen)),
         start=Base(pretrained.id, pretrained.revision, pretrained.fingerprint()) if pretrained else None,
         version_1_fingerprints=lambda: fingerprints(1),
     )
-    return Experiment(record, stage, trainer, rate, sampler, source, frozenset(settings.sampler))
-
-
-def _with_tower(
-    settings: Settings, stage: Stage, pretrained: Source | None, model: Transformer, tuning: Tuning
-) -> tuple[Transformer, Tuning]:
-    """A run without images leaves the tower in its `origin`, unless only the checkpoint of `init` has it."""
-    if isinstance(stage, Supervised) and stage.dataset.vision:
-        return model.clone(vision=stage.dataset.vision), tuning
-    if settings.vision or TOWER in settings.train.freeze:
-        raise UsageError("The keys under vision, and freezing it, do not apply to data without images.")
-    if pretrained and not settings.lora.rank and (trained := pretrained.own_tower()):
-        return model.clone(vision=trained), dataclasses.replace(tuning, freeze=(*tuning.freeze, TOWER))
-    return model, tuning
-
-
-def microbatch(settings: Settings) -> Dimension:
-    train = settings.train
-    rows, named = train.batch_size, "train.batch_size"
-    if settings.is_stage_two:
-        rows, named = rows * settings.rollout.group_size, "train.batch_size × rollout.group_size"
-    if rows % train.microbatches:
-        raise UsageError(f"train.microbatches ({train.microbatches}) must divide {named} ({rows}).")
-    return Dimension("batch", rows // train.microbatches, f"{named} / train.microbatches")
-
-
-def training_model(settings: Settings, config: ModelConfig, backend: Backend) -> Transformer:
-    backend.check_divides([microbatch(settings), *weight_dimensions(config)])
-    if settings.train.dtype == "mixed":
-        return Transformer(
-            config, dataclasses.replace(backend, narrow_products=True), jnp.float32, settings.train.remat
-        )
-    return Transformer(config, backend, resolve_dtype(settings.train.dtype, backend.platform), settings.train.remat)
-
-
-def _check_context(dataset: Dataset, config: ModelConfig, sampler: SamplerSettings) -> None:
-    layout = dataset.layout
-    reply = max(layout.canvases * layout.canvas_length, sampler.max_new_tokens)
-    if layout.prompt_tokens + reply > config.max_context:
-        raise UsageError(
-            f"Prompts of {layout.prompt_tokens} tokens and replies of {reply} pass "
-            f"model.max_context={config.max_context}. "
-            "Raise it, or lower the lengths under data, or sampler.max_new_tokens."
-        )
-
-
-def _parts(settings: Settings, sampler: SamplerSettings) -> list[tuple[str, str | None]]:
-    return [
-        ("schedule", settings.noise.schedule),
-        ("times", settings.noise.times),
-        ("optimizer", settings.optimizer.name),
-        ("task", settings.data.task),
-        ("loss", settings.sft.loss),
-        *parts_of(dataclasses.replace(sampler, mode="diffusion")),
-        *((kind, settings.rollout.sampler.get(kind)) for kind in ("accept", "stop")),
-        *(("reward", name) for name, weight in settings.reward.weights.items() if weight),
-    ]

@@ -2,13 +2,11 @@
 
 import logging
 import math
-from collections.abc import Sequence, Sized
-from typing import NamedTuple
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import TrainSettings
-from diffusiongemma_jax.data.generated import ENDLESS_ROWS
+from diffusiongemma_jax.objectives.data import DataSize
 
 # Repeated data is nearly as good as new for about 4 epochs, and worth little after 16 (arXiv 2305.16264).
 _MANY_EPOCHS = 16
@@ -17,20 +15,6 @@ _FEW_EXAMPLES = 10_000
 _TOKENS_TO_CONVERT = 1e9
 
 log = logging.getLogger(__name__)
-
-
-class DataSize(NamedTuple):
-    """Of a stage's training data. A step reads `train.batch_size` rows."""
-
-    examples: int | None  # in an epoch; None for a generator, which never repeats
-    tokens_per_row: float | None = None  # supervised ones, on average; None if the model writes them as it trains
-    examples_per_row: float = 1.0  # on average, where several are packed in a row
-
-
-def count_examples(sources: Sequence[Sized]) -> int | None:
-    """In all the sources together, or None if one is a generator."""
-    counts = [len(source) for source in sources]
-    return None if ENDLESS_ROWS in counts else sum(counts)
 
 
 def steps_for(train: TrainSettings, size: DataSize) -> int:
@@ -57,8 +41,8 @@ def deciding_key(train: TrainSettings) -> str:
     return "train.epochs" if train.epochs else "train.steps"
 
 
-def announce(train: TrainSettings, size: DataSize, converts_by_sft: bool) -> None:
-    """Says what the run amounts to, and warns if that cannot end well."""
+def announce(train: TrainSettings, size: DataSize, converts: bool) -> None:
+    """Says what the run amounts to, and warns if that cannot end well. `converts` means that `init` is AR."""
     rows = train.steps * train.batch_size
     seen = rows * size.examples_per_row
     tokens = rows * (size.tokens_per_row or 0)
@@ -71,7 +55,7 @@ def announce(train: TrainSettings, size: DataSize, converts_by_sft: bool) -> Non
             f"That is too little data for so long a run: each example is seen {epochs:,.0f} times, so the model is "
             "likely to memorise them. Add data, or train for less, as with --config.train.epochs=4."
         )
-    if converts_by_sft and tokens < _TOKENS_TO_CONVERT:
+    if converts and 0 < tokens < _TOKENS_TO_CONVERT:
         log.warning(
             f"init is autoregressive, and {tokens:,.0f} tokens are far too few for this recipe to teach it to denoise "
             "open text, which takes billions. On a small budget, use --config=convert."

@@ -1,7 +1,8 @@
-"""The training loop."""
+"""The training loop. What a step learns from, and by which loss, is the objective's business."""
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import signal
@@ -10,19 +11,21 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from diffusiongemma_jax.checkpoints import orbax_store, run
+from diffusiongemma_jax.checkpoints.orbax_store import CheckpointWriter, Progress
 from diffusiongemma_jax.core.config import to_settings
+from diffusiongemma_jax.core.errors import UsageError, brief, unknown
 from diffusiongemma_jax.core.files import run_path
-from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.model.weights import join
+from diffusiongemma_jax.model import Params
+from diffusiongemma_jax.model.weights import join_params
+from diffusiongemma_jax.objectives import Batch, RecoverableError, TrainStep
 from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.parallel.runtime import cache_compilations, start_jax
-from diffusiongemma_jax.rewards.calls import RewardError
 from diffusiongemma_jax.sampling.options import apply_options
-from diffusiongemma_jax.store import checkpoints, run
-from diffusiongemma_jax.store.checkpoints import CheckpointWriter, Progress
 from diffusiongemma_jax.training import length, recovery
 from diffusiongemma_jax.training.experiment import Experiment, build_experiment
 from diffusiongemma_jax.training.pace import ProgressBar
@@ -47,35 +50,171 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str
 
 
 def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
+    """Claims `workdir`, and does whatever is left of the run."""
     cache_compilations()
-    record, steps = experiment.record, experiment.record.settings.train.steps
+    record = experiment.record
+    steps = record.settings.train.steps
     run.check_agreed(record)
-    with recovery.explaining_a_full_disk(workdir), contextlib.ExitStack() as claim:
+    with recovery.explaining_a_full_disk(workdir), contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.closing(experiment.objective))
         checks: list[Callable[[], None]] = []  # Only the first process holds the workdir.
-        processes.on_first(lambda: checks.append(claim.enter_context(run.claim(workdir, record))))
+        processes.on_first(lambda: checks.append(stack.enter_context(run.claim(workdir, record))))
         step = processes.on_first(lambda: recovery.last_good_step(experiment, workdir))
-        claim.enter_context(contextlib.closing(experiment.stage))
         check_held = checks[0] if checks else lambda: None
         if step < steps:
             processes.on_each(lambda: run.check_shared(workdir))
-            length.announce(record.settings.train, experiment.stage.size, experiment.converts_by_sft)
+            length.announce(record.settings.train, experiment.objective.data.size, experiment.converts)
             beginning = recovery.restore(experiment, workdir, step) if step else recovery.start(experiment)
             processes.on_first(lambda: run.begin(workdir, record, step, experiment.origin))
             processes.on_first(lambda: run.keep_init(workdir, experiment.copy_init_to))
-            processes.on_first(lambda: experiment.stage.trained_on.save(workdir))
-            _conclude(experiment, workdir, check_held, _train_from(experiment, workdir, check_held, *beginning))
+            processes.on_first(lambda: experiment.objective.data.trained_on.save(workdir))
+            _finish(experiment, workdir, check_held, _Loop(experiment, *beginning).run(workdir, check_held))
         elif processes.on_first(lambda: run.is_unfinished(workdir)):
-            _conclude(experiment, workdir, check_held, recovery.final_weights(experiment, workdir, step))
+            _finish(experiment, workdir, check_held, recovery.final_weights(experiment, workdir, step))
         else:
             key = length.deciding_key(record.settings.train)
             log.info(f"{workdir} has already finished its {steps} steps. Raise --config.{key} to go on.")
         return processes.on_first(lambda: (read_metrics(workdir, steps) or [{"step": steps}])[-1])
 
 
-def _conclude(experiment: Experiment, workdir: Path, check_held: Callable[[], None], weights: Params) -> None:
-    """Lets the stage choose sampler settings for the last checkpoint, which is whole by now."""
+class _Loop:
+    def __init__(self, experiment: Experiment, state: TrainState, frozen: Params, progress: Progress) -> None:
+        self.experiment = experiment
+        self.objective = experiment.objective
+        self.options = experiment.record.settings.train
+        self.frozen = frozen
+        self.progress = progress
+        self.reference = experiment.reference()
+        self.stepper = Stepper(experiment.trainer, experiment.rate, state, frozen, self.reference)
+        self.unread: StepMetrics | None = None
+
+    def run(self, workdir: Path, check_held: Callable[[], None]) -> Params:
+        """Trains to the last step and saves it. Returns the weights that sampling would load."""
+        start = self.progress.step
+        with (
+            _interruptions() as interrupted,
+            contextlib.closing(CheckpointWriter(workdir, self.options.keep_last)) as self.saver,
+            contextlib.closing(open_writer(workdir, start, check_held)) as self.writer,
+            contextlib.closing(ProgressBar(start, self.options.steps, self.objective.progress_metrics)) as bar,
+        ):
+            self.reporter = Reporter(self.experiment, self.frozen, self.writer, bar, start)
+            if not start and self.objective.data.heldout and self.options.eval_every:
+                self.reporter.note_start(self.stepper.state.weights)
+            numbers = range(start + 1, self.options.steps + 1)
+            try:
+                for number, items in zip(numbers, self.objective.data.stream(self.progress.examples), strict=False):
+                    step = self._begin(number)
+                    self._learn(step, items)
+                    stopping = _in_any_process(interrupted)
+                    self._evaluate_and_save(step, stopping)
+                    if stopping and number < step.total:
+                        log.info(f"Saving step {number}. The same command resumes from there.")
+                        raise KeyboardInterrupt
+            except RecoverableError:
+                self._report()
+                if self.progress.step > self.reporter.last_saved:
+                    log.info(f"Saving step {self.progress.step}.")
+                    self._save()
+                raise
+        if _in_any_process(interrupted):  # It came during the last step or its evaluation.
+            log.info(_ALL_SAVED)
+            raise KeyboardInterrupt
+        return self.experiment.trainer.tuning.params(self._sampled_weights(), self.frozen)
+
+    def _begin(self, number: int) -> TrainStep:
+        seed = self.experiment.record.settings.seed
+        step = TrainStep(number, self.options.steps, seed, self.objective.updates, self._params)
+        step.is_evaluated = bool(self.objective.data.heldout) and step.is_due(self.options.eval_every)
+        step.is_logged = number == 1 or step.is_due(self.options.log_every) or step.is_evaluated
+        return step
+
+    def _learn(self, step: TrainStep, items: Any) -> None:
+        # All are made before the first update, which overwrites the weights that they may need.
+        batches = [_on_host(batch) for batch in self.objective.batches(items, step)]
+        if len(batches) != step.updates:
+            raise UsageError(f"The objective gave {len(batches)} batches, but its `updates` is {step.updates}.")
+        losses = [
+            self.stepper.update(batch, self.objective.totals(batch), step.seed, number)
+            for batch, number in zip(batches, step.update_numbers, strict=True)
+        ]
+        tokens = self.progress.tokens + step.metrics.pop("tokens", _reply_tokens(batches[0]))
+        step.metrics = {"tokens": tokens} | {name: np.asarray(value).item() for name, value in step.metrics.items()}
+        examples = self.progress.examples + self.options.batch_size
+        self._note(step=step.number, examples=examples, tokens=tokens, stage=_as_json(self.objective.state))
+
+        # The last step's metrics are read while this one runs, so the device never waits for the host.
+        self._report()
+        self.unread = StepMetrics(step, losses)
+        for tag, values in step.texts.items():
+            self.writer.write_text(step.number, tag, values)
+        for folder, values in step.files.items():
+            self.writer.write_file(step.number, folder, values)
+
+    def _evaluate_and_save(self, step: TrainStep, stopping: bool) -> None:
+        options = self.options
+        self.saver.check()
+        is_kept = options.keep_every > 0 and step.number % options.keep_every == 0
+        if is_kept:
+            self._note(kept_steps=(*self.progress.kept_steps, step.number))
+        saving = stopping or is_kept or step.is_due(options.checkpoint_every)
+        if not (saving or step.is_evaluated or step.number == 1):
+            return
+        scores = self._report()
+        self._note(stage=_as_json(self.objective.state))  # Evaluating may have changed it.
+        if step.is_evaluated and options.keep_best:
+            rank = tuple(self.objective.rank(scores))
+            if rank > self.progress.best_score:
+                self._note(best_step=step.number, best_score=rank)
+                saving = True
+        if saving:
+            self._save()
+
+    def _report(self) -> dict[str, float]:
+        """Logs the step whose metrics are unread, if there is one. Returns its held-out scores."""
+        unread = self.unread
+        self.unread = None
+        if unread is None:
+            return {}
+        return self.reporter.report(unread, self._sampled_weights() if unread.step.is_evaluated else {})
+
+    def _save(self) -> None:
+        self.writer.flush()  # A checkpoint must never outlast the log of its steps.
+        state = self.stepper.state
+        to_save = self.experiment.trainer.tuning.to_save
+        items: dict[str, Any] = {"weights": to_save(state.weights, self.frozen)}
+        if state.averaged:
+            items["averaged"] = to_save(state.averaged, self.frozen)
+        if state.optimizer:
+            items["optimizer"] = state.optimizer
+        self.saver.save(self.progress, items)
+        self.reporter.last_saved = self.progress.step
+
+    def _note(self, **changes: Any) -> None:
+        self.progress = dataclasses.replace(self.progress, **changes)
+
+    def _sampled_weights(self) -> Params:
+        state = self.stepper.state
+        return state.averaged or state.weights
+
+    def _params(self, which: str = "current") -> Params:
+        """`TrainStep.params`."""
+        if which not in ("current", "averaged", "reference"):
+            raise unknown("weights", which, ("current", "averaged", "reference"))
+        if which == "reference":
+            if self.reference is None:
+                raise UsageError("The objective asks for the reference. Set uses_reference = True in its class.")
+            return join_params(self.frozen, self.reference)
+        if which == "averaged" and not self.options.average_decay:
+            raise UsageError("The objective asks for averaged weights. Set train.average_decay, for example to 0.99.")
+        is_averaged = which == "averaged" and self.progress.step > 0
+        weights = self._sampled_weights() if is_averaged else self.stepper.state.weights
+        return self.experiment.trainer.tuning.params(weights, self.frozen)
+
+
+def _finish(experiment: Experiment, workdir: Path, check_held: Callable[[], None], weights: Params) -> None:
+    """Lets the objective choose sampler settings for the last checkpoint, which is whole by now."""
     try:
-        proposed = experiment.stage.conclude(experiment.language_model(weights))
+        proposed = experiment.objective.finish(experiment.language_model(weights))
     except KeyboardInterrupt:
         log.info(_ALL_SAVED)
         raise
@@ -86,107 +225,32 @@ def _conclude(experiment: Experiment, workdir: Path, check_held: Callable[[], No
     def finish() -> None:
         check_held()
         if chosen:
-            checkpoints.write_sampler(workdir, last_step, {key: checked[key] for key in chosen})
+            orbax_store.write_sampler(workdir, last_step, {key: checked[key] for key in chosen})
         run.finish(workdir)
 
     processes.on_first(finish)
 
 
-def _train_from(
-    experiment: Experiment,
-    workdir: Path,
-    check_held: Callable[[], None],
-    state: TrainState,
-    frozen: Params,
-    progress: Progress,
-) -> Params:
-    """Trains to the last step and saves it. Returns the weights that sampling would load."""
-    settings = experiment.record.settings
-    options = settings.train
-    stage = experiment.stage
-    trainer = experiment.trainer
-    tuning = trainer.tuning
-    reference = experiment.reference()
-    stepper = Stepper(trainer, experiment.rate, state, frozen, reference)
-    with contextlib.ExitStack() as stack:
-        interrupted = stack.enter_context(_interruptions())
-        saver = stack.enter_context(contextlib.closing(CheckpointWriter(workdir, options.keep_last)))
-        writer = stack.enter_context(contextlib.closing(open_writer(workdir, progress.step, check_held)))
-        bar = stack.enter_context(contextlib.closing(ProgressBar(progress.step, options.steps)))
-        reporter = Reporter(experiment, frozen, writer, bar, progress.step)
-        due, evaluates, logs = reporter.is_due, reporter.evaluates, reporter.logs
-        stage.recall(progress.stage)
+def _on_host(batch: Any) -> Any:
+    """An objective's own programs may have left some of its arrays sharded."""
+    return jax.tree.map(lambda leaf: processes.to_host(leaf) if isinstance(leaf, jax.Array) else leaf, batch)
 
-        def sampled_weights() -> Params:
-            state = stepper.state
-            return state.averaged or state.weights
 
-        def teacher() -> Params:
-            if settings.rollout.teacher == "frozen":
-                return join(frozen, reference or {})
-            is_averaged = settings.rollout.teacher == "averaged" and progress.step > 0
-            state = stepper.state
-            return tuning.params((is_averaged and state.averaged) or state.weights, frozen)
+def _reply_tokens(batch: Any) -> int:
+    nodes = jax.tree.leaves(batch, is_leaf=lambda node: isinstance(node, Batch))
+    return sum(int(node.lengths.sum()) for node in nodes if isinstance(node, Batch))
 
-        def report(done: StepMetrics) -> dict[str, float]:
-            return reporter.report(done, sampled_weights() if evaluates(done.step) else {})
 
-        def save() -> None:
-            writer.flush()  # A checkpoint must never outlast the log of its steps.
-            state = stepper.state
-            trees = {"weights": state.weights, "averaged": state.averaged}
-            items: dict[str, Any] = {name: tuning.to_save(tree, frozen) for name, tree in trees.items() if tree}
-            items |= {"optimizer": state.optimizer} if state.optimizer else {}
-            saver.save(dataclasses.replace(progress, stage=stage.memory()), items)
-            reporter.last_saved = progress.step
+def _as_json(state: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(state))
+    except TypeError as error:
+        raise UsageError(f"An objective's state holds only JSON values ({brief(error)}). Use tolist().") from error
 
-        if not progress.step:
-            reporter.note_start(state.weights)
-        unread: StepMetrics | None = None
-        steps = range(progress.step + 1, options.steps + 1)
-        try:
-            for step, read in zip(steps, stage.stream(skip=progress.examples), strict=False):
-                lesson, losses = stage.prepare(read, step, teacher, logs(step)), []
-                for number, (batch, totals) in enumerate(lesson.batches, (step - 1) * settings.rollout.updates + 1):
-                    losses.append(stepper.update(batch, totals, settings.seed, number))
-                examples, tokens = progress.examples + options.batch_size, progress.tokens + lesson.tokens
-                progress = dataclasses.replace(progress, step=step, examples=examples, tokens=tokens)
-                # The last step's metrics are read while this one runs, so the device never waits for the host.
-                if unread:
-                    report(unread)
-                if lesson.replies and logs(step):
-                    writer.show_replies(step, lesson.replies, aloud=step == 1 or evaluates(step))
-                if settings.rollout.save_every and due(step, settings.rollout.save_every):
-                    writer.save_replies(step, lesson.replies)
-                if options.keep_every and step % options.keep_every == 0:
-                    progress = dataclasses.replace(progress, kept_steps=(*progress.kept_steps, step))
-                saver.check()
-                stopping = bool(processes.gather(np.array(interrupted.is_set())).any())  # A signal may reach only some.
-                saving = stopping or due(step, options.checkpoint_every) or due(step, options.keep_every)
-                unread = StepMetrics(step, losses, {"tokens": tokens, **lesson.metrics})
-                if not (saving or evaluates(step) or step == 1):
-                    continue
-                waiting, unread = unread, None
-                scalars = report(waiting)
-                if evaluates(step) and options.keep_best and stage.rank(scalars) > progress.best_score:
-                    progress = dataclasses.replace(progress, best_step=step, best_score=stage.rank(scalars))
-                    saving = True
-                if saving:
-                    save()
-                if stopping and step < options.steps:
-                    log.info(f"Saving step {step}. The same command resumes from there.")
-                    raise KeyboardInterrupt
-        except RewardError:
-            if unread:
-                report(unread)
-            if progress.step > reporter.last_saved:
-                log.info(f"Saving step {progress.step}.")
-                save()
-            raise
-    if processes.gather(np.array(interrupted.is_set())).any():  # It came during the last step or its evaluation.
-        log.info(_ALL_SAVED)
-        raise KeyboardInterrupt
-    return tuning.params(sampled_weights(), frozen)
+
+def _in_any_process(flag: threading.Event) -> bool:
+    """A signal may reach only some."""
+    return bool(processes.gather(np.array(flag.is_set())).any())
 
 
 @contextlib.contextmanager

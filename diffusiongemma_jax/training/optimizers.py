@@ -1,4 +1,4 @@
-"""Optimisers and learning-rate schedules. An optimiser is a part: `(schedule, weight_decay) → optax transform`."""
+"""Optimisers and learning-rate schedules. An optimiser is a component: `(schedule, weight_decay) → optax transform`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -67,13 +67,13 @@ class Adafactor:
         )
 
 
-def with_default_rate(
-    settings: OptimizerSettings, pretrained: bool, lora: bool, stage_two: bool = False
-) -> OptimizerSettings:
+def with_default_rate(settings: OptimizerSettings, pretrained: bool, lora: bool) -> OptimizerSettings:
     """A rate that suits new weights would wreck pretrained ones. The defaults are meant for AdamW."""
-    default = 3e-4 if lora else 1e-4 if pretrained else 2e-3
-    default = (1e-4 if lora else 1e-5) if stage_two else default
-    return settings if settings.learning_rate is not None else replace(settings, learning_rate=default)
+    if settings.learning_rate is not None:
+        return settings
+    if lora:
+        return replace(settings, learning_rate=3e-4)
+    return replace(settings, learning_rate=1e-4 if pretrained else 2e-3)
 
 
 @flax.struct.dataclass
@@ -119,12 +119,12 @@ class Optimizer:
 
 def build_optimizer(settings: OptimizerSettings, rate: optax.Schedule) -> Optimizer:
     """The optimiser that `settings` name, after clipping by the global norm."""
-    part = registry.build("optimizer", settings.name, settings.args, "optimizer.args")
+    component = registry.build("optimizer", settings.name, settings.args, "optimizer.args")
 
     def build(rate: optax.Schedule) -> optax.GradientTransformation:
-        unclipped = part(rate, settings.weight_decay)
+        unclipped = component(rate, settings.weight_decay)
         if not settings.clip_norm:
             return unclipped
         return optax.chain(optax.clip_by_global_norm(settings.clip_norm), unclipped)
 
-    return Optimizer(build, rate, takes_stacks=type(part) is AdamW)
+    return Optimizer(build, rate, takes_stacks=type(component) is AdamW)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -25,8 +25,9 @@ log = logging.getLogger(__name__)
 class ProgressBar:
     """The step, the loss and the time left. The pace leaves out any step that waited for compiling or scoring."""
 
-    def __init__(self, step: int, steps: int) -> None:
+    def __init__(self, step: int, steps: int, shown: Sequence[str] = ()) -> None:
         self._steps = steps
+        self._shown = shown  # metrics, beside the loss
         self._progress = Progress("training", step, steps, may_draw=processes.is_first())
         self._began: float | None = None  # when the present step began, if its time will count
         self._seconds: collections.deque[float] = collections.deque(maxlen=_RECENT_STEPS)
@@ -40,8 +41,7 @@ class ProgressBar:
         self._began = now
         pace = statistics.fmean(self._seconds) if self._seconds else 0.0
         text = f"step {step}/{self._steps}  loss {metrics['loss']:.4f}"
-        for key, label in {"reward": "reward", "effective_steps": "steps"}.items():
-            text += f"  {label} {metrics[key]:.2f}" if key in metrics else ""
+        text += "".join(f"  {key} {metrics[key]:.2f}" for key in self._shown if key in metrics)
         self._progress.advance(step, text, pace)
         is_enough = len(self._seconds) >= _ENOUGH_STEPS or sum(self._seconds) >= _ENOUGH_SECONDS
         if pace and is_enough and step < self._steps and not self._has_estimated:

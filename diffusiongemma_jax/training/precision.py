@@ -4,25 +4,26 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from diffusiongemma_jax.checkpoints.record import RunRecord
 from diffusiongemma_jax.core.settings import Settings
 from diffusiongemma_jax.model import Backend, ModelConfig
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
-from diffusiongemma_jax.store.record import RunRecord
 
 CPU_INFO = Path("/proc/cpuinfo")
 _BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16"}
 _LEAST_WIDTH = 512  # In a narrower model, products are too small a part of a step.
 
 
-def with_precision(settings: Settings, stored: RunRecord | None, config: ModelConfig, backend: Backend) -> Settings:
+def with_precision(
+    settings: Settings, stored: RunRecord | None, config: ModelConfig, backend: Backend, may_mix: bool = True
+) -> Settings:
     """A resumed run keeps its precision. A new one takes `mixed` on a CPU that has bfloat16 instructions."""
     if settings.train.dtype != "auto":
         return settings
     dtype: Any
     if stored:
         dtype = stored.settings.train.dtype
-    # Stage two compares the step's probabilities with those that generation gave.
-    elif backend.is_one_cpu and config.width >= _LEAST_WIDTH and not settings.is_stage_two and _has_bfloat16():
+    elif may_mix and backend.is_one_cpu and config.width >= _LEAST_WIDTH and _has_bfloat16():
         dtype = "mixed"
     else:
         dtype = resolve_dtype("auto", backend.platform).name

@@ -6,12 +6,12 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from diffusiongemma_jax.checkpoints import orbax_store, run
+from diffusiongemma_jax.checkpoints.orbax_store import Progress
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import lack_of_room
-from diffusiongemma_jax.model.transformer import Params
+from diffusiongemma_jax.model import Params
 from diffusiongemma_jax.model.weights import count_values
-from diffusiongemma_jax.store import checkpoints, run
-from diffusiongemma_jax.store.checkpoints import Progress
 from diffusiongemma_jax.training.experiment import Experiment
 from diffusiongemma_jax.training.step import TrainState
 from diffusiongemma_jax.training.writers import read_metrics
@@ -21,19 +21,20 @@ log = logging.getLogger(__name__)
 
 def last_good_step(experiment: Experiment, workdir: Path) -> int:
     """The newest whole checkpoint, or 0. Later ones are cleared away, but only once this is known to be whole."""
-    steps, saved = experiment.record.settings.train.steps, checkpoints.saved_steps(workdir)
+    steps = experiment.record.settings.train.steps
+    saved = orbax_store.saved_steps(workdir)
     logged = max((row["step"] for row in read_metrics(workdir, steps)), default=0)
     if not saved:
         _check_none_were_taken(workdir, logged, steps)
     items = [name for name, shapes in experiment.trainer.abstract_state._asdict().items() if shapes]
     damaged = {}
-    while saved and (damage := checkpoints.find_damage(workdir, saved[-1], items)):
+    while saved and (damage := orbax_store.find_damage(workdir, saved[-1], items)):
         damaged[saved.pop()] = damage
     if damaged and not saved:
         raise UsageError(f"{damaged[max(damaged)]} No other checkpoint is whole. Restore one, or use a new --workdir.")
     for step, damage in damaged.items():
-        log.warning(f"{damage} It has been moved to {checkpoints.set_aside(workdir, step)}.")
-    for name in checkpoints.clear_unfinished(workdir):
+        log.warning(f"{damage} It has been moved to {orbax_store.set_aside(workdir, step)}.")
+    for name in orbax_store.clear_unfinished(workdir):
         log.warning(f"The checkpoint of step {name} was left half-written, and has been deleted.")
     good = saved[-1] if saved else 0
     if logged > good:
@@ -52,7 +53,9 @@ def _check_none_were_taken(workdir: Path, logged: float, steps: int) -> None:
 
 
 def start(experiment: Experiment) -> tuple[TrainState, Params, Progress]:
-    backend, (weights, frozen) = experiment.trainer.model.backend, experiment.starting_weights()
+    """The state, the frozen weights and the progress of a new run."""
+    backend = experiment.trainer.model.backend
+    weights, frozen = experiment.starting_weights()
     devices = backend.mesh.size if backend.mesh else 1
     beside = f", beside {count_values(frozen):,} frozen," if frozen else ""
     log.info(f"Training {count_values(weights):,} parameters{beside} on {devices} × {backend.platform}.")
@@ -60,22 +63,24 @@ def start(experiment: Experiment) -> tuple[TrainState, Params, Progress]:
 
 
 def restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainState, Params, Progress]:
-    """From a step that `last_good_step` has checked."""
-    templates, frozen = experiment.trainer.abstract_state._asdict(), experiment.trainer.abstract_frozen
-    read = functools.partial(checkpoints.read_item, workdir, step, check=False)
+    """What `start` gives, from a step that `last_good_step` has checked. The objective gets its state back too."""
+    templates = experiment.trainer.abstract_state._asdict()
+    frozen = experiment.trainer.abstract_frozen
+    read = functools.partial(orbax_store.read_item, workdir, step, check=False)
     items = {name: shapes and read(name, shapes) for name, shapes in templates.items()}
     if experiment.source and experiment.record.base:
         frozen = experiment.read_init(frozen)
     elif frozen:
         frozen = read("weights", frozen)
     log.info(f"Resuming {workdir} from step {step}.")
-    return TrainState(**items), frozen, checkpoints.read_progress(workdir, step)
+    progress = orbax_store.read_progress(workdir, step)
+    experiment.objective.state.update(progress.stage)
+    return TrainState(**items), frozen, progress
 
 
 def final_weights(experiment: Experiment, workdir: Path, step: int) -> Params:
-    """Of a run that was cut short after its last save. The stage is left as it was then."""
-    state, frozen, progress = restore(experiment, workdir, step)
-    experiment.stage.recall(progress.stage)
+    """Of a run that was cut short after its last save."""
+    state, frozen, _ = restore(experiment, workdir, step)
     return experiment.trainer.tuning.params(state.averaged or state.weights, frozen)
 
 
@@ -87,7 +92,7 @@ def explaining_a_full_disk(workdir: Path) -> Iterator[None]:
         cause = lack_of_room(error)
         if not cause or isinstance(error, UsageError):
             raise
-        saved = checkpoints.saved_steps(workdir)
+        saved = orbax_store.saved_steps(workdir)
         kept = f"The checkpoint of step {saved[-1]} is kept" if saved else "No checkpoint had been saved"
         raise OSError(
             f"Cannot write to {workdir}: {cause}. {kept}. Make room, and the same command goes on from there."

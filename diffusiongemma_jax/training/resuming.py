@@ -6,15 +6,15 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from diffusiongemma_jax.checkpoints import run, version_1
+from diffusiongemma_jax.checkpoints.record import RunRecord, holds_a_run, read_record
+from diffusiongemma_jax.checkpoints.sources import Source, open_source, split_selector
 from diffusiongemma_jax.core import buckets
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import Settings
-from diffusiongemma_jax.hub.dates import parse_date
-from diffusiongemma_jax.hub.tokenizers import HubTokenizer
 from diffusiongemma_jax.parallel import processes
-from diffusiongemma_jax.store import run, version_1
-from diffusiongemma_jax.store.record import RunRecord, holds_a_run, read_record
-from diffusiongemma_jax.store.sources import Source, open_source, split_selector
+from diffusiongemma_jax.text.dates import parse_date
+from diffusiongemma_jax.text.tokenizers import HubTokenizer
 from diffusiongemma_jax.training.start import open_init
 
 log = logging.getLogger(__name__)
@@ -24,9 +24,9 @@ def fix_keys(settings: Settings, stored: RunRecord | None, source: Source | None
     """Resolves `data.date` and `data.split`. A run that began in format version 1 keeps its defaults too."""
     if stored and stored.began_in_version_1:
         settings = version_1.with_its_defaults(settings, isinstance(stored.tokenizer, HubTokenizer))
-        if settings.objective != "sft" and not settings.rollout.encoder_weight:
-            log.warning("This run began without rollout.encoder_weight, and so does not keep AR mode. A new run does.")
-    date, split = settings.data.date, settings.data.split
+        version_1.warn_of_its_limits(settings)
+    date = settings.data.date
+    split = settings.data.split
     if stored:
         date = date or stored.settings.data.date
         split = split or stored.settings.data.split
@@ -38,7 +38,7 @@ def fix_keys(settings: Settings, stored: RunRecord | None, source: Source | None
 
 def open_same_init(settings: Settings, workdir: Path, stored: RunRecord) -> Source | None:
     """`init` as the run in `workdir` began with it, though `DIR`, `DIR@best` or a hub id may have moved on since."""
-    source = _find_same_weights(settings, workdir, stored) or open_init(settings)
+    source = _find_same_weights(settings, workdir, stored) or open_init(settings, strict=False)
     if source and stored.began_in_version_1 and stored.settings.model["tie_embeddings"]:
         # Version 1 believed a config that called the head tied, whatever was stored.
         source = dataclasses.replace(source, config=dataclasses.replace(source.config, tie_embeddings=True))
@@ -50,7 +50,7 @@ def _find_same_weights(settings: Settings, workdir: Path, stored: RunRecord) -> 
         return None
     for place in places_of_init(settings.init, workdir, stored):
         with contextlib.suppress(UsageError):  # If none is right, `init` as it is given says what is wrong.
-            source = open_source(place, base=settings.base)
+            source = open_source(place, base=settings.base, strict=False)
             if stored.fingerprints.get("init") == source.fingerprint_in(stored.format_version):
                 if source.is_run:
                     log.info(f"init is step {source.revision} of {settings.init}, as when this run began.")
@@ -60,10 +60,11 @@ def _find_same_weights(settings: Settings, workdir: Path, stored: RunRecord) -> 
 
 def places_of_init(init: str, workdir: Path, stored: RunRecord) -> Iterator[str]:
     """Where the weights that a run began from may be. Nowhere, if `init` names another step or another model."""
-    from diffusiongemma_jax.store.checkpoints import saved_steps  # Orbax takes seconds to import.
+    from diffusiongemma_jax.checkpoints.orbax_store import saved_steps  # Orbax takes seconds to import.
 
     folder, selector = split_selector(init)
-    start, kept = stored.start, workdir / run.KEPT_INIT
+    start = stored.start
+    kept = workdir / run.KEPT_INIT
     is_as_given = init == stored.settings.init
     if not (is_as_given or selector in (None, "best", start and start.revision)):
         return

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
+from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.diffusion.keys import fold
-from diffusiongemma_jax.model import Transformer
+from diffusiongemma_jax.model import Params, Transformer
 from diffusiongemma_jax.model.layer_scalars import find_ties, tie_gradients, tie_weights
 from diffusiongemma_jax.model.stacking import Stacking
-from diffusiongemma_jax.model.transformer import Params
-from diffusiongemma_jax.model.weights import join, shardings_of
-from diffusiongemma_jax.objectives.objective import Metrics, Objective, Totals
+from diffusiongemma_jax.model.weights import join_params, shardings_of
+from diffusiongemma_jax.objectives.denoising import EXPERT_TOKENS, Metrics, Totals
 from diffusiongemma_jax.training.optimizers import LearningRate, Optimizer
 from diffusiongemma_jax.training.tuning import Tuning
 
@@ -26,13 +26,15 @@ class TrainState(NamedTuple):
 
     weights: Params  # the trainable ones; float32, whatever the model computes in
     optimizer: list[Any]  # the leaves of optax's state, whose classes are not ours to keep stable
-    averaged: Params | None
+    averaged: Params | None  # their exponential moving average (EMA)
 
 
 @dataclass(frozen=True)
 class Trainer:
+    """A model, a loss and an optimiser, and the one jitted update that they make."""
+
     model: Transformer
-    objective: Objective
+    objective: Any  # an `Objective`, or anything else with its `loss`
     optimizer: Optimizer | optax.GradientTransformation
     microbatches: int = 1
     average_decay: float = 0.0
@@ -41,7 +43,7 @@ class Trainer:
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
-        """Shapes and shardings, with nothing allocated. An optimiser's buffer lies as the weight that it follows."""
+        """Shapes and shardings alone. An optimiser's buffer is sharded as its weight is."""
         weights, _ = self._abstract_weights
         by_path = dict(jax.tree.leaves_with_path(weights))
 
@@ -88,20 +90,14 @@ class Trainer:
 
     @functools.cached_property
     def update(self) -> Callable[..., tuple[TrainState, Metrics]]:
-        """`(state, frozen, reference, batch, totals, seed, step) → (state, metrics)`, in the state's buffers.
+        """`(state, frozen, reference, batch, totals, seed, number, rate) → (state, metrics)`, in the state's buffers.
 
-        Steps count from 1. `reference` is None, or what stood for the trainable weights when the run began.
+        Updates are numbered from 1. `reference` is None, or what stood for the trainable weights when the run began.
+        `rate` is a `LearningRate`, traced so that one program serves every schedule, or None for the optimiser's own.
         """
-        return self._jitted(replicated_inputs=4)
-
-    @functools.cached_property
-    def update_at_rate(self) -> Callable[..., tuple[TrainState, Metrics]]:
-        """`update` with a `LearningRate` as its last argument, so that one compiled program serves every rate."""
-        return self._jitted(replicated_inputs=5)
-
-    def _jitted(self, replicated_inputs: int) -> Callable[..., tuple[TrainState, Metrics]]:
-        state, replicated = shardings_of(self.abstract_state), self.model.backend.sharding()
-        inputs = (state, shardings_of(self.abstract_frozen), None, *[replicated] * replicated_inputs)
+        state = shardings_of(self.abstract_state)
+        replicated = self.model.backend.sharding()
+        inputs = (state, shardings_of(self.abstract_frozen), None, *[replicated] * 5)
         return jax.jit(self._update, in_shardings=inputs, out_shardings=(state, replicated), donate_argnums=0)
 
     def gradients(
@@ -113,26 +109,29 @@ class Trainer:
         key: PRNGKeyArray,
         reference: Params | None = None,
     ) -> tuple[Params, Metrics]:
-        """Sums over microbatches. Each divides by the whole batch's totals, so the cut changes nothing."""
-        objective: Any = self.objective
-        objective = objective if reference is None else objective.replace(reference=join(frozen, reference))
+        """Gradient accumulation. Microbatches are added if the loss divides by `totals`, and otherwise averaged."""
         backend = self.model.backend
         model = self.model.clone(backend=replace(backend, cpu_gradients=backend.is_one_cpu))
+        reference = None if reference is None else join_params(frozen, reference)
+        _check_batch(batch, self.microbatches)
 
         def loss_of(weights: Params, part: Any) -> tuple[Array, Metrics]:
-            return objective.loss(self.tuning.params(weights, frozen), model, part, totals, key)
+            params = self.tuning.params(weights, frozen)
+            return _checked_loss(self.objective.loss(params, model, part, totals, key, reference))
 
         def share(part: Any) -> tuple[Params, Metrics]:
-            part = jax.tree.map(lambda rows: self.model.backend.constrain(rows, "batch"), part)
+            part = jax.tree.map(lambda rows: backend.constrain(rows, "batch"), part)
             (loss, metrics), gradients = jax.value_and_grad(loss_of, has_aux=True)(weights, part)
             return gradients, {"loss": loss, **metrics}
 
         if self.microbatches == 1:
             return share(batch)
-        parts = jax.tree.map(lambda rows: rows.reshape(self.microbatches, -1, *rows.shape[1:]), batch)
+        count = self.microbatches
+        parts = jax.tree.map(lambda rows: rows.reshape(count, len(rows) // count, *rows.shape[1:]), batch)
         shapes = jax.eval_shape(share, jax.tree.map(lambda rows: rows[0], parts))
         zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-        return jax.lax.scan(lambda total, part: (optax.tree.add(total, share(part)), None), zeros, parts)[0]
+        added, _ = jax.lax.scan(lambda total, part: (optax.tree.add(total, share(part)), None), zeros, parts)
+        return added if totals else optax.tree.scale(1 / count, added)
 
     def _update(
         self,
@@ -143,7 +142,7 @@ class Trainer:
         totals: Totals,
         seed: Array,
         step: Array,
-        rate: LearningRate | None = None,
+        rate: LearningRate | None,
     ) -> tuple[TrainState, Metrics]:
         key = fold(jax.random.key(seed), step)
         gradients, metrics = self.gradients(state.weights, frozen, batch, totals, key, reference)
@@ -153,10 +152,9 @@ class Trainer:
         weights = tie_weights(weights, ties)
         averaged: Any = None
         if state.averaged is not None:
-            # An exponential average over the steps so far, with no weight left on the starting point.
-            share = jnp.where(
-                step == 1, 1, (1 - self.average_decay) / -jnp.expm1(step * jnp.log1p(self.average_decay - 1))
-            )
+            # A bias-corrected EMA, with no weight left on the starting point.
+            correction = -jnp.expm1(step * jnp.log1p(self.average_decay - 1))  # 1 − decay^step
+            share = jnp.where(step == 1, 1, (1 - self.average_decay) / correction)
             averaged = optax.incremental_update(weights, state.averaged, share)
             averaged = tie_weights(averaged, ties)
         norms = {"grad_norm": grad_norm, "weight_norm": optax.tree.norm(weights)}
@@ -174,3 +172,22 @@ class Trainer:
         grad_norm = optax.tree.norm(gradients)
         weights: Any = optax.apply_updates(state.weights, optax.tree.scale(grad_norm != 0, updates))
         return weights, jax.tree.leaves(buffers), grad_norm
+
+
+def _check_batch(batch: Any, microbatches: int) -> None:
+    for path, rows in jax.tree.leaves_with_path(batch):
+        if not jnp.ndim(rows) or len(rows) % microbatches:
+            raise UsageError(
+                f"batch{jax.tree_util.keystr(path)} has the shape {jnp.shape(rows)}. Every array of a batch needs a "
+                f"first axis of rows, which train.microbatches ({microbatches}) divides."
+            )
+
+
+def _checked_loss(result: Any) -> tuple[Array, Metrics]:
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise UsageError("An objective's loss must return the loss and a dictionary of metrics, which may be empty.")
+    loss, metrics = result
+    for name, value in (metrics | {"the loss": loss}).items():
+        if jnp.ndim(value) and name != EXPERT_TOKENS:
+            raise UsageError(f"An objective must give {name} as one number, not of shape {value.shape}. Take a mean.")
+    return loss, metrics

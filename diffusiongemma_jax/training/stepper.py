@@ -12,10 +12,10 @@ from typing import Any
 
 import jax
 
+from diffusiongemma_jax.model import Params
 from diffusiongemma_jax.model.stacking import Stacking
-from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.weights import bytes_per_device
-from diffusiongemma_jax.objectives.objective import Metrics, Totals
+from diffusiongemma_jax.objectives.denoising import Metrics, Totals
 from diffusiongemma_jax.training.optimizers import LearningRate, Optimizer
 from diffusiongemma_jax.training.step import Trainer, TrainState
 
@@ -29,10 +29,10 @@ _MOST_BYTES = 1 << 32  # of weights, since the stacks are a second copy
 
 def can_scan(trainer: Trainer) -> bool:
     """For a deep, small model on one CPU device, with an optimiser that treats a stack as it does each weight in it."""
-    backend, stacking = trainer.model.backend, Stacking.of(trainer.model.config)
+    stacking = Stacking.of(trainer.model.config)
     weights = (trainer.abstract_state.weights, trainer.abstract_frozen)
     return (
-        backend.is_one_cpu
+        trainer.model.backend.is_one_cpu
         and stacking.layers - stacking.size >= _LEAST_LAYERS_SAVED
         and isinstance(trainer.optimizer, Optimizer)
         and trainer.optimizer.takes_stacks
@@ -71,7 +71,7 @@ class Stepper:
         if trainer is not self._trainer:
             self._change_to(trainer)
         arguments = (*self._constants, batch, totals, seed, number, self._rate)
-        self._state, metrics = trainer.update_at_rate(self._state, *arguments)
+        self._state, metrics = trainer.update(self._state, *arguments)
         return metrics
 
     def _change_to(self, trainer: Trainer) -> None:

@@ -1,7 +1,6 @@
-"""Where a run reports: `metrics.jsonl`, TensorBoard, and saved rollouts."""
+"""Where a run reports: `metrics.jsonl`, TensorBoard, and the files that an objective saves."""
 
 import json
-import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,9 +17,6 @@ from diffusiongemma_jax.parallel import processes
 
 _SECONDS_BETWEEN_FLUSHES = 10
 _SECONDS_BETWEEN_UPLOADS = 60
-_REPLIES_SHOWN, _CHARACTERS_ALOUD = 4, 200
-
-log = logging.getLogger(__name__)
 
 
 def read_metrics(run: Path, until_step: int) -> list[dict[str, float]]:
@@ -36,11 +32,13 @@ def read_metrics(run: Path, until_step: int) -> list[dict[str, float]]:
 
 
 def describe_heldout(metrics: Mapping[str, float]) -> str:
-    parts = [f"{key} {metrics[f'heldout/{key}']:.4f}" for key in ("loss", "reward") if f"heldout/{key}" in metrics]
-    if "heldout/effective_steps" in metrics:
-        right = f"{metrics['heldout/accuracy']:.1%} right" if "heldout/accuracy" in metrics else "replies"
-        parts.append(f"{right} in {metrics['heldout/effective_steps']:.1f} steps")
-    return f"held-out {', '.join(parts)}"
+    """The main held-out scores in a line, or all of them if there are none of the usual ones."""
+    scores = {key.removeprefix("heldout/"): value for key, value in metrics.items() if key.startswith("heldout/")}
+    parts = [f"{key} {scores[key]:.4f}" for key in ("loss", "reward") if key in scores]
+    if "effective_steps" in scores:
+        right = f"{scores['accuracy']:.1%} right" if "accuracy" in scores else "replies"
+        parts.append(f"{right} in {scores['effective_steps']:.1f} steps")
+    return f"held-out {', '.join(parts or (f'{key} {value:.4f}' for key, value in scores.items()))}"
 
 
 class MetricWriter:
@@ -50,15 +48,18 @@ class MetricWriter:
     """
 
     def __init__(self, run: Path, step: int, check_held: Callable[[], None]) -> None:
-        self._run, self._check_held = run, check_held
+        self._run = run
+        self._check_held = check_held
         self._local = buckets.scratch_folder() if buckets.in_bucket(run) else run
         self._patience = _SECONDS_BETWEEN_UPLOADS if buckets.in_bucket(run) else _SECONDS_BETWEEN_FLUSHES
-        path, self._rollouts = self._local / "metrics.jsonl", run / "rollouts"
+        path = self._local / "metrics.jsonl"
         write_atomically(path, json_lines(read_metrics(run, step) if step else []))
         self._lines = path.open("a", buffering=1, encoding="utf-8")
         # SummaryWriter's thread would die of a full disk, and leave this one waiting on its queue for ever.
-        (board := self._local.resolve() / "tensorboard").mkdir(exist_ok=True)
-        self._board, self._flushed = EventsWriter(str(board / "events"), f".{os.getpid()}"), time.monotonic()
+        board = self._local.resolve() / "tensorboard"
+        board.mkdir(exist_ok=True)
+        self._board = EventsWriter(str(board / "events"), f".{os.getpid()}")
+        self._flushed = time.monotonic()
         first_again = step + 1 if step else 0
         self._add_event(first_again, session_log=SessionLog(status=SessionLog.START))  # hides the steps that run again
 
@@ -77,25 +78,16 @@ class MetricWriter:
         for name, value in scores.items():
             self._add_event(0, summary=summary.scalar(name, value))
 
-    def show_replies(self, step: int, replies: Sequence[Mapping[str, Any]], aloud: bool) -> None:
-        """The first reply of a few groups."""
-        shown = [reply for reply in replies if reply["sample"] == 0][:_REPLIES_SHOWN]
-        lines = [
-            json.dumps({key: one[key] for key in ("reward", "steps", "prompt", "text")}, ensure_ascii=False)
-            for one in shown
-        ]
-        # TensorBoard reads Markdown, in which an indented line is only text.
-        text = "\n\n".join(f"    {line}" for line in lines)
-        self._add_event(step, summary=summary.text("replies", text.encode(errors="replace").decode()))
-        if aloud:
-            prompt, reply = (f"{shown[0][key]!r:.{_CHARACTERS_ALOUD}}" for key in ("prompt", "text"))
-            reward = "" if shown[0]["reward"] is None else f", reward {shown[0]['reward']:g}"
-            log.info(f"step {step}: {prompt} → {reply} ({shown[0]['forwards']} forwards{reward})")
+    def write_text(self, step: int, tag: str, values: Sequence[Any]) -> None:
+        """To TensorBoard, as a line of JSON each. It reads Markdown, in which an indented line is only text."""
+        text = "\n\n".join(f"    {json.dumps(value, ensure_ascii=False)}" for value in values)
+        self._add_event(step, summary=summary.text(tag, text.encode(errors="replace").decode()))
 
-    def save_replies(self, step: int, replies: Sequence[Mapping[str, Any]]) -> None:
+    def write_file(self, step: int, folder: str, values: Sequence[Any]) -> None:
+        """As `folder/STEP.jsonl`."""
         self._check_held()
-        buckets.make_folder(self._rollouts)
-        write_atomically(self._rollouts / f"{step}.jsonl", json_lines(replies))
+        buckets.make_folder(self._run / folder)
+        write_atomically(self._run / folder / f"{step}.jsonl", json_lines(values))
 
     def flush(self) -> None:
         os.fsync(self._lines.fileno())
@@ -111,7 +103,7 @@ class MetricWriter:
     def _publish(self) -> None:
         if self._local != self._run:
             self._check_held()
-            buckets.upload(self._local, self._run)
+            buckets.copy_tree(self._local, self._run)
 
     def _add_event(self, step: int, **content: Any) -> None:
         self._board.write_event(Event(wall_time=time.time(), step=step, **content))
@@ -121,7 +113,7 @@ class _NoWriter:
     def _ignore(self, *arguments: Any, **keywords: Any) -> None:
         """The first process has the same to say."""
 
-    write = write_start = show_replies = save_replies = flush = close = _ignore
+    write = write_start = write_text = write_file = flush = close = _ignore
 
 
 Writer = MetricWriter | _NoWriter

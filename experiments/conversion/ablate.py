@@ -14,7 +14,7 @@ import diffusiongemma_jax as dg
 from diffusiongemma_jax.configs import convert
 
 PARENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VALIDATION = 96  # lines
+VALIDATION = 64  # lines
 
 ARMS: dict[str, dict[str, Any]] = {
     "defaults": {},
@@ -23,6 +23,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "no_growth": {"convert.first_canvas": 7},
     "no_decay": {"convert.decay": 1.0},
     "no_decoder_adapters": {"model.decoder_rank": 0},
+    "another_seed": {"seed": 1},
 }
 
 
@@ -31,6 +32,7 @@ def train(changes: dict, data: Path, workdir: Path, steps: int) -> None:
     config.init = PARENT
     config.data.update(path=str(data), heldout_fraction=0.0)
     config.convert.kl_weight = 0.0  # So short a run forgets little, and the term is a tenth of a step.
+    config.convert.update(row_tokens=96, canvas_tokens=96)
     config.train.update(steps=steps, eval_examples=0)
     config.update_from_flattened_dict(changes)
     dg.train(config, workdir)
@@ -50,7 +52,7 @@ def main() -> None:
     parser.add_argument("train_file", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--arms", nargs="+", default=list(ARMS), choices=ARMS)
-    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--steps", type=int, default=50)
     arguments = parser.parse_args()
 
     lines = arguments.train_file.read_text(encoding="utf-8").splitlines(keepends=True)

@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", default=["ar", "diffusion", "hybrid"])
     parser.add_argument("--limit", type=int, help="scores this many problems, drawn at random")
     parser.add_argument("--max_new_tokens", type=int, default=128)
+    parser.add_argument("--confidence", type=float, help="of diffusion mode, instead of the one that the run chose")
     parser.add_argument("--chat", action="store_true", help="AR mode is then the parent's, and nothing is forgotten")
     arguments = parser.parse_args()
 
@@ -53,7 +54,10 @@ def main() -> None:
     replies = {}
     for mode in arguments.modes:
         model = parent if arguments.chat and mode == "ar" else lm
-        outputs = model.generate(prompts, mode=mode, max_new_tokens=arguments.max_new_tokens, batch_size=16)
+        confidence = arguments.confidence if mode == "diffusion" else None
+        outputs = model.generate(
+            prompts, mode=mode, confidence=confidence, max_new_tokens=arguments.max_new_tokens, batch_size=16
+        )
         replies[mode] = [output.tokens for output in outputs]
         row = {"mode": mode, "n": len(outputs)}
         if not arguments.chat:

@@ -1,8 +1,8 @@
 """Times a converted model's three modes at batch 1, beside `transformers`' `generate` on the same weights.
 
-    python experiments/conversion/race.py EXPORT TEST_FILE [--limit N]
+    python experiments/conversion/race.py EXPORT TEST_FILE [--limit N] [--llama_server PORT]
 
-All four answer each prompt in turn, greedily and in float32, so a busy moment meets them all. A time is the whole
+All answer each prompt in turn, greedily and in float32, so a busy moment meets them all. A time is the whole
 call's, with its prefill, after a first call that compiles. It needs the `oracle` extra.
 """
 
@@ -11,6 +11,7 @@ import collections
 import functools
 import json
 import time
+import urllib.request
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ def main() -> None:
     parser.add_argument("test_file")
     parser.add_argument("--limit", type=int, default=16)
     parser.add_argument("--max_new_tokens", type=int, default=128)
+    parser.add_argument("--confidence", type=float, help="of diffusion mode, instead of the one that the run chose")
+    parser.add_argument("--llama_server", type=int, help="also times the llama.cpp server on this port of 127.0.0.1")
     arguments = parser.parse_args()
 
     lm = dg.load(arguments.export, dtype="float32")
@@ -37,14 +40,25 @@ def main() -> None:
     prompts = [lm.tokenizer.prompt(records[index].prompt) for index in drawn]
 
     def ours(mode: str, prompt: list[int]) -> list[int]:
-        return lm.generate([prompt], mode=mode, max_new_tokens=arguments.max_new_tokens)[0].tokens
+        confidence = arguments.confidence if mode == "diffusion" else None
+        (output,) = lm.generate([prompt], mode=mode, confidence=confidence, max_new_tokens=arguments.max_new_tokens)
+        return output.tokens
 
     def theirs(prompt: list[int]) -> list[int]:
         ids = torch.tensor([prompt])
         options = {"do_sample": False, "max_new_tokens": arguments.max_new_tokens}
         return rival.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
 
+    def llama_cpp(prompt: list[int]) -> list[int]:
+        body = {"prompt": prompt, "n_predict": arguments.max_new_tokens, "temperature": 0}
+        body |= {"cache_prompt": False, "return_tokens": True}
+        url = f"http://127.0.0.1:{arguments.llama_server}/completion"
+        with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
+            return json.load(response)["tokens"]
+
     racers = {mode: functools.partial(ours, mode) for mode in ("ar", "diffusion", "hybrid")} | {"transformers": theirs}
+    if arguments.llama_server:
+        racers["llama.cpp"] = llama_cpp
     # Prompts are padded to a power of two, and each such length compiles once.
     for prompt in {(len(prompt) - 1).bit_length(): prompt for prompt in prompts}.values():
         for racer in racers.values():

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from diffusiongemma_jax.studies import hlo
+from diffusiongemma_jax.profiling import hlo
 
 SAMPLER = ["--config=diffusiongemma_26b_sudoku_lora", "--job=sample"]
 QLORA = ["--config=diffusiongemma_26b_sudoku_lora", "--config.lora.quantize=int4"]

@@ -1,4 +1,4 @@
-"""A small vision tower and a small transformer, both from scratch, on the pictures of `--config.data.path`."""
+"""A small vision encoder and a small transformer, both from scratch, on the pictures of `--config.data.path`."""
 
 from ml_collections import ConfigDict
 

@@ -20,7 +20,6 @@ from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.core.config import apply_overrides
 from diffusiongemma_jax.core.settings import SpeedSettings
 from diffusiongemma_jax.tasks import Sudoku
-from diffusiongemma_jax.tasks.task import heldout_problems
 
 STEPS, BUDGETS, PUZZLES = 120, (4, 12, 48), 512
 NO_REWARD: dict[str, float] = {"reward.weights.sudoku": 0, "distill.unrewarded_weight": 0, "speed.entropy_weight": 0}
@@ -70,15 +69,15 @@ def config_of(arm: str, seed: int, start: Path) -> ConfigDict:
 
 
 def measure(arm: str, seed: int, folder: Path) -> dict[str, Any]:
-    from diffusiongemma_jax.evaluation.scores import evaluate  # JAX may load only once the allocator is tuned.
-
     run = start = folder / f"sft-{seed}"
     began = time.process_time()
     if arm != "loose":
         dg.train(config_of(arm, seed, start), run := folder / f"{arm}-{seed}")
-    seconds, lm, task = time.process_time() - began, dg.load(run), Sudoku(6, 18, 25)
-    puzzles, bound = heldout_problems(task, "test", PUZZLES), 1.0 if arm == "loose" else None
-    scores = {cap: evaluate(lm, task, puzzles, max_steps=cap, entropy_bound=bound, batch_size=2) for cap in BUDGETS}
+    seconds = time.process_time() - began
+    lm = dg.load(run)
+    options: dict[str, Any] = {"task": Sudoku(6, 18, 25), "limit": PUZZLES, "batch_size": 2}
+    options |= {"entropy_bound": 1.0} if arm == "loose" else {}
+    scores = {cap: dg.evaluate(lm, max_steps=cap, **options) for cap in BUDGETS}
     kept = ("accuracy", "effective_steps", "loop_rate")
     by_budget = {f"{key}@{cap}": round(one[key], 4) for cap, one in scores.items() for key in kept}
     return {"arm": arm, "seed": seed, "cpu_seconds": round(seconds), **by_budget}

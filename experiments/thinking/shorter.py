@@ -1,4 +1,4 @@
-"""Stage two from `--config.init`, with a reward for the answer alone and a penalty on every token."""
+"""RL and distillation from `--config.init`, with a reward for the answer alone and a penalty on every token."""
 
 from ml_collections import ConfigDict
 

@@ -69,6 +69,7 @@ _GEMMA3_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 2e4},
 }
+_QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 5}
 # A model_type, and its config.
 FAMILIES = {
     "gemma4_moe": ("gemma4", {"text_config": _GEMMA4 | _MOE, "vision_config": _VISION}),
@@ -80,11 +81,18 @@ FAMILIES = {
     "llama3": ("llama", _LLAMA | {"rope_parameters": _LLAMA3_ROPE | _STRETCHED}),
     "qwen3": ("qwen3", _SIZES | {"use_sliding_window": True, "max_window_layers": 2}),
     "qwen3_yarn": ("qwen3", _SIZES | {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | _STRETCHED}),
+    "mistral": ("mistral", _SIZES),
+    "qwen2": ("qwen2", _SIZES | {"use_sliding_window": True, "max_window_layers": 2}),
+    "qwen3_moe": ("qwen3_moe", _LLAMA | _QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_moe_raw_shares": ("qwen3_moe", _SIZES | _QWEN_EXPERTS | {"use_sliding_window": True}),
 }
 
 
 def autoregressive(name):
-    model_type, options = FAMILIES[name]
+    return random_model(*FAMILIES[name])
+
+
+def random_model(model_type, options):
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(options))
     return randomise(transformers.AutoModelForCausalLM.from_config(config))
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import diffusiongemma_jax as dg
-from diffusiongemma_jax.hub.released import CONFIG_26B
+from diffusiongemma_jax.checkpoints.hub.released import CONFIG_26B
 from tests import reference
-from tests.checkpoints import text_tensors
 from tests.parity import oracle
 from tests.support import assert_trees_close, random_tokens
+from tests.tiny_checkpoints import text_tensors
 
 pytestmark = pytest.mark.oracle
 

@@ -1,15 +1,18 @@
 """What `transformers` makes of our exports."""
 
+import dataclasses
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 import diffusiongemma_jax as dg
-from tests.checkpoints import write_tokenizer
+from diffusiongemma_jax.model import apply_lora, init_lora
 from tests.parity import oracle
-from tests.support import assert_trees_close, exhaustive, random_tokens, snapshot, tuning_flags
+from tests.support import assert_trees_close, exhaustive, random_lm, random_tokens, snapshot, tuning_flags
+from tests.tiny_checkpoints import write_tokenizer
 
 pytestmark = pytest.mark.oracle
 
@@ -24,7 +27,7 @@ def assert_close(actual, expected):
 def test_a_diffusiongemma_keeps_every_tensor_bit_for_bit(tmp_path, monkeypatch, dtype):
     from safetensors.torch import load_file
 
-    monkeypatch.setattr("diffusiongemma_jax.store.export.SHARD_BYTES", 30_000)
+    monkeypatch.setattr("diffusiongemma_jax.checkpoints.export.SHARD_BYTES", 30_000)
     oracle.diffusion_gemma().to(getattr(oracle.torch, dtype)).save_pretrained(tmp_path / "in")
     dg.export(tmp_path / "in", tmp_path / "out")
     shards = list((tmp_path / "out").glob("*.safetensors"))
@@ -44,6 +47,8 @@ def test_a_diffusiongemma_keeps_every_tensor_bit_for_bit(tmp_path, monkeypatch, 
         exhaustive("gemma4_moe", 0),
         exhaustive("gemma3", 2),
         ("llama3", 2),
+        exhaustive("qwen2", 0),
+        exhaustive("qwen3_moe", 2),
     ],
 )
 def test_a_tuned_model_exports_whole_and_merged(cli, tmp_path, family, rank):
@@ -79,6 +84,35 @@ def test_a_tuned_model_exports_whole_and_merged(cli, tmp_path, family, rank):
     chat = [{"role": "user", "content": "Hi"}]
     tokenizer = oracle.transformers.AutoTokenizer.from_pretrained(out)
     assert tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] == merged.tokenizer.prompt(chat)
+
+
+def test_a_model_in_memory_exports_in_its_family_with_its_adapters_merged(tmp_path):
+    original = oracle.autoregressive("llama3")
+    original.save_pretrained(tmp_path / "in")
+    lm = dg.load(tmp_path / "in")
+    rng = np.random.default_rng(0)
+    adapters = init_lora(lm.model, jax.random.key(0), rank=2)
+    adapters = jax.tree.map(lambda factor: rng.normal(0, 0.2, factor.shape).astype(np.float32), adapters)
+    tuned = dataclasses.replace(lm, params=apply_lora(lm.params, adapters, scale=2))
+    dg.export(tuned, tmp_path / "out")
+    theirs = oracle.reload(tmp_path / "out")
+    assert theirs.config.model_type == "llama"
+    assert_close(oracle.ar_logits(theirs, CONTEXT), tuned.encoder_logits(CONTEXT))
+    assert np.abs(oracle.ar_logits(original, CONTEXT) - tuned.encoder_logits(CONTEXT)).max() > 0.1
+    with pytest.raises(dg.UsageError, match="all of its weights"):
+        dg.export(dataclasses.replace(lm, params=adapters), tmp_path / "partial")
+    assert not list((tmp_path / "partial").iterdir())
+    capped = lm.model.clone(config=dataclasses.replace(lm.config, softcap=5.0))
+    with pytest.raises(dg.UsageError, match=r"no equal of model\.softcap"):
+        dg.export(dataclasses.replace(lm, model=capped), tmp_path / "capped")
+
+
+def test_a_model_that_was_never_stored_exports_whole(tmp_path):
+    lm = random_lm()
+    dg.export(lm, tmp_path)
+    exported = dg.load(tmp_path)
+    assert (exported.config, exported.sampler_defaults) == (lm.config, lm.sampler_defaults)
+    assert_trees_close(exported.params, lm.params, 0)
 
 
 def test_a_model_from_scratch_exports_as_a_gemma_4(cli, tiny_run, tmp_path):

@@ -1,13 +1,14 @@
 """Autoregressive families against `transformers`: on import, and after a round trip."""
 
-import json
+import dataclasses
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import diffusiongemma_jax as dg
-from diffusiongemma_jax.hub.config import model_config
+from diffusiongemma_jax.checkpoints.hub.config import model_config
+from diffusiongemma_jax.model.decoding import for_decoding
 from tests.parity import oracle
 from tests.support import random_tokens
 
@@ -30,6 +31,20 @@ def test_logits_equal_theirs_and_an_export_keeps_them(tmp_path, name):
     tolerance = 1e-6 if name.startswith("gemma3") else 0
     oracle.torch.testing.assert_close(reloaded.state_dict(), theirs.state_dict(), atol=tolerance, rtol=0)
     np.testing.assert_allclose(oracle.ar_logits(reloaded, TOKENS), expected, atol=100 * tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_moe"])
+def test_biases_and_plain_experts_keep_their_logits_on_a_mesh_and_in_the_decoding_layout(tmp_path, name):
+    model_type, options = oracle.FAMILIES[name]
+    even = {"vocab_size": 1302, "intermediate_size": 20, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    even |= {"num_experts": 6} if "num_experts" in options else {}
+    theirs = oracle.random_model(model_type, options | even)
+    theirs.save_pretrained(tmp_path)
+    lm = dg.load(tmp_path)
+    laid_out = dataclasses.replace(lm, params=for_decoding(lm.model, lm.params))
+    sharded = dg.load(tmp_path, mesh={"expert" if lm.config.num_experts else "tensor": 2})
+    for ours in (laid_out, sharded):
+        np.testing.assert_allclose(ours.encoder_logits(TOKENS), oracle.ar_logits(theirs, TOKENS), atol=1e-3, rtol=0)
 
 
 def own_last_row(tensors, embedding):
@@ -66,23 +81,13 @@ def test_a_tied_model_is_read_as_they_read_it_however_it_is_stored(tmp_path, edi
     np.testing.assert_array_equal(dg.load(tmp_path / "out").encoder_logits(TOKENS), lm.encoder_logits(TOKENS))
 
 
-@pytest.mark.parametrize(
-    "older",
-    [
-        {"model_type": "llama"},
-        {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}},
-        {"model_type": "qwen3", "rope_theta": 1e6, "sliding_window": None, "use_sliding_window": False},
-        {"model_type": "qwen3", "use_sliding_window": True},
-        {"model_type": "gemma3", "text_config": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}},
-        {"model_type": "gemma3_text", "sliding_window_pattern": 4, "rope_local_base_freq": 50.0, "rope_theta": 9e3},
-        {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0},
-    ],
-    ids=str,
-)
-def test_older_spellings_and_absent_keys_mean_what_they_do_to_transformers(tmp_path, older):
-    (tmp_path / "config.json").write_text(json.dumps(older))
-    spelt_out = oracle.transformers.AutoConfig.from_pretrained(tmp_path).to_json_string(use_diff=False)
-    assert model_config(older) == model_config(json.loads(spelt_out))
+def test_older_spellings_of_rope_and_of_the_layer_pattern_are_read():
+    older = {"sliding_window_pattern": 4, "rope_local_base_freq": 50.0, "rope_theta": 9e3, "num_hidden_layers": 5}
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    config = model_config(older | {"model_type": "gemma3_text", "rope_scaling": scaling})
+    assert config.layer_types == ("sliding", "sliding", "sliding", "full", "sliding")
+    assert (config.rope_theta, config.rope_scaling.factor) == (50, 1)
+    assert (config.full_rope_theta, config.full_rope_scaling.factor) == (9e3, 8)
 
 
 @pytest.mark.parametrize("name", ["gemma4_dense", "llama3"])

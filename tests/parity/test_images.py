@@ -4,21 +4,20 @@ import json
 
 import numpy as np
 import pytest
-from flax.traverse_util import flatten_dict
 from PIL import Image
 
 import diffusiongemma_jax as dg
-from diffusiongemma_jax.hub.config import model_config
-from diffusiongemma_jax.hub.names import Naming
-from diffusiongemma_jax.hub.released import CONFIG_26B
-from diffusiongemma_jax.hub.vision import vision_config
+from diffusiongemma_jax.checkpoints.hub.config import family_of, model_config
+from diffusiongemma_jax.checkpoints.hub.names import TensorNames
+from diffusiongemma_jax.checkpoints.hub.origin import Origin
+from diffusiongemma_jax.checkpoints.hub.released import CONFIG_26B
 from diffusiongemma_jax.model import Transformer, VisionConfig, abstract_params
-from diffusiongemma_jax.model.pictures import token_grid
 from diffusiongemma_jax.sampling import generation
-from tests.checkpoints import SPECIALS, published_template, write_tokenizer
+from diffusiongemma_jax.text.images import token_grid
 from tests.parity import oracle
 from tests.parity.oracle import torch, transformers
 from tests.support import TINY_MODEL, config_flags
+from tests.tiny_checkpoints import SPECIALS, published_template, write_tokenizer
 
 MARKS = ["<|image|>", "<|image>", "<image|>"]
 IDS = dict(zip(("image_token_id", "boi_token_id", "eoi_token_id"), range(len(SPECIALS), 99), strict=False))
@@ -144,12 +143,13 @@ def test_every_tensor_of_the_released_model_has_a_place(tmp_path):
     tower = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "head_dim": 72}
     tower |= {"model_type": "gemma4_vision", "num_attention_heads": 16, "num_key_value_heads": 16, "standardize": True}
     (tmp_path / "config.json").write_text(json.dumps(config := CONFIG_26B | {"vision_config": tower}))
-    weights = flatten_dict(abstract_params(Transformer(model_config(config), vision=vision_config(tmp_path))), sep="/")
-    ours = dict(Naming.of(config).locate(path, weight.shape)[:2] for path, weight in weights.items())
+    weights = abstract_params(Transformer(model_config(config), vision=Origin(tmp_path, {}).vision_config()))
+    names = TensorNames(family_of(config))
+    ours = {location.name: location.shape for location in names.locate(weights).values()}
     with torch.device("meta"):
         model = transformers.DiffusionGemmaForBlockDiffusion(transformers.AutoConfig.from_pretrained(tmp_path))
     theirs = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    repeats = {name for name in theirs.keys() - ours.keys() if Naming.of(config).tied_to(name) in ours}
+    repeats = {name for name in theirs.keys() - ours.keys() if names.tied_to(name) in ours}
     assert len(ours) == 1047 and ours == {name: shape for name, shape in theirs.items() if name not in repeats}
 
 

@@ -12,7 +12,7 @@ from tests.parity import oracle
 pytestmark = [pytest.mark.oracle, pytest.mark.extended]
 
 DOWNLOAD = """
-from diffusiongemma_jax.hub.download import download
+from diffusiongemma_jax.checkpoints.hub.download import download
 print(download("HuggingFaceTB/SmolLM2-135M-Instruct", None, weights=True))
 """
 CHAT = [

@@ -28,13 +28,16 @@ def attend(
     A head of 512 is done in two halves.
     """
     batch, length, heads, head_dim = queries.shape
-    dtype, kv_heads = queries.dtype, parts[0][0].shape[2]
+    dtype = queries.dtype
+    kv_heads = parts[0][0].shape[2]
     features = min(head_dim, _MOST_FEATURES)
     size = SIDE * features // head_dim  # keys at a time, so that two stages fit in shared memory
 
     def attention(queries: Any, parts: Any, out: Any, log_denominators: Any, own: Any, arrived: Any) -> None:
-        tile, half = jax.lax.axis_index("tile"), jax.lax.axis_index("half")
-        row, head = jax.lax.div(jax.lax.axis_index("head"), heads), jax.lax.rem(jax.lax.axis_index("head"), heads)
+        tile = jax.lax.axis_index("tile")
+        half = jax.lax.axis_index("half")
+        row = jax.lax.div(jax.lax.axis_index("head"), heads)
+        head = jax.lax.rem(jax.lax.axis_index("head"), heads)
         kv_head = jax.lax.div(head, heads // kv_heads)
         places = pl.ds(tile * SIDE, SIDE)
         gpu.copy_gmem_to_smem(queries.at[row, places, head], own, arrived)

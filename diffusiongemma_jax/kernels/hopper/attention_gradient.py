@@ -41,12 +41,14 @@ def gradients(
 
 
 def _query_side(by_query: tuple[Array, ...], parts: Sequence[Any], scale: float) -> Array:
-    (_, _, heads, head_dim), dtype = by_query[0].shape, by_query[0].dtype
+    _, _, heads, head_dim = by_query[0].shape
+    dtype = by_query[0].dtype
     group = heads // parts[0][0].shape[2]
 
     def attention_query_gradient(by_query: Any, parts: Any, out: Any, queries: Any, cotangent: Any, ready: Any) -> None:
         row, head, tile = map(jax.lax.axis_index, ("row", "head", "tile"))
-        places, kv_head = pl.ds(tile * SIDE, SIDE), jax.lax.div(head, group)
+        places = pl.ds(tile * SIDE, SIDE)
+        kv_head = jax.lax.div(head, group)
         gpu.copy_gmem_to_smem(by_query[0].at[row, places, head], queries, ready)
         gpu.copy_gmem_to_smem(by_query[1].at[row, places, head], cotangent, ready)
         shift, delta = (load_by_row(ref.at[row, head, places]) for ref in by_query[2:])
@@ -73,7 +75,8 @@ def _query_side(by_query: tuple[Array, ...], parts: Sequence[Any], scale: float)
 
 def _key_side(wanted: Literal["keys", "values"], by_query: tuple[Array, ...], part: Any, scale: float) -> Array:
     """Here every tile is transposed, with a key in each row."""
-    (_, length, heads, head_dim), dtype = by_query[0].shape, by_query[0].dtype
+    _, length, heads, head_dim = by_query[0].shape
+    dtype = by_query[0].dtype
     group = heads // part[0].shape[2]
 
     def attention_key_gradient(by_query: Any, part: Any, out: Any, keys: Any, values: Any, ready: Any) -> None:
@@ -85,7 +88,8 @@ def _key_side(wanted: Literal["keys", "values"], by_query: tuple[Array, ...], pa
 
         def compute(total: Any) -> Array:
             def add(_: Any, queries: Any, cotangent: Any, shift: Any, delta: Any, visible: Any) -> None:
-                shift, delta = _by_column(shift), _by_column(delta)
+                shift = _by_column(shift)
+                delta = _by_column(delta)
                 weights = _probabilities(keys, queries, visible, shift, scale)
                 if wanted == "values":
                     gpu.wgmma(total, weights.astype(dtype), cotangent)

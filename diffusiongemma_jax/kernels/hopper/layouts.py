@@ -1,4 +1,4 @@
-"""How the kernels' arrays lie in shared memory and in registers."""
+"""The layouts of the kernels' arrays in shared memory and in registers."""
 
 from collections.abc import Callable
 from typing import Any

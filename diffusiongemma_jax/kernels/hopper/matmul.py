@@ -65,7 +65,8 @@ def multiply(
     # The blocks of one tile lie side by side, over the columns of each matrix, or of all at once.
     starts = np.cumsum([0, *(result.shape[2] // blocking.columns for result in results)]).tolist()
     if activation:
-        results, starts = [results[0]] * (3 if keep else 1), starts[:2]
+        results = [results[0]] * (3 if keep else 1)
+        starts = starts[:2]
 
     def matmul(x: Any, matrices: Any, groups: Any, *outs: Any) -> None:
         tile, column = _divmod(jax.lax.axis_index("block"), starts[-1])
@@ -170,7 +171,8 @@ def input_gradient(
     """Each tile times the transpose of its group's matrix. A tile in no group is left unwritten."""
     tiles, rows, outputs = cotangent.shape
     count, inputs, _ = matrix.shape
-    dtype, is_quantized = cotangent.dtype, isinstance(matrix, Quantized)
+    dtype = cotangent.dtype
+    is_quantized = isinstance(matrix, Quantized)
     # A block's inputs must share their scales.
     sharing = inputs // matrix.scales.shape[1] if isinstance(matrix, Quantized) else inputs
     columns = 2 * SIDE if sharing % (2 * SIDE) == 0 else SIDE
@@ -189,7 +191,8 @@ def input_gradient(
                 gpu.wgmma(total, block, cotangent.T)
                 gpu.wgmma_wait(0)
 
-            refs, specs = [cotangent.at[tile]], [streamed((rows, SIDE), dtype, lambda step: (0, step))]
+            refs = [cotangent.at[tile]]
+            specs = [streamed((rows, SIDE), dtype, lambda step: (0, step))]
             if is_quantized:
                 refs += [matrix.codes.at[group], matrix.scales.at[group]]
                 specs.append(streamed((SIDE, columns), matrix.codes.dtype, lambda step: (step, column)))
@@ -207,10 +210,10 @@ def input_gradient(
         scratch = [shared((SIDE, columns), dtype)] if is_quantized else []
         pl.when(group < count)(lambda: pl.run_scoped(write, *scratch))
 
-    result, grid = jax.ShapeDtypeStruct((tiles, rows, inputs), dtype), (tiles * inputs // columns,)
-    return gpu.kernel(experts_input_gradient, out_type=result, grid=grid, grid_names=("block",))(
-        cotangent, matrix, groups
-    )
+    result = jax.ShapeDtypeStruct((tiles, rows, inputs), dtype)
+    grid = (tiles * inputs // columns,)
+    call = gpu.kernel(experts_input_gradient, out_type=result, grid=grid, grid_names=("block",))
+    return call(cotangent, matrix, groups)
 
 
 @jax.jit
@@ -219,7 +222,8 @@ def weight_gradient(
 ) -> Float[Array, "groups in out"]:
     """Σ xᵀ·cotangent over each group's tiles, which are those from `bounds[group]` to `bounds[group + 1]`."""
     _, rows, inputs = x.shape
-    outputs, dtype = cotangent.shape[2], x.dtype
+    outputs = cotangent.shape[2]
+    dtype = x.dtype
     height, width = (2 * SIDE if size % (2 * SIDE) == 0 else SIDE for size in (inputs, outputs))
 
     def experts_weight_gradient(x: Any, cotangent: Any, bounds: Any, out: Any) -> None:

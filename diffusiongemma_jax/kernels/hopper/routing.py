@@ -20,8 +20,10 @@ def top_experts(
     tokens, experts = scores.shape
 
     def top_k(scores: Any, scales: Any, chosen: Any, shares: Any) -> None:
-        token, indices = jax.lax.axis_index("token"), _indices(experts)
-        left, leaders = scores[token], []
+        token = jax.lax.axis_index("token")
+        indices = _indices(experts)
+        left = scores[token]
+        leaders = []
         for _ in range(k):
             best = left.max()
             expert = jnp.where(left == best, indices, experts - 1).min()  # A tie goes to the lower expert.
@@ -49,11 +51,13 @@ def dispatch(
 
     `sizes` counts each expert's choices. The layout is that of `tiled_experts.lay_out`; padding is left unwritten.
     """
-    (tokens, k), experts = chosen.shape, len(sizes)
+    tokens, k = chosen.shape
+    experts = len(sizes)
 
     def dispatch(x: Any, chosen: Any, sizes: Any, out: Any, owners: Any, places: Any) -> None:
         token = jax.lax.axis_index("token")
-        vector, everyones = x[token], chosen[...]
+        vector = x[token]
+        everyones = chosen[...]
         own = [chosen[token * k + choice] for choice in range(k)]
         tile_counts = jax.lax.shift_right_logical(sizes[...] + rows - 1, rows.bit_length() - 1)
 

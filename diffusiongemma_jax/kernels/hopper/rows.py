@@ -39,7 +39,8 @@ def norm_and_rotate(
     flat = [array.reshape(batch * length, kv_heads, -1, head_dim) for array in projected]
 
     def rope(projected: Any, scales: Any, waves: Any, *outs: Any) -> None:
-        token, kv_head = jax.lax.axis_index("token"), jax.lax.axis_index("kv_head")
+        token = jax.lax.axis_index("token")
+        kv_head = jax.lax.axis_index("kv_head")
         heads = [(kind, head) for kind, ref in enumerate(projected) for head in range(ref.shape[2])]
         # Every read comes first, as none can be moved past the barrier in a sum.
         cos, sin = (wave[token] for wave in waves)
@@ -48,9 +49,11 @@ def norm_and_rotate(
         for (kind, head), vector in zip(heads, vectors, strict=True):
             first, second = (half.astype(jnp.float32) for half in vector)
             norm = jax.lax.rsqrt((first * first + second * second).sum() / head_dim + eps)
-            first, second = first * norm, second * norm
+            first = first * norm
+            second = second * norm
             if kind < len(weights):
-                first, second = first * weights[kind][0], second * weights[kind][1]
+                first = first * weights[kind][0]
+                second = second * weights[kind][1]
                 first, second = first * cos - second * sin, second * cos + first * sin
             for half, result in zip(halves, (first, second), strict=True):
                 outs[kind][token, kv_head, head, half] = result.astype(outs[kind].dtype)

@@ -1,0 +1,1 @@
+"""Run directories, Hugging Face folders, and opening either as a source of weights."""

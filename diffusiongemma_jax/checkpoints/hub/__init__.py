@@ -1,0 +1,1 @@
+"""Hugging Face folders: their configs, tensors and quantisation."""

@@ -1,1 +1,0 @@
-"""Hugging Face folders: configs, tensors and tokenizers."""

@@ -1,0 +1,1 @@
+"""Teaching an autoregressive model to denoise, on a small budget."""

@@ -1,0 +1,188 @@
+"""`objective=sdrl`, `rl` and `distill`. Each step writes rollouts, scores them, and learns at some of their states."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from jaxtyping import Array, PRNGKeyArray
+
+from diffusiongemma_jax.core import registry
+from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.data.prompts import Prompt
+from diffusiongemma_jax.model import Params, Transformer
+from diffusiongemma_jax.objectives.context import TrainStep
+from diffusiongemma_jax.objectives.denoising import Metrics, Totals
+from diffusiongemma_jax.objectives.distillation.credit import Credit, penalty_ramp
+from diffusiongemma_jax.objectives.distillation.loss import SdRl, StateBatch, old_log_probs, with_old_log_probs
+from diffusiongemma_jax.objectives.rl.objective import RolloutObjective
+from diffusiongemma_jax.objectives.workload import Passes, Program, Workload
+
+_TEACHERS = {"online": "current", "averaged": "averaged", "frozen": "reference"}
+_SHARED_KEYS = ("rollout.", "reward.", "speed.")
+
+
+@registry.register("objective", "sdrl")
+@dataclass
+class SdRlObjective(RolloutObjective):
+    """RL and sampler distillation in one update, after the DiffusionGemma report. docs/rl.md has every term."""
+
+    config_keys: ClassVar[tuple[str, ...]] = (*_SHARED_KEYS, "rl.", "distill.")
+    has_rl: ClassVar[bool] = True
+    has_distillation: ClassVar[bool] = True
+
+    @property
+    def uses_reference(self) -> bool:
+        settings = self.context.settings
+        rollout = settings.rollout
+        return any((rollout.encoder_weight, rollout.measure_kl, settings.rl.kl_weight, rollout.teacher == "frozen"))
+
+    def setup(self) -> None:
+        settings = self.context.settings
+        self.kept_states = settings.rollout.states * self.updates
+        super().setup()
+        rl = settings.rl
+        advantage_args = ({"scale": True} if rl.scale_advantages else {}) | rl.advantage_args
+        self.advantage = self.context.build("advantage", rl.advantage, advantage_args, "rl.advantage_args")
+        self.sdrl = SdRl(
+            self._policy_loss(), rl.kl_weight, settings.rollout.encoder_weight, settings.rollout.measure_kl
+        )
+        if self.has_distillation:
+            self.monitor.if_none_pass = _none_is_distilled(settings.reward.threshold)
+        if not self.context.planning:
+            self._check_can_learn()
+        self._refuse_idle_keys()
+
+    def batches(self, items: Sequence[Prompt], step: TrainStep) -> Iterator[StateBatch]:
+        settings = self.context.settings
+        teacher = step.params(_TEACHERS[settings.rollout.teacher])
+        groups = self.roll_out(items, step, teacher)
+        if not self.context.planning:
+            trajectories = groups.trajectories
+            step.metrics["entropy"] = float((trajectories.entropy / trajectories.state.steps.sum(1)).mean())
+        ramp = step.metrics["pressure"] = penalty_ramp(settings.speed, step.number / step.total)
+        self._is_logged = step.is_logged
+        fill = self.data.tokenizer.stop_tokens[0]
+        credit = Credit(settings, groups, ramp, fill, self.advantage, self.has_rl, self.has_distillation)
+        for batch in credit.batches(step.rng):
+            yield with_old_log_probs(self.context.model, teacher, batch)
+
+    def totals(self, batch: StateBatch) -> Totals:
+        return self.sdrl.totals(batch, self._is_logged)
+
+    def loss(
+        self, params: Params, model: Transformer, batch: Any, totals: Totals, key: PRNGKeyArray, reference: Any
+    ) -> tuple[Array, Metrics]:
+        return self.sdrl.loss(params, model, batch, totals, key, reference)
+
+    def workload(self, params: Params, batch: StateBatch) -> Workload:
+        settings = self.context.settings
+        rollouts = super().workload(params, batch)
+        with_hidden = batch.transitions._replace(hidden=batch.transitions.conditioning)  # They have the same shape.
+        scored = batch._replace(tokens=None, replies=None, old_log_probs=None, transitions=with_hidden)
+        old = Program(old_log_probs, (self.context.model, params, scored), {})
+
+        rows, text = batch.tokens.shape
+        _, states, length = batch.transitions.canvas.shape
+        reply = -(-self.data.reply_tokens // length) * length
+        context = self.data.prompt_limit + reply
+        has_kl = bool(settings.rl.kl_weight)
+        has_encoder_loss = bool(settings.rollout.encoder_weight)
+        trained = 3 + settings.train.remat
+        # The reference takes one more pass: in the decoder for a KL term, and in the encoder for that or its own loss.
+        passes = [
+            Passes(rows * reply * self.sampler.max_steps, context, 1, 2),
+            Passes(rows * text, text, (trained + (has_kl or has_encoder_loss)) * self.updates, 0),
+            Passes(rows * states * length, context, (trained + has_kl) * self.updates, 5 * self.updates),
+            Passes(rows * reply, 0, 0, 6 * self.updates * has_encoder_loss),
+        ]
+        advice = ["Lower rollout.slots, rollout.states or sampler.max_new_tokens."]
+        if self.uses_reference and not settings.lora.rank:
+            advice.append("Do without the reference: rl.kl_weight=0, rollout.encoder_weight=0, measure_kl=False.")
+        return Workload(rollouts.description, {**rollouts.programs, "old probabilities": old}, passes, advice)
+
+    def _monitor_state(self) -> dict[str, Any]:
+        return self.state  # The stored format has it at the top.
+
+    def _policy_loss(self) -> Any:
+        """`rl.clip` goes to one that has a field of that name."""
+        rl = self.context.settings.rl
+        arguments = rl.policy_loss_args
+        if "clip" in arguments:
+            raise UsageError("clip has a key of its own, rl.clip. Take it out of rl.policy_loss_args.")
+        if any(field.name == "clip" for field in dataclasses.fields(registry.lookup("policy_loss", rl.policy_loss))):
+            arguments = arguments | {"clip": rl.clip}
+        else:
+            self.context.refuse_idle(f"to the policy loss {rl.policy_loss!r}", "rl.clip")
+        return self.context.build("policy_loss", rl.policy_loss, arguments, "rl.policy_loss_args")
+
+    def _check_can_learn(self) -> None:
+        settings = self.context.settings
+        rollout = settings.rollout
+        distill = settings.distill
+        if self.has_rl:
+            if not (settings.rl.sample_weight or settings.rl.canvas_weight):
+                raise UsageError("rl.sample_weight and rl.canvas_weight are both 0. For no RL, set objective=distill.")
+            if rollout.sampler.get("max_steps") == 1 and not settings.rl.canvas_weight:
+                raise UsageError("A rollout of one step accepts no sample for RL to learn from. Set rl.canvas_weight.")
+            if rollout.group_size < 2:
+                raise UsageError("RL compares the replies in a group, so rollout.group_size must be at least 2.")
+            if rollout.teacher == "frozen":
+                raise UsageError("RL learns from the model's own replies, so a frozen teacher needs objective=distill.")
+        if rollout.teacher == "averaged" and not settings.train.average_decay:
+            raise UsageError("An averaged teacher needs an EMA. Set train.average_decay, for example to 0.99.")
+        rewarded_terms = self.rewards.weights and (distill.best_weight or distill.unrewarded_weight)
+        if self.has_distillation and not (distill.ahead_weight or rewarded_terms):
+            raise UsageError(
+                "Every weight under distill is 0, so nothing is distilled. For RL alone, set objective=rl."
+            )
+
+    def _refuse_idle_keys(self) -> None:
+        settings = self.context.settings
+        rollout = settings.rollout
+        rl = settings.rl
+        refuse = self.context.refuse_idle
+        ramped = [settings.speed.entropy_weight, rl.forward_penalty, rl.length_penalty]
+        if not self.rewards.weights:
+            scoring = ("reward.threshold", "reward.on_error", "reward.timeout", "reward.workers")
+            refuse("without a reward", *scoring, "distill.best_weight", "distill.unrewarded_weight")
+        elif self.has_distillation:
+            ramped += [settings.distill.ahead_weight, settings.distill.unrewarded_weight]
+            if not settings.distill.unrewarded_weight:
+                refuse("with a reward, unless distill.unrewarded_weight is set", "distill.lookahead")
+        if not any(ramped):
+            refuse("when no term is ramped in for speed", "speed.")
+        if rollout.updates == 1 and rollout.teacher == "online":
+            refuse("with one update a step and an online teacher, where every ratio is 1", "rl.clip")
+        if rollout.sampler.get("max_steps") == 1 and rl.sample_weight and rl.canvas_weight:
+            refuse("to rollouts of one step, which accept no sample", "rl.sample_weight")
+        if rl.kl_weight:
+            refuse("with a KL term, which always measures it", "rollout.measure_kl")
+
+
+@registry.register("objective", "rl")
+@dataclass
+class RlObjective(SdRlObjective):
+    """The policy gradient alone."""
+
+    config_keys = (*_SHARED_KEYS, "rl.")
+    has_distillation = False
+
+
+@registry.register("objective", "distill")
+@dataclass
+class DistillObjective(SdRlObjective):
+    """Sampler distillation alone, with or without a reward."""
+
+    config_keys = (*_SHARED_KEYS, "distill.")
+    has_rl = False
+    needs_reward = False
+
+
+def _none_is_distilled(threshold: float | None) -> str:
+    if threshold is not None:
+        return f"no reward is above reward.threshold={threshold:g}, so no reply is distilled."
+    return (
+        "no reply has full marks, which is 1 from the reward of the greatest weight, so none is distilled. "
+        "To distil every reply above some sum of rewards, set reward.threshold in a new run."
+    )

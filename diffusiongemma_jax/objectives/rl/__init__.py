@@ -1,0 +1,1 @@
+"""The pieces of RL on replies: rollouts, rewards, advantages and policy losses."""

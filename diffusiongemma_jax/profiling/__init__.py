@@ -1,0 +1,1 @@
+"""Speed and memory: `bench` measures them, and `plan` reads them from a compiled program."""

@@ -1,1 +1,0 @@
-"""Run directories, their checkpoints, and opening any source of weights."""

@@ -1,0 +1,213 @@
+"""What a checkpoint's chat template makes of a prompt and of a reply. All text that comes out is still escaped."""
+
+import os
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from diffusiongemma_jax.core.errors import UsageError, brief
+from diffusiongemma_jax.text.control_tokens import ControlTokens
+from diffusiongemma_jax.text.dates import parse_date, template_on
+from diffusiongemma_jax.text.messages import Messages, extra_keys, images_in, map_images, parts_of, text_of
+from diffusiongemma_jax.text.thoughts import SpeltThought, ThoughtTags
+
+_PROBE = str(10**30 + secrets.randbelow(10**30))  # stands for a text, to find its place in what is rendered
+_QUESTION = [{"role": "user", "content": "?"}]
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """The template of a `transformers` tokenizer, with its switches set."""
+
+    tokenizer: Any
+    controls: ControlTokens
+    tags: ThoughtTags | None
+    think: bool | None
+    date: str
+    special_tokens: bool
+    checked: set[tuple[Any, ...]]  # the sequences of roles of which it is known to drop no message
+
+    def prompt(self, messages: Messages) -> str:
+        """All that comes before the reply. A message or a key that the template would drop is refused."""
+        turns = self._turns(messages)
+        text = self._render(turns, add_generation_prompt=True)
+        self._refuse_dropped_messages(turns)
+        self._refuse_dropped_keys(turns, text)
+        return text
+
+    def reply(self, messages: Messages, response: str, thought: str) -> tuple[str, str]:
+        """The prompt, and what the model should write after it, to the end of its turn."""
+        turns = self._turns(messages)
+        prompt = self._render(turns, add_generation_prompt=True)
+        spelt = self._spelt_thought(prompt, response, thought)
+        if spelt:
+            thought = spelt.thought
+            response = spelt.answer
+        if thought and self.tags and self.tags.is_closed_in(prompt):
+            raise UsageError("This reply has a thought, and its prompt has thinking off. Switch it on, or remove it.")
+        # Escaped even where spellings are meant as tokens, or a template would cut the answer at one.
+        answer = self.controls.escape(response)
+        thought = self.controls.escape(thought)
+        has_place = bool(thought) and _PROBE in self._answered(turns, "", _PROBE)
+        written = self._turn(turns, prompt, answer, thought if has_place else "")
+        for name, text in (("response", answer), ("thought", thought if has_place else "")):
+            if text.strip() not in written:
+                raise UsageError(f"The chat template changes this {name}, so another would be trained. Mend either.")
+        if not has_place:
+            written = self._with_own_thought(prompt, written, thought, spelt)
+        return prompt, written
+
+    def begun(self, messages: Messages, start: str) -> str:
+        """The prompt, and the assistant's turn as far as `start`, the first words of its answer."""
+        turns = self._turns(messages)
+        prompt = self.prompt(messages)
+        turn = self._turn(turns, prompt, self.controls.escape(start) + _PROBE + " ")
+        written, _, after = turn.partition(_PROBE)
+        if start and not after.startswith(" "):
+            written = written.rstrip()  # The template trims an answer, and so the model never saw such a blank.
+        return prompt + self.unwritten_thought(messages) + self._with_own_thought(prompt, written, "", None)
+
+    def unwritten_thought(self, messages: Messages) -> str:
+        """The empty thought that Gemma 4 writes before an answer, if this revision of its template leaves it out."""
+        tags = self.tags
+        if not tags or not tags.channel or tags.opening not in self.tokenizer.get_chat_template():
+            return ""
+        if messages[-1]["role"] == "tool":  # The model's turn is under way.
+            return ""
+        turns = self._turns(messages)
+        prompt = self._render(turns, add_generation_prompt=True)
+        if tags.is_open_in(prompt) or tags.is_closed_in(prompt) or tags.closing in self._turn(turns, prompt, _PROBE):
+            return ""
+        return tags.opening + tags.channel + tags.closing
+
+    def turn_ending(self, followed: bool = False) -> str:
+        """What comes after an answer: to the end of the conversation, or if it is `followed`, to the next question."""
+        turns = [*_QUESTION, {"role": "assistant", "content": _PROBE}, *(_QUESTION if followed else ())]
+        return self._render(turns).rpartition(_PROBE)[2]
+
+    def _spelt_thought(self, prompt: str, response: str, thought: str) -> SpeltThought | None:
+        if self.tags is None:
+            return None
+        spelt = self.tags.find(response)
+        if spelt and thought:
+            raise UsageError("This reply has a thought in a field of its own, and another in its response. Remove one.")
+        if not spelt and not thought and not self.special_tokens:
+            self.tags.refuse_unclear(response, prompt)
+        return spelt
+
+    def _turn(self, turns: Messages, prompt: str, answer: str, thought: str = "") -> str:
+        """The assistant's turn after `prompt`, as the template writes a finished one."""
+        whole = self._answered(turns, answer, thought)
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        # Some templates end a prompt with a thought, empty or open, that a finished turn lacks.
+        header = os.path.commonprefix([self._answered(turns, _PROBE).rpartition(_PROBE)[0], whole])  # noqa: RUF071
+        written = whole[len(header) :]
+        if self.tags and self.tags.is_open_in(prompt):
+            opening = self.tags.opening
+            if written.startswith(opening):
+                return written.removeprefix(opening).removeprefix(self.tags.channel).lstrip("\n")
+        return written
+
+    def _with_own_thought(self, prompt: str, written: str, thought: str, spelt: SpeltThought | None) -> str:
+        """`written` after the thought that the template has no place for, or after the close of one that is open."""
+        tags = self.tags
+        is_open = tags is not None and tags.is_open_in(prompt)
+        if thought and not is_open and not spelt:
+            raise UsageError("This model's chat template has no place for a thought. Use one that has, or remove it.")
+        if tags is None or tags.is_closed_in(prompt):
+            return written
+        if not thought and tags.closing in (self.controls.unescape(written) if self.special_tokens else written):
+            return written
+        if tags.closing in written:  # The template's own empty thought gives way.
+            written = written.partition(tags.closing)[2].lstrip("\n")
+        if spelt:
+            opening = "" if is_open else spelt.opening.lstrip() or tags.opening + (tags.channel or "\n")
+            return opening + thought + spelt.closing + written
+        if not is_open:
+            return written
+        if self.special_tokens:
+            written = written.removeprefix(self.controls.escape(tags.opening))
+        ending = "\n" if thought or not tags.channel else ""
+        return thought + ending + tags.closing + tags.gap + written
+
+    def _turns(self, messages: Messages) -> Messages:
+        return [self._turn_for_template(message) for message in map_images(messages, lambda source: "")]
+
+    def _turn_for_template(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        # A template needs only to know where the images are, and many take nothing but text.
+        if message.get("content") is not None and not images_in([message]):
+            message = {**message, "content": text_of(message["content"])}
+        if self.special_tokens:
+            return message
+        escaped = self.controls.escape(message)
+        if message["role"] == "assistant" and isinstance(message.get("content"), str):
+            # An earlier turn's thought is the template's to keep or drop.
+            escaped["content"] = escape_around_thought(message["content"], self.controls, self.tags)
+        return escaped
+
+    def _refuse_dropped_messages(self, turns: Messages) -> None:
+        has_text = [bool(text_of(turn.get("content")).strip()) for turn in turns]
+        shape = (self.think, *has_text, *((turn["role"], *turn, len(parts_of(turn.get("content")))) for turn in turns))
+        if shape in self.checked:
+            return
+        probes = [f"{_PROBE}{index}." for index in range(len(turns))]
+        probed = [
+            _with_text(turn, probe) if wanted else turn
+            for turn, probe, wanted in zip(turns, probes, has_text, strict=True)
+        ]
+        text = self._render(probed, add_generation_prompt=True)
+        for index, turn in enumerate(turns):
+            if has_text[index] and probes[index] not in text:
+                raise UsageError(
+                    f"The chat template leaves out message {index + 1}, whose role is {turn['role']!r}, so the model "
+                    "would never see it. Move its text into a user's message, or use a template that takes it."
+                )
+        self.checked.add(shape)
+
+    def _refuse_dropped_keys(self, turns: Messages, text: str) -> None:
+        for index, turn in enumerate(turns):
+            for key in extra_keys(turn):
+                without = [*turns[:index], {name: turn[name] for name in turn if name != key}, *turns[index + 1 :]]
+                try:
+                    is_dropped = self._render(without, add_generation_prompt=True) == text
+                except UsageError:  # It cannot do without the key.
+                    continue
+                if is_dropped:
+                    raise UsageError(
+                        f"The chat template makes no use of {key!r} in message {index + 1}, so the model would never "
+                        "see it. Remove it, or move it into the content."
+                    )
+
+    def _answered(self, turns: Messages, answer: str, thought: str = "") -> str:
+        reasoning = dict.fromkeys(("reasoning", "reasoning_content"), thought) if thought else {}
+        return self._render([*turns, {"role": "assistant", "content": answer, **reasoning}])
+
+    def _render(self, turns: Messages, add_generation_prompt: bool = False) -> str:
+        import jinja2
+
+        options: dict[str, Any] = {} if self.think is None else {"enable_thinking": self.think}
+        try:
+            template = self.tokenizer.get_chat_template()
+            if "strftime_now" in template:
+                options["chat_template"] = template_on(parse_date(self.date), template)
+            return self.tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=add_generation_prompt, **options
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise UsageError(f"The chat template refuses these messages: {brief(error)}") from error
+
+
+def escape_around_thought(response: str, controls: ControlTokens, tags: ThoughtTags | None) -> str:
+    """`response` escaped, but for the tags of a thought that it starts with."""
+    spelt = tags.find(response) if tags else None
+    if spelt is None:
+        return controls.escape(response)
+    return spelt.opening + controls.escape(spelt.thought) + spelt.closing + controls.escape(spelt.answer)
+
+
+def _with_text(turn: Mapping[str, Any], text: str) -> Mapping[str, Any]:
+    if isinstance(turn["content"], str):
+        return {**turn, "content": text}
+    return {**turn, "content": [{**part, "text": text} if "text" in part else part for part in turn["content"]]}

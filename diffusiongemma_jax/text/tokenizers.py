@@ -1,0 +1,294 @@
+"""Text to tokens and back. Training and generation both get their prompts from `Tokenizer.prompt`."""
+
+import abc
+import contextlib
+import functools
+import hashlib
+import importlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from diffusiongemma_jax.core.buckets import on_disk
+from diffusiongemma_jax.core.errors import UsageError, brief
+from diffusiongemma_jax.text.chat_template import ChatTemplate, escape_around_thought
+from diffusiongemma_jax.text.control_tokens import ControlTokens
+from diffusiongemma_jax.text.dates import parse_date
+from diffusiongemma_jax.text.messages import Messages, as_messages, only_turn
+from diffusiongemma_jax.text.thoughts import KNOWN_TAGS, ThoughtTags, split_thought
+
+
+class Tokenizer(abc.ABC):
+    """Text stays text in every method, whatever it spells, unless `with_special_tokens` says otherwise."""
+
+    plain: bool  # whether the model continues text, instead of answering prompts
+    think: bool | None  # the thinking switch; None leaves it to the template
+    special_tokens: bool  # whether the spelling of a special token in a user's text makes that token
+    stop_tokens: tuple[int, ...]  # the ids that end a reply, EOS first
+
+    @property
+    def writes_date(self) -> bool:
+        """Whether the chat template asks for the date, so that a prompt's tokens depend on the day."""
+        return False
+
+    @abc.abstractmethod
+    def prompt(self, prompt: str | Messages) -> list[int]:
+        """All that comes before the reply."""
+
+    @abc.abstractmethod
+    def reply(self, prompt: str | Messages, response: str, thought: str = "") -> list[int]:
+        """What the model should write after `prompt`, with its stop token. `response` may start with a thought."""
+
+    @abc.abstractmethod
+    def begun(self, prompt: str | Messages, start: str, continuation: str = "") -> list[int]:
+        """The prompt, and a reply whose answer has got as far as `start`. `continuation` is added untrimmed."""
+
+    @abc.abstractmethod
+    def documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The ids of plain texts, with no special tokens around them."""
+
+    @abc.abstractmethod
+    def split(
+        self, tokens: Sequence[int], cut: bool = False, prompt: Sequence[int] = (), spelt: bool = False
+    ) -> tuple[str, str]:
+        """The thought and the answer of a reply, which may have been `cut` off. `spelt` shows special tokens."""
+
+    @abc.abstractmethod
+    def spell(self, tokens: Sequence[int]) -> str:
+        """Every token as text, special ones too."""
+
+    @abc.abstractmethod
+    def first_special(self, text: str) -> str:
+        """The first special token that `text` spells, or "" if there is none."""
+
+    @abc.abstractmethod
+    def cache_key(self) -> str:
+        """Differs between any two tokenizers that could encode a text differently."""
+
+    @abc.abstractmethod
+    def save(self, folder: Path) -> None:
+        """Writes files that `transformers` loads."""
+
+    def document(self, text: str) -> np.ndarray:
+        return self.documents([text])[0]
+
+    def decode(self, tokens: Sequence[int], cut: bool = False) -> str:
+        """The answer alone, as in `split`."""
+        return self.split(tokens, cut)[1]
+
+    def unwritten_thought(self, prompt: str | Messages) -> list[int]:
+        """The empty thought that the model writes before its answer, where its template has none."""
+        return []
+
+    def thought_in(self, response: str) -> tuple[str, str]:
+        """The thought that `response` starts with, between this model's own tags, and its answer."""
+        return "", response
+
+    def for_plain_text(self, plain: bool) -> Self:
+        return self._with(plain=plain)
+
+    def for_thinking(self, think: bool | None) -> Self:
+        return self._with(think=think)
+
+    def with_special_tokens(self, allowed: bool) -> Self:
+        return self._with(special_tokens=allowed)
+
+    def for_training(self) -> Self:
+        """This tokenizer, with the token that ends a turn among its stop tokens."""
+        return self
+
+    def on_date(self, date: str) -> Self:
+        """This tokenizer with the template's date fixed, as YYYY-MM-DD. With "", it is always today."""
+        parse_date(date)
+        return self
+
+    def _with(self, **changes: Any) -> Self:
+        return replace(self, **changes)  # type: ignore[type-var]
+
+
+def import_transformers() -> Any:
+    """It takes seconds, and a model from scratch never needs it."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would complain that PyTorch is missing.
+    return importlib.import_module("transformers")
+
+
+class _Loaded:
+    """What takes seconds to make for a large vocabulary, and is shared by a tokenizer's variants."""
+
+    def __init__(self, folder: Path, stop_tokens: tuple[int, ...]) -> None:
+        transformers = import_transformers()
+        try:
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(on_disk(folder), trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise UsageError(f"Cannot load the tokenizer in {folder}: {brief(error)}. Fetch it again.") from error
+        added = self.tokenizer.get_added_vocab()
+        template = str(self.tokenizer.chat_template)
+        as_tokens = [tags for tags in KNOWN_TAGS if tags.opening in added and tags.closing in added]
+        as_text = [tags for tags in KNOWN_TAGS if tags.opening in template or tags.closing in template]
+        self.tags: ThoughtTags | None = next(iter(as_tokens + as_text), None)
+        self.tag_ids = (added[as_tokens[0].opening], added[as_tokens[0].closing]) if as_tokens else (-1, -1)
+        spellings = (self.tags.opening, self.tags.closing) if self.tags else ()
+        self.controls = ControlTokens(self.tokenizer, stop_tokens, spellings)
+        self.checked: set[tuple[Any, ...]] = set()
+
+
+@dataclass(frozen=True)
+class HubTokenizer(Tokenizer):
+    """A checkpoint's own tokenizer and chat template."""
+
+    folder: Path
+    stop_tokens: tuple[int, ...]
+    plain: bool = False
+    think: bool | None = None
+    date: str = ""
+    special_tokens: bool = False
+
+    @property
+    def writes_date(self) -> bool:
+        return "strftime_now" in str(self._tokenizer.chat_template)
+
+    def prompt(self, prompt: str | Messages) -> list[int]:
+        if self._uses_template(prompt):
+            return self._encode(self._template.prompt(as_messages(prompt)))
+        # Many tokenizers name a BOS token that their model never saw at the start of a text.
+        adds_bos = self._tokenizer.encode("a")[:1] == [self._tokenizer.bos_token_id]
+        return [*([self._tokenizer.bos_token_id] if adds_bos else []), *self.document(only_turn(prompt)).tolist()]
+
+    def reply(self, prompt: str | Messages, response: str, thought: str = "") -> list[int]:
+        if not self._chats:
+            if thought:
+                raise UsageError("This model has no chat template, and so no place for a thought. Remove it.")
+            escaped = escape_around_thought(response, self._loaded.controls, self._loaded.tags)
+            return [*self._encode(escaped), self.stop_tokens[0]]
+        opening, written = self._template.reply(as_messages(prompt), response, thought)
+        # In its context where that is possible, since some tokenizers put a space before a text that stands alone.
+        before = self._encode(opening)
+        tokens = self._encode(opening + written)
+        tokens = tokens[len(before) :] if tokens[: len(before)] == before else self._encode(written)
+        stops = [place for place, token in enumerate(tokens) if token in self.stop_tokens]
+        if not stops:
+            return [*tokens, self.stop_tokens[0]]
+        while len(stops) > 1 and stops[-2] >= len(tokens) - len(self._turn_ending):
+            stops.pop()  # The template ends a turn with several, and generation stops at the first.
+        return tokens[: stops[-1] + 1]
+
+    def begun(self, prompt: str | Messages, start: str, continuation: str = "") -> list[int]:
+        if not self._uses_template(prompt):
+            return self.prompt(only_turn(prompt) + start + continuation)
+        begun = self._template.begun(as_messages(prompt), start)
+        return self._encode(begun + self._loaded.controls.escape(continuation))
+
+    def unwritten_thought(self, prompt: str | Messages) -> list[int]:
+        if not self._uses_template(prompt):
+            return []
+        return self._encode(self._template.unwritten_thought(as_messages(prompt)))
+
+    def thought_in(self, response: str) -> tuple[str, str]:
+        spelt = self._loaded.tags.find(response) if self._loaded.tags else None
+        return (spelt.thought, spelt.answer) if spelt else ("", response)
+
+    def first_special(self, text: str) -> str:
+        return self._loaded.controls.first_spelt(text)
+
+    def documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return self._loaded.controls.encode_texts(texts, self.special_tokens)
+
+    def split(
+        self, tokens: Sequence[int], cut: bool = False, prompt: Sequence[int] = (), spelt: bool = False
+    ) -> tuple[str, str]:
+        tokens = list(tokens)
+        opening, closing = self._loaded.tag_ids
+        channel = self._loaded.tags.channel if self._loaded.tags else ""
+        thought, answer = (
+            self._tokenizer.decode(part, skip_special_tokens=not spelt, clean_up_tokenization_spaces=False)
+            for part in split_thought(tokens, cut, prompt, opening, closing)
+        )
+        if closing < 0:  # The template's tags, if it has any, are text and not tokens.
+            return self.thought_in(answer)
+        if closing in tokens:
+            answer = answer.lstrip("\n")
+        elif tokens[:1] == [opening]:
+            answer = answer.removeprefix(channel).lstrip("\n")
+        return "" if channel.startswith(thought) else thought.removeprefix(channel).strip("\n"), answer
+
+    def spell(self, tokens: Iterable[int]) -> str:
+        return self._tokenizer.decode(list(map(int, tokens)), clean_up_tokenization_spaces=False)
+
+    def for_training(self) -> Self:
+        # A base model may come with a template, and yet stop only at the end of a document.
+        turn_end = self._first_mark(self.for_plain_text(False)._turn_ending)
+        return self._with(stop_tokens=tuple(dict.fromkeys([*self.stop_tokens, *turn_end])))
+
+    def every_stop_token(self) -> tuple[int, ...]:
+        """`stop_tokens`, the tokenizer's EOS and the end of a turn. Published configs often name only one of them."""
+        stops = list(self.stop_tokens)
+        if self._tokenizer.chat_template is not None:
+            with contextlib.suppress(UsageError):  # A template that takes no such chat can still continue text.
+                turn_end = self._first_mark(self._encode(self._template.turn_ending()))
+                # In some templates only the next turn's header ends an answer.
+                stops += turn_end or self._first_mark(self._encode(self._template.turn_ending(followed=True)))
+        if self._tokenizer.eos_token_id is not None:
+            stops.append(self._tokenizer.eos_token_id)
+        return tuple(dict.fromkeys(stops))
+
+    def on_date(self, date: str) -> Self:
+        return super().on_date(date)._with(date=date)
+
+    def fingerprint(self) -> str:
+        """Of the vocabulary and the template, and not of files, which `save` rewrites."""
+        content = sorted(self._tokenizer.get_vocab().items()), self._tokenizer.chat_template, self.stop_tokens
+        return hashlib.sha256(repr(content).encode()).hexdigest()
+
+    def cache_key(self) -> str:
+        rules = self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else ""
+        day = parse_date(self.date) if self.writes_date else None
+        settings = f"{rules} {self.think} {day} {self.special_tokens}"
+        return self.fingerprint() + hashlib.sha256(settings.encode()).hexdigest()
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)
+
+    def _with(self, **changes: Any) -> Self:
+        """The variants of a tokenizer share what it has loaded."""
+        if all(getattr(self, key) == value for key, value in changes.items()):
+            return self
+        changed = replace(self, **changes)
+        changed.__dict__["_loaded"] = self._loaded
+        return changed
+
+    @functools.cached_property
+    def _loaded(self) -> _Loaded:
+        return _Loaded(self.folder, self.stop_tokens)
+
+    @property
+    def _tokenizer(self) -> Any:
+        return self._loaded.tokenizer
+
+    @property
+    def _template(self) -> ChatTemplate:
+        switches = (self.think, self.date, self.special_tokens)
+        return ChatTemplate(self._tokenizer, self._loaded.controls, self._loaded.tags, *switches, self._loaded.checked)
+
+    @property
+    def _chats(self) -> bool:
+        return not self.plain and self._tokenizer.chat_template is not None
+
+    def _uses_template(self, prompt: str | Messages) -> bool:
+        """A model that was last trained on documents continues a string, but still has its template for messages."""
+        return self._chats or (not isinstance(prompt, str) and self._tokenizer.chat_template is not None)
+
+    @functools.cached_property
+    def _turn_ending(self) -> list[int]:
+        return self._encode(self._template.turn_ending()) if self._chats else []
+
+    def _first_mark(self, tokens: Sequence[int]) -> list[int]:
+        added = self._tokenizer.added_tokens_decoder
+        return [token for token in tokens if token in added and self.spell([token]).strip()][:1]
+
+    def _encode(self, escaped: str) -> list[int]:
+        controls = self._loaded.controls
+        return controls.encode(controls.unescape(escaped) if self.special_tokens else escaped)
