@@ -53,16 +53,20 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("encoding", "", "The file's encoding, if it is not UTF-8, such as cp1252.", flag_values=values)
     text = "A new file in which to save each reply as it finishes, as JSON lines. The same command resumes it."
     flags.DEFINE_string("replies", "", text, flag_values=values)
+    define_sampler(values)
+    flags.DEFINE_integer("seed", 0, "The seed of the random draws (default 0).", flag_values=values)
+    text = "Prompts generated together (default 8). Replies do not depend on it."
+    flags.DEFINE_integer("batch_size", 8, text, flag_values=values)
+    define_placement(values)
+
+
+def define_sampler(values: flags.FlagValues) -> None:
     for name, text in _SAMPLER.items():
         flags.DEFINE_string(name, None, text, flag_values=values)
     text = "Think before answering; --nothink does not. The default is the checkpoint's."
     flags.DEFINE_boolean("think", None, text, flag_values=values)
     text = "Make a special token of its spelling in a prompt, which is otherwise text."
     flags.DEFINE_boolean("special_tokens", None, text, flag_values=values)
-    flags.DEFINE_integer("seed", 0, "The seed of the random draws (default 0).", flag_values=values)
-    text = "Prompts generated together (default 8). Replies do not depend on it."
-    flags.DEFINE_integer("batch_size", 8, text, flag_values=values)
-    define_placement(values)
 
 
 def define_placement(values: flags.FlagValues) -> None:
@@ -87,15 +91,20 @@ def mesh(values: flags.FlagValues) -> dict[str, int]:
     return {axis: size for axis, size in sizes.items() if size is not None}
 
 
+def sampler_options(values: flags.FlagValues) -> dict[str, Any]:
+    """The flags of `define_sampler` that were given."""
+    options = {name: read_value(getattr(values, name)) for name in _SAMPLER if values[name].value is not None}
+    switches = {name: values[name].value for name in ("think", "special_tokens") if values[name].value is not None}
+    return options | switches
+
+
 def checked_options(
     source: "Source", values: flags.FlagValues, prompts: Sequence[Any], defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The keywords for `generate`. Flags and prompts are checked here, before any weight is read."""
     from diffusiongemma_jax.lm import ModelInfo, encode_requests
 
-    options = dict(defaults)
-    options |= {name: read_value(getattr(values, name)) for name in _SAMPLER if values[name].value is not None}
-    options |= {name: values[name].value for name in ("think", "special_tokens") if values[name].value is not None}
+    options = dict(defaults) | sampler_options(values)
     encode_requests(ModelInfo.of(source), prompts, options)
     options["seed"] = check("--seed", values.seed, int, at_least=0)
     options["batch_size"] = check("--batch_size", values.batch_size, int, at_least=1)

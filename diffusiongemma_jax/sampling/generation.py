@@ -26,6 +26,8 @@ from diffusiongemma_jax.text.tokenizers import Tokenizer
 
 LoadVision = Callable[[], tuple[Transformer, Params]]  # gives a model with a vision encoder, and the latter's weights
 
+NOT_FINITE = "The model's output is not finite. Its weights hold NaN or infinity, or overflow."
+
 log = logging.getLogger(__name__)
 
 
@@ -125,17 +127,8 @@ class Generator:
         while not is_done:
             state = self._run(state, until)
             host = _on_host(state)
-            draft = jax.tree.map(lambda rows: rows[0], host.draft)
             is_done = bool(host.done[0])
-            step = 0 if is_done else int(draft.steps)
-            if not step:
-                shown = slice(0)
-            elif self.model.config.shifted:  # Its draft starts where the reply ends.
-                shown = slice((draft.argmax >= 0).sum())
-            else:
-                shown = slice(host.reply_length[0] % len(draft.argmax), None)
-            canvas = (array[shown].tolist() for array in (draft.argmax, draft.confidence, draft.held))
-            yield Snapshot(self._output(host, 0), is_done, step, *canvas)
+            yield read_snapshot(host, 0, self._output(host, 0), self.model.config)
 
     def first_canvas_frames(self, prompt: Encoded, rows: int = 1) -> Iterator[Frame]:
         """Replays the first canvas of request 0 step by step."""
@@ -186,7 +179,7 @@ class Generator:
         return {row: self._output(host, row) for row in rows if host.done[row]}
 
     def _output(self, host: Any, row: int) -> Output:
-        return _output(host, row, self.tokenizer, verifies=self.sampler.denoises and self.sampler.matches_ar)
+        return read_output(host, row, self.tokenizer, self.sampler)
 
     def _run(self, state: State, until: Until) -> State:
         return run(self.model, self.params, self.sampler, state, int(until))
@@ -232,10 +225,27 @@ def encode_images_one_by_one(model: Transformer, params: Params, patches: Patche
 def read_outputs(state: State, tokenizer: Tokenizer | None) -> Iterator[Output]:
     """Each row's reply so far. It raises `NonFiniteError` if the model gave NaN or infinity."""
     host = _on_host(state.replace(draft=None))
-    return (_output(host, row, tokenizer) for row in range(len(host.length)))
+    return (read_output(host, row, tokenizer) for row in range(len(host.length)))
 
 
-def _output(host: Any, row: int, tokenizer: Tokenizer | None, verifies: bool = False) -> Output:
+def read_snapshot(host: Any, row: int, so_far: Output, config: ModelConfig) -> Snapshot:
+    """A row's reply, with the canvas that comes after it."""
+    draft = jax.tree.map(lambda rows: rows[row], host.draft)
+    is_done = bool(host.done[row])
+    step = 0 if is_done else int(draft.steps)
+    if not step:
+        shown = slice(0)
+    elif config.shifted:  # Its draft starts where the reply ends.
+        shown = slice((draft.argmax >= 0).sum())
+    else:
+        shown = slice(host.reply_length[row] % len(draft.argmax), None)
+    canvas = (array[shown].tolist() for array in (draft.argmax, draft.confidence, draft.held))
+    return Snapshot(so_far, is_done, step, *canvas)
+
+
+def read_output(host: Any, row: int, tokenizer: Tokenizer | None, sampler: Sampler | None = None) -> Output:
+    """A row's reply so far, from `small_arrays`."""
+    verifies = sampler is not None and sampler.denoises and sampler.matches_ar
     reply = slice(host.requests.prompt_length[row], host.length[row])
     prompt = host.requests.tokens[row, : reply.start]
     tokens = host.requests.tokens[row, reply].tolist()
@@ -256,10 +266,14 @@ def _output(host: Any, row: int, tokenizer: Tokenizer | None, verifies: bool = F
     )
 
 
-def _on_host(state: State) -> Any:
-    """Without the large arrays."""
+def small_arrays(state: State) -> Any:
+    """A copy of `state` on the host, without the large arrays."""
     draft = state.draft and state.draft.replace(conditioning=None)
-    host = processes.to_host(state.replace(cache=(), carry=None, draft=draft))
+    return processes.to_host(state.replace(cache=(), carry=None, draft=draft))
+
+
+def _on_host(state: State) -> Any:
+    host = small_arrays(state)
     if host.failed.any():
-        raise NonFiniteError("The model's output is not finite. Its weights hold NaN or infinity, or overflow.")
+        raise NonFiniteError(NOT_FINITE)
     return host
