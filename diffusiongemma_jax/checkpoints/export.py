@@ -160,7 +160,7 @@ def _write_tensors(source: LazyModel, names: TensorNames, dtype: str, folder: Pa
             for name in [name for name in tensors if name.startswith(EXTRA)]:
                 extra[name] = np.ascontiguousarray(tensors.pop(name), extra_dtype)
             yield {name: np.ascontiguousarray(tensor, main_dtype) for name, tensor in tensors.items()}
-        for name, tensor in (origin.other_modalities if origin else {}).items():
+        for name, tensor in (origin.carried if origin else {}).items():
             if not (source.own_vision() and is_vision(name)):
                 yield {name: tensor.read()}
 

@@ -1,5 +1,6 @@
 """Gemma 3, Gemma 4 and DiffusionGemma."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
@@ -29,9 +30,17 @@ _TENSORS = Qwen3.tensors | {
     "layer/experts/down": LAYER + "experts.down_proj",
     "layer/post_experts_norm": LAYER + "post_feedforward_layernorm_2.weight",
     "layer/encoder_scalar": LAYER + "layer_scalar",
+    # And only E2B and E4B have these.
+    "per_layer/embedding": "model.embed_tokens_per_layer.weight",
+    "per_layer/projection": "model.per_layer_model_projection.weight",
+    "per_layer/norm": "model.per_layer_projection_norm.weight",
+    "layer/per_layer_input/gate": LAYER + "per_layer_input_gate.weight",
+    "layer/per_layer_input/projection": LAYER + "per_layer_projection.weight",
+    "layer/per_layer_input/norm": LAYER + "post_per_layer_input_norm.weight",
 }
 _EXPERTS = {"num_experts": "num_experts", "experts_per_token": "top_k_experts", "expert_width": "moe_intermediate_size"}
 _ENCODER = "model.encoder.language_model."
+_KEYS_AND_VALUES = re.compile(r"(model\.)?(language_model\.)?layers\.(?P<layer>\d+)\.self_attn\.[kv]_(proj|norm)\.")
 
 
 def under(prefix: str, tensors: Mapping[str, str]) -> dict[str, str]:
@@ -77,12 +86,10 @@ class Gemma3(Gemma3Text):
 @register("family", "gemma4_text")
 class Gemma4Text(Family):
     tensors = _TENSORS
-    # The first two are sizes of layers that we refuse, and the others are idle in a dense model.
+    # Each is idle in a model without the layers that it describes.
     ignored: ClassVar[Collection[str]] = ("vocab_size_per_layer_input", "use_double_wide_mlp", *_EXPERTS.values())
 
     def model_config(self, config: HubConfig) -> dict[str, Any]:
-        config.require("hidden_size_per_layer_input", 0)
-        config.require("num_kv_shared_layers", 0)
         keys = _common_keys(config) | {"attention_scale": 1.0, "value_norm": True, "layer_scalars": True}
         keys["window"] = config["sliding_window"]
         # DiffusionGemma has neither of the next two switches: they are always on.
@@ -92,7 +99,19 @@ class Gemma4Text(Family):
             keys |= {"shared_mlp": True, "renormalize_router": True}
         for kind, prefix in LAYER_KINDS.items():
             keys[prefix + "kv_heads"], keys[prefix + "head_dim"] = _head_shape(config, kind)
+        if config.get("hidden_size_per_layer_input"):
+            config.require("vocab_size_per_layer_input", keys["vocab_size"])
+            keys["per_layer_width"] = config["hidden_size_per_layer_input"]
+        if config.get("num_kv_shared_layers"):
+            keys["kv_shared_layers"] = config["num_kv_shared_layers"]
+            keys["double_wide_mlp"] = config["use_double_wide_mlp"]
         return keys
+
+    def is_unused(self, name: str, config: HubConfig) -> bool:
+        """E2B and E4B were published with key and value weights even in the layers that share another's."""
+        match = _KEYS_AND_VALUES.match(name)
+        layers = config["num_hidden_layers"]
+        return match is not None and layers - (config.get("num_kv_shared_layers") or 0) <= int(match["layer"]) < layers
 
 
 @register("family", "gemma4")
@@ -114,6 +133,8 @@ class DiffusionGemma(Gemma4):
     denoises = True
 
     def model_config(self, config: HubConfig) -> dict[str, Any]:
+        config.require("hidden_size_per_layer_input", 0)  # `transformers` would ignore these two.
+        config.require("num_kv_shared_layers", 0)
         return super().model_config(config) | {"canvas_length": config["canvas_length"] or 256}
 
     def tied_to(self, name: str) -> str:
@@ -140,7 +161,7 @@ def config_from_scratch(model: ModelConfig, vision: VisionConfig | None) -> dict
         **{theirs: getattr(model, ours) for ours, theirs in names.items()},
         "enable_moe_block": model.num_experts > 0,
         "hidden_activation": next(theirs for theirs, ours in ACTIVATIONS.items() if ours == model.activation),
-        "hidden_size_per_layer_input": 0,
+        "hidden_size_per_layer_input": model.per_layer_width,
         "final_logit_softcapping": model.softcap or None,
         "layer_types": [f"{kind}_attention" for kind in model.layer_types],
         "sliding_window": model.window,
@@ -158,4 +179,8 @@ def config_from_scratch(model: ModelConfig, vision: VisionConfig | None) -> dict
             for kind, prefix in LAYER_KINDS.items()
         },
     }
+    if model.per_layer_width:
+        text["vocab_size_per_layer_input"] = model.vocab_size
+    if model.kv_shared_layers:
+        text |= {"num_kv_shared_layers": model.kv_shared_layers, "use_double_wide_mlp": model.double_wide_mlp}
     return gemma_vision.config_from_scratch(text, vision) if vision else text

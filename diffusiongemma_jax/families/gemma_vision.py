@@ -6,6 +6,7 @@ from typing import Any
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.families.family import HubConfig, Json
+from diffusiongemma_jax.model.embeddings import PAD
 from diffusiongemma_jax.model.images import BothWays, VisionConfig
 
 # Our key, and theirs.
@@ -50,6 +51,8 @@ def read_config(config: HubConfig, processor: Json, both_ways: BothWays) -> Visi
     for given, supported in ((encoder, _ENCODER), (processor, _PROCESSOR)):
         for key, value in supported.items():
             HubConfig(given).require(key, value)
+    if config.get("hidden_size_per_layer_input"):
+        config.require("pad_token_id", PAD)
     keys = {ours: encoder[theirs] for ours, theirs in _SIZES.items()}
     keys |= {ours: config[theirs] for ours, theirs in _TOKENS.items()}
     keys["max_tokens"] = processor.get("max_soft_tokens", config.get("vision_soft_tokens_per_image", 280))

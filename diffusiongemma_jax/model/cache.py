@@ -18,7 +18,7 @@ class KeyValues:
     positions: Int[Array, "batch slots"]
 
 
-Cache = tuple[KeyValues, ...]
+Cache = tuple[KeyValues, ...]  # for each layer that has keys and values of its own
 
 
 def empty_cache(config: ModelConfig, batch: int, capacity: int, dtype: DTypeLike) -> Cache:
@@ -30,7 +30,7 @@ def empty_cache(config: ModelConfig, batch: int, capacity: int, dtype: DTypeLike
         shape = (batch, slots, attention.kv_heads, attention.head_dim)
         return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.full((batch, slots), -1, jnp.int32))
 
-    return tuple(empty(layer) for layer in range(config.num_layers))
+    return tuple(empty(layer) for layer in range(config.cached_layers))
 
 
 def commit(cache: Cache, kv: Cache, count: Int[Array, "batch"]) -> Cache:

@@ -68,6 +68,11 @@ class ModelConfig:
     shifted: bool = False
     decoder_rank: int = bounded(0, at_least=0)  # of the adapters that act on such a canvas alone
 
+    # Gemma 4 E2B and E4B.
+    per_layer_width: int = bounded(0, at_least=0)  # of the embedding that a token has for each layer; 0 is none
+    kv_shared_layers: int = bounded(0, at_least=0)  # The last so many layers reuse earlier layers' keys and values.
+    double_wide_mlp: bool = False  # in those layers
+
     def __post_init__(self) -> None:
         layers = range(1, self.num_layers + 1)
         usual = ("full" if layer % 6 == 0 or layer == self.num_layers else "sliding" for layer in layers)
@@ -87,6 +92,24 @@ class ModelConfig:
             raise UsageError("model.decoder_rank applies only with model.shifted. Leave it at 0.")
         if 0 < self.num_experts < self.experts_per_token:
             raise UsageError(f"model.experts_per_token must be at most model.num_experts ({self.num_experts}).")
+        if self.cached_layers < 1 or set(self.layer_types[: self.cached_layers]) != set(self.layer_types):
+            raise UsageError("model.kv_shared_layers must leave a layer of each type with keys and values of its own.")
+        if self.double_wide_mlp and not self.kv_shared_layers:
+            raise UsageError("model.double_wide_mlp applies only with model.kv_shared_layers.")
+
+    @property
+    def cached_layers(self) -> int:
+        """The number of layers, from the first, that have keys and values of their own."""
+        return self.num_layers - self.kv_shared_layers
+
+    def kv_layer(self, layer: int) -> int:
+        """The layer whose keys and values `layer` attends to: itself, or the last of its type that has any."""
+        candidates = range(min(layer + 1, self.cached_layers))
+        return max(index for index in candidates if self.layer_types[index] == self.layer_types[layer])
+
+    def first_alike(self, layer: int) -> int:
+        """The first layer that computes the same function of its weights."""
+        return self.layer_types.index(self.layer_types[layer], 0 if layer < self.cached_layers else self.cached_layers)
 
     def attention(self, layer: int) -> AttentionConfig:
         """The heads, RoPE and window of one layer."""

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.kernels.attention import KeySet, Take, attend
 from diffusiongemma_jax.kernels.dense import activate, project
-from diffusiongemma_jax.kernels.dot import Matrix, linear
+from diffusiongemma_jax.kernels.dot import Matrix, gated, linear
 from diffusiongemma_jax.kernels.experts import ExpertWeights, routed_experts, top_experts
 from diffusiongemma_jax.kernels.norms import by_token, norm_and_rotate, rms
 from diffusiongemma_jax.kernels.quantized import Quantized
@@ -85,26 +85,50 @@ class Mlp(Weighted):
     """A gated MLP: (activation(x·gate) ⊙ x·up)·down."""
 
     backend: Backend = Backend()
+    double_wide: bool = False
 
     @nn.compact
     def __call__(self, x: Array, in_canvas: Array | None = None) -> Array:
         config = self.config
-        inward = {"gate": config.mlp_width, "up": config.mlp_width}
+        hidden = 2 * config.mlp_width if self.double_wide else config.mlp_width
+        inward = {"gate": hidden, "up": hidden}
         (activations,) = self.project(x, inward, ("width", "hidden"), self.backend, in_canvas, config.activation)
         return self.project(activations, {"down": config.width}, ("hidden", "width"), self.backend, in_canvas)[0]
 
 
+class PerLayerInput(Weighted):
+    """What a token's embedding for this layer adds to the residual stream, which gates it."""
+
+    @nn.compact
+    def __call__(self, x: Array, embedding: Float[Array, "batch length per_layer_width"]) -> Array:
+        config = self.config
+        gate = self.linear("gate", x, config.per_layer_width, ("width", None))
+        update = self.linear("projection", gated(gate, embedding, config.activation), config.width, (None, "width"))
+        return self.norm("norm", update)
+
+
 class Attention(Weighted):
-    """Grouped-query attention over the block and the cache."""
+    """Grouped-query attention over the block and the cache.
+
+    With `shared`, an earlier layer's keys and values for the block, it computes only queries (cross-layer attention;
+    Brandon et al., arXiv 2405.12981). `cache` is then that layer's too.
+    """
 
     layer: int
     backend: Backend = Backend()
 
     @nn.compact
-    def __call__(self, x: Array, block: Block, cache: KeyValues | None) -> tuple[Array, KeyValues]:
+    def __call__(
+        self, x: Array, block: Block, cache: KeyValues | None, shared: KeyValues | None = None
+    ) -> tuple[Array, KeyValues]:
         config = self.config
         shape = config.attention(self.layer)
-        queries, keys, values = self._norm_and_rotate(*self._project(x, block.in_canvas), block.rope_positions)
+        if shared is None:
+            queries, keys, values = self._norm_and_rotate(*self._project(x, block.in_canvas), block.rope_positions)
+        else:
+            queries = self._queries(x, block)
+            keys = shared.keys
+            values = shared.values
         sources = [KeySet(keys, values, lambda own, seen: block.tile(own).sees_block(shape.window, block.tile(seen)))]
         if cache is not None:
 
@@ -123,13 +147,27 @@ class Attention(Weighted):
         heads = {"query": config.num_heads, "key": shape.kv_heads, "value": shape.kv_heads}
         if shape.window is None and config.full_values_from_keys:
             del heads["value"]  # In Gemma 4's full layers the values are the keys, before the norm.
-        outputs = {name: count * shape.head_dim for name, count in heads.items()}
+        projected = self._heads(x, heads, in_canvas)
+        return projected[0], projected[1], projected[-1]
+
+    @nn.nowrap
+    def _queries(self, x: Array, block: Block) -> Array:
+        config = self.config
+        (queries,) = self._heads(x, {"query": config.num_heads}, block.in_canvas)
+        normed = self.norm("query_norm", queries, config.query_key_norm)
+        return config.attention(self.layer).rope(normed, block.rope_positions, self.backend.platform == "cpu")
+
+    @nn.nowrap
+    def _heads(self, x: Array, heads: dict[str, int], in_canvas: Array | None) -> list[Array]:
+        """x times each matrix that `heads` names, split into that many heads."""
+        config = self.config
+        head_dim = config.attention(self.layer).head_dim
+        outputs = {name: count * head_dim for name, count in heads.items()}
         products = self.project(x, outputs, ("width", "heads"), self.backend, in_canvas)
         if config.qkv_bias:
             biases = [self.weight(f"{name}_bias", (size,), (None,), 0.0) for name, size in outputs.items()]
             products = [product + bias.astype(x.dtype) for product, bias in zip(products, biases, strict=True)]
-        projected = [one.reshape(*x.shape[:2], -1, shape.head_dim) for one in products]
-        return projected[0], projected[1], projected[-1]
+        return [one.reshape(*x.shape[:2], -1, head_dim) for one in products]
 
     @nn.nowrap
     def _norm_and_rotate(self, queries: Array, keys: Array, values: Array, positions: Array) -> tuple[Array, ...]:
@@ -189,18 +227,28 @@ class Layer(Weighted):
     layer: int
 
     @nn.compact
-    def __call__(self, x: Array, block: Block, cache: KeyValues | None) -> tuple[Array, KeyValues, Array | None]:
-        """The new residual stream, the block's keys and values, and the experts that each token chose."""
+    def __call__(
+        self,
+        x: Array,
+        block: Block,
+        cache: KeyValues | None,
+        embedding: Array | None = None,
+        shared: KeyValues | None = None,
+    ) -> tuple[Array, KeyValues, Array | None]:
+        """The new residual stream, the block's keys and values, and the experts that each token chose.
+
+        `embedding` is the tokens' per-layer embedding for this layer. `shared` is as in `Attention`.
+        """
         attention = Attention(self.config, self.layer, self.backend, name="attention")
-        attended, kv = attention(self.norm("pre_attention_norm", x), block, cache)
-        mlp = Mlp(self.config, self.backend, name="mlp")
+        attended, kv = attention(self.norm("pre_attention_norm", x), block, cache, shared)
+        mlp = Mlp(self.config, self.backend, self.config.double_wide_mlp and shared is not None, name="mlp")
         router = Router(self.config, self.backend, name="router")
         experts = Experts(self.config, self.backend, name="experts")
         if self.config.num_experts and self.config.shared_mlp:  # Gemma 4's layer, whose many norms are fused
             x, for_mlp, for_experts, for_router = self._add_and_branch(x, attended, router.norm_scale)
             chosen, shares = router(for_router)
             routed = experts(for_experts, chosen, shares)
-            x = self._merge_and_add(x, mlp(for_mlp, block.in_canvas), routed, block)
+            x = self._merge_and_add(x, mlp(for_mlp, block.in_canvas), routed, block, scaled=embedding is None)
         else:
             x = x + self.norm("post_attention_norm", attended, self.config.post_norms)
             normed = self.norm("pre_mlp_norm", x)
@@ -211,6 +259,10 @@ class Layer(Weighted):
                 chosen = None
                 update = mlp(normed, block.in_canvas)
             x = x + self.norm("post_feedforward_norm", update, self.config.post_norms)
+            if embedding is None:
+                x = _scaled(x, block.decodes, *self._scalars())
+        if embedding is not None:
+            x = x + PerLayerInput(self.config, name="per_layer_input")(x, embedding)
             x = _scaled(x, block.decodes, *self._scalars())
         return self.backend.constrain(x, "batch"), kv, chosen
 
@@ -227,14 +279,15 @@ class Layer(Weighted):
         return by_token(_branch, (x, attended), scales, self.config.norm_eps, self.backend)
 
     @nn.nowrap
-    def _merge_and_add(self, x: Array, dense: Array, routed: Array, block: Block) -> Array:
-        """The layer's output, from the dense MLP's and the experts'."""
+    def _merge_and_add(self, x: Array, dense: Array, routed: Array, block: Block, scaled: bool) -> Array:
+        """The residual stream with the dense MLP's output and the experts', and if `scaled`, times the layer scalar."""
         width = self.config.width
         post_scale = self.scale("post_feedforward_norm", width, self.config.post_norms)
         scales = self.scale("post_mlp_norm", width), self.scale("post_experts_norm", width), post_scale
         mode = jnp.broadcast_to(block.decodes, (*block.tokens.shape, 1)).astype(jnp.int32)
         inputs = (x, dense, routed, mode)
-        return by_token(_merge, inputs, (*scales, *self._scalars()), self.config.norm_eps, self.backend)[0]
+        scalars = self._scalars() if scaled else [None, None]
+        return by_token(_merge, inputs, (*scales, *scalars), self.config.norm_eps, self.backend)[0]
 
 
 def _branch(

@@ -51,8 +51,8 @@ def abstract_quantized(model: Transformer, scheme: str, prequantized: Formats | 
 
 
 def _abstract_prequantized(model: Transformer, formats: Formats) -> Params:
-    """The embedding table, the head and the routers are never `Quantized`, so those are dequantised."""
-    kept = {path: stored for path, stored in formats.items() if len(path) > 1 and "router" not in path}
+    """The embedding tables, the head and the routers are never `Quantized`, so those are dequantised."""
+    kept = {path: stored for path, stored in formats.items() if not {"embedding", "head", "router"} & set(path)}
     groups = {path: stored.groups for path, stored in kept.items()}
     model.backend.check_divides(_with_groups(model.config, groups, "the groups of scales"))
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from diffusiongemma_jax.model.cache import KeyValues
+from diffusiongemma_jax.model.cache import Cache, KeyValues
 from diffusiongemma_jax.model.config import ModelConfig
 from diffusiongemma_jax.model.decoder import DECODER
 
@@ -29,8 +29,8 @@ class Stacking(NamedTuple):
 
     @classmethod
     def of(cls, config: ModelConfig) -> "Stacking":
-        """The grouping that leaves the fewest layers to compile."""
-        types = config.layer_types
+        """The grouping that leaves the fewest layers to compile. Layers that share keys and values are not stacked."""
+        types = config.layer_types[: config.cached_layers]
 
         def repeats(size: int) -> int:
             count = 1
@@ -91,6 +91,14 @@ class Stacking(NamedTuple):
             jnp.moveaxis(array, 0, 2).reshape(*array.shape[1:3], -1, array.shape[4]) for array in (kv.keys, kv.values)
         )
         return KeyValues(keys, values, kv.positions[0])
+
+    def of_layer(self, cache: Cache, layer: int) -> KeyValues:
+        """One layer's keys and values, from a cache that has an entry for each stack and then for each other layer."""
+        if layer >= self.layers:
+            return cache[self.size + layer - self.layers]
+        repeat, place = divmod(layer, self.size)
+        repeats = self.split_heads(cache[place])
+        return KeyValues(repeats.keys[repeat], repeats.values[repeat], cache[place].positions)
 
     def _names(self, place: int) -> list[str]:
         return [f"layer_{index}" for index in range(place, self.layers, self.size)]

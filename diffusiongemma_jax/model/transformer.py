@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import chex
@@ -22,6 +24,7 @@ from diffusiongemma_jax.kernels.vocabulary import cross_entropy, logits_of
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import Cache, KeyValues
 from diffusiongemma_jax.model.decoder import DECODER, with_decoder_adapters
+from diffusiongemma_jax.model.embeddings import PerLayerEmbeddings, look_up
 from diffusiongemma_jax.model.images import Patches, SoftTokens, VisionConfig
 from diffusiongemma_jax.model.layers import ADAPTER, Layer, Mlp, Weighted
 from diffusiongemma_jax.model.stacking import STACKED, Stacking
@@ -30,6 +33,7 @@ from diffusiongemma_jax.parallel.mesh import Backend
 
 Params = dict[str, Any]  # a nested dictionary of weights
 _Layers = tuple[Array, list[KeyValues], list[Array]]  # the residual stream, keys and values, and choices of experts
+_Embeddings = Sequence[Array | None]  # the per-layer embeddings, or None for each layer
 
 
 class Forward(NamedTuple):
@@ -60,7 +64,7 @@ class Transformer(Weighted):
         table = self._table("embedding")
         if not config.tie_embeddings:
             self._table("head")
-        x = self._look_up(table, block.tokens).astype(jnp.float32)
+        x = look_up(table, block.tokens, self.backend).astype(jnp.float32)
         if block.in_canvas is not None:
             is_mask = block.tokens == config.vocab_size
             x = jnp.where(is_mask[..., None], self.variables["params"][DECODER]["mask"], x)
@@ -76,9 +80,10 @@ class Transformer(Weighted):
             x = jnp.where(block.decodes, conditioned, x)
         x = self.backend.constrain(x, "batch")
 
-        is_stacked = self.has_variable("params", f"{STACKED}0")
-        layers = self._scan_layers if is_stacked else self._unroll_layers
-        x, kvs, choices = layers(x, dataclasses.replace(block, conditioning=None), cache)
+        embeddings: _Embeddings = [None] * config.num_layers
+        if config.per_layer_width:
+            embeddings = PerLayerEmbeddings(config, self.backend, name="per_layer")(x, block)
+        x, kvs, choices = self._all_layers(x, dataclasses.replace(block, conditioning=None), cache, embeddings)
         return Forward(self.norm("final_norm", x), tuple(kvs), jnp.stack(choices) if config.num_experts else None)
 
     @nn.nowrap
@@ -172,55 +177,74 @@ class Transformer(Weighted):
         return stream_next_token([hidden, other_hidden], heads, targets, self.config.softcap, self.backend)
 
     @nn.nowrap
-    def _look_up(self, table: Array, tokens: Array) -> Array:
-        """A sharded width must be gathered: that of the chosen rows, or of the table if that is smaller."""
-        constrain = self.backend.constrain
-        if self.backend.shards("width") == 1 or tokens.size >= len(table):
-            return constrain(table, "vocab")[tokens]
-        return constrain(constrain(table[constrain(tokens)], None, None, "width"))
-
-    @nn.nowrap
-    def _unroll_layers(self, x: Array, block: Block, cache: Cache | None) -> _Layers:
-        if cache:
+    def _all_layers(self, x: Array, block: Block, cache: Cache | None, embeddings: _Embeddings) -> _Layers:
+        config = self.config
+        is_stacked = self.has_variable("params", f"{STACKED}0")
+        if cache and not is_stacked:
             # Layers of one type hold the same positions. Reading one layer's lets XLA make each mask once.
             cache = tuple(
-                dataclasses.replace(own, positions=cache[self._first_of_its_type(index)].positions)
+                dataclasses.replace(own, positions=cache[config.first_alike(index)].positions)
                 for index, own in enumerate(cache)
             )
-        indices = range(self.config.num_layers)
-        return self._run_layers(indices, [self._layer_params(f"layer_{i}", block) for i in indices], x, block, cache)
+        if is_stacked:
+            x, kvs, choices = self._scan_layers(x, block, cache, embeddings)
+        else:
+            x, kvs, choices = self._unroll_layers(range(config.cached_layers), x, block, cache, embeddings)
+
+        of_layer = Stacking.of(config).of_layer if is_stacked else operator.getitem
+        for index in range(config.cached_layers, config.num_layers):
+            shared = of_layer(tuple(kvs), config.kv_layer(index))
+            cached = of_layer(cache, config.kv_layer(index)) if cache else None
+            params = self._layer_params(f"layer_{index}", block)
+            x, _, chosen = self._layer(index, params, x, block, cached, embeddings[index], shared)
+            if chosen is not None:
+                choices.append(chosen)
+        return x, kvs, choices
 
     @nn.nowrap
-    def _scan_layers(self, x: Array, block: Block, cache: Cache | None) -> _Layers:
+    def _unroll_layers(
+        self, indices: range, x: Array, block: Block, cache: Cache | None, embeddings: _Embeddings
+    ) -> _Layers:
+        params = [self._layer_params(f"layer_{index}", block) for index in indices]
+        return self._run_layers(indices, params, x, block, cache, embeddings)
+
+    @nn.nowrap
+    def _scan_layers(self, x: Array, block: Block, cache: Cache | None, embeddings: _Embeddings) -> _Layers:
         """For stacked weights. The cache then has one entry for each stack, and then one for each other layer."""
         stacking = Stacking.of(self.config)
         group = range(stacking.size)
         stacks = [self._layer_params(f"{STACKED}{place}", block) for place in group]
         cached = cache[: stacking.size] if cache else ()
+        stacked_embeddings = [
+            jax.tree.map(lambda *layers: jnp.stack(layers), *embeddings[place : stacking.layers : stacking.size])
+            for place in group
+        ]
 
-        def run_group(x: Array, inputs: tuple[list[Params], list[KeyValues]]) -> tuple[Array, Any]:
-            params, kvs = inputs
+        def run_group(x: Array, inputs: tuple[list[Params], list[KeyValues], _Embeddings]) -> tuple[Array, Any]:
+            params, kvs, own_embeddings = inputs
             own = tuple(
                 dataclasses.replace(kv, positions=whole.positions) for kv, whole in zip(kvs, cached, strict=True)
             )
-            x, *outputs = self._run_layers(group, params, x, block, own)
+            x, *outputs = self._run_layers(group, params, x, block, own, own_embeddings)
             return x, outputs
 
-        x, (kvs, choices) = jax.lax.scan(run_group, x, (stacks, [stacking.split_heads(kv) for kv in cached]))
+        by_repeat = (stacks, [stacking.split_heads(kv) for kv in cached], stacked_embeddings)
+        x, (kvs, choices) = jax.lax.scan(run_group, x, by_repeat)
         kvs = [stacking.join_heads(kv) for kv in kvs]
         choices = [chosen[repeat] for repeat in range(stacking.repeats) for chosen in choices]
 
-        rest = range(stacking.layers, self.config.num_layers)
-        params = [self._layer_params(f"layer_{index}", block) for index in rest]
-        x, other_kvs, other_choices = self._run_layers(rest, params, x, block, cache and cache[stacking.size :])
+        rest = range(stacking.layers, self.config.cached_layers)
+        x, other_kvs, other_choices = self._unroll_layers(rest, x, block, cache and cache[stacking.size :], embeddings)
         return x, kvs + other_kvs, choices + other_choices
 
     @nn.nowrap
-    def _run_layers(self, indices: range, params: list[Params], x: Array, block: Block, cache: Cache | None) -> _Layers:
+    def _run_layers(
+        self, indices: range, params: list[Params], x: Array, block: Block, cache: Cache | None, embeddings: _Embeddings
+    ) -> _Layers:
         kvs = []
         choices = []
         for index, weights, own in zip(indices, params, cache or [None] * len(params), strict=True):
-            x, kv, chosen = self._layer(index, weights, x, block, own)
+            x, kv, chosen = self._layer(index, weights, x, block, own, embeddings[index])
             kvs.append(kv)
             if chosen is not None:
                 choices.append(chosen)
@@ -236,18 +260,15 @@ class Transformer(Weighted):
         return with_decoder_adapters(params, self.get_variable("params", DECODER).get(name, {}))
 
     @nn.nowrap
-    def _layer(self, index: int, params: Params, x: Array, block: Block, cache: KeyValues | None) -> Any:
+    def _layer(self, index: int, params: Params, x: Array, *inputs: Any) -> Any:
+        """`inputs` are the other arguments of `Layer`."""
         name = f"layer_{index}"
         if self.is_initializing():
-            return Layer(self.config, self.backend, index, name=name)(x, block, cache)
+            return Layer(self.config, self.backend, index, name=name)(x, *inputs)
         # Layers of one type are one function, which is traced and lowered once however deep the model is.
-        layer = Layer(self.config, self.backend, self._first_of_its_type(index), name="layer", parent=None)
+        layer = Layer(self.config, self.backend, self.config.first_alike(index), name="layer", parent=None)
         with jax.named_scope(name):
-            return _apply_layer(layer, self.remat, params, x, block, cache)
-
-    @nn.nowrap
-    def _first_of_its_type(self, index: int) -> int:
-        return self.config.layer_types.index(self.config.layer_types[index])
+            return _apply_layer(layer, self.remat, params, x, *inputs)
 
     @nn.nowrap
     def _table(self, name: str) -> Array:
@@ -260,11 +281,11 @@ class Transformer(Weighted):
 
 
 @functools.partial(jax.jit, static_argnames=("layer", "remat"))
-def _apply_layer(layer: Layer, remat: bool, params: Params, x: Array, block: Block, cache: KeyValues | None) -> Any:
+def _apply_layer(layer: Layer, remat: bool, params: Params, x: Array, *inputs: Any) -> Any:
     if not remat:
-        return layer.apply({"params": params}, x, block, cache)
+        return layer.apply({"params": params}, x, *inputs)
     # The experts order their matrices' gradients themselves, while those are still in the narrower type.
     flat = flatten_dict(params)
     others = {path: weight for path, weight in flat.items() if path[0] != "experts" or path[1].endswith(ADAPTER)}
     x, others = gradients_together(x, others)
-    return jax.checkpoint(layer.apply)({"params": unflatten_dict(flat | others)}, x, block, cache)
+    return jax.checkpoint(layer.apply)({"params": unflatten_dict(flat | others)}, x, *inputs)

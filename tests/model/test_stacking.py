@@ -38,8 +38,13 @@ def test_the_group_leaves_the_fewest_layers_to_compile(letters, expected):
     assert Stacking.of(with_types(ModelConfig(), letters)) == expected
 
 
-def test_stacked_weights_compute_what_the_stored_ones_do():
-    config = dataclasses.replace(with_types(MOE, "sfsff"), shifted=True, decoder_rank=2)
+# The last two layers share the keys and values of a stacked layer and of one after the stacks.
+SHARING = dataclasses.replace(with_types(DENSE, "sfsfssf"), per_layer_width=3, kv_shared_layers=2, double_wide_mlp=True)
+
+
+@pytest.mark.parametrize("config", [with_types(MOE, "sfsff"), pytest.param(SHARING, marks=pytest.mark.extended)])
+def test_stacked_weights_compute_what_the_stored_ones_do(config):
+    config = dataclasses.replace(config, shifted=True, decoder_rank=2)
     model, stacking = Transformer(config), Stacking.of(config)
     params = random_params(model)
     tokens = np.array([random_tokens(8)])

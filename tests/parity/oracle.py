@@ -60,9 +60,19 @@ def diffusion_gemma(**changes):
 _SIZES = {key: TEXT[key] for key in TEXT.keys() - {"layer_types", "num_global_key_value_heads", "global_head_dim"}}
 _GEMMA4 = TEXT | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "final_logit_softcapping": 30.0}
 _MOE = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 5}
+# Two repeats of a group of layers, and then layers that share the keys and values of the last repeat.
+_E4B = _GEMMA4 | {
+    "num_hidden_layers": 7,
+    "layer_types": [*["sliding_attention", "full_attention"] * 2, *TEXT["layer_types"]],
+    "num_kv_shared_layers": 3,
+    "hidden_size_per_layer_input": 4,
+    "vocab_size_per_layer_input": TEXT["vocab_size"],
+    "attention_k_eq_v": False,
+}
 _GEMMA3 = _SIZES | {"layer_types": TEXT["layer_types"], "query_pre_attn_scalar": 7, "hidden_size": 24}
 _LLAMA = {key: value for key, value in _SIZES.items() if key != "sliding_window"} | {"hidden_size": 24}
 _SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+_AUDIO = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "output_proj_dims": 8}
 _LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _STRETCHED = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
 _GEMMA3_ROPE = {
@@ -75,6 +85,8 @@ FAMILIES = {
     "gemma4_moe": ("gemma4", {"text_config": _GEMMA4 | _MOE, "vision_config": _VISION}),
     "gemma4_dense": ("gemma4_text", _GEMMA4),
     "gemma4_own_values": ("gemma4_text", _GEMMA4 | {"attention_k_eq_v": False, "tie_word_embeddings": False}),
+    "gemma4_e2b": ("gemma4", {"text_config": _E4B | {"use_double_wide_mlp": True}, "audio_config": _AUDIO}),
+    "gemma4_e4b_with_experts": ("gemma4_text", _E4B | _MOE),
     "gemma3": ("gemma3", {"text_config": _GEMMA3 | {"rope_parameters": _GEMMA3_ROPE}, "vision_config": _SIGLIP}),
     "gemma3_text": ("gemma3_text", _GEMMA3 | {"final_logit_softcapping": 9.0}),
     "llama": ("llama", _LLAMA | {"tie_word_embeddings": True, "rms_norm_eps": 1e-2}),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from diffusiongemma_jax.checkpoints.hub import generation, tensors
-from diffusiongemma_jax.checkpoints.hub.config import family_of, model_config
+from diffusiongemma_jax.checkpoints.hub.config import family_of, model_config, resolve
 from diffusiongemma_jax.checkpoints.hub.experts import stack_experts
 from diffusiongemma_jax.checkpoints.hub.names import TensorNames
 from diffusiongemma_jax.checkpoints.hub.quantization_config import MODELOPT_FILE, declared_schemes
@@ -128,7 +128,9 @@ class Folder:
         for name in self._as_stored:
             if name != self._names.head or self.config.tie_embeddings:
                 stored.setdefault(self._names.tied_to(name), stored[name])  # A tied weight may have any of its names.
-        tensors.check_match(self.path, stored, self._names, self._shapes, self.denoises)
+        options = resolve(self._json)
+        used = {name: tensor for name, tensor in stored.items() if not self._family.is_unused(name, options)}
+        tensors.check_match(self.path, used, self._names, self._shapes, self.denoises)
         return stored
 
     @functools.cached_property

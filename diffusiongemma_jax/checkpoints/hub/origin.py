@@ -20,21 +20,28 @@ _TENSORS = "other_modalities.safetensors"
 class Origin(NamedTuple):
     folder: Path
     stored: Mapping[str, Tensor]
+    is_copy: bool = False  # A run's copy has only the `carried` tensors, and is copied again without its family.
 
     @classmethod
     def from_copy(cls, folder: Path) -> "Origin | None":
         if not folder.exists():
             return None
         local = on_disk(folder)
-        return cls(local, read_headers([local / _TENSORS]))
+        return cls(local, read_headers([local / _TENSORS]), is_copy=True)
 
     @property
     def config(self) -> dict[str, Any]:
         return read_json_object(self.folder / "config.json")
 
     @property
-    def other_modalities(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in self.stored.items() if is_other_modality(name)}
+    def carried(self) -> dict[str, Tensor]:
+        """The tensors that the language model does not read: those for images and sound, and any that nothing reads."""
+        if self.is_copy:
+            return dict(self.stored)
+        family = family_of(self.config)
+        options = resolve(self.config)
+        names = [name for name in self.stored if is_other_modality(name) or family.is_unused(name, options)]
+        return {name: self.stored[name] for name in names}
 
     def vision_config(self) -> VisionConfig | None:
         """Read only when there is an image, so a vision encoder that we cannot run is no obstacle to text."""
@@ -58,4 +65,4 @@ class Origin(NamedTuple):
         """For a run directory, which must export without its `init`."""
         folder.mkdir()
         self.copy_files(folder)
-        write_tensors({name: tensor.read() for name, tensor in self.other_modalities.items()}, folder / _TENSORS)
+        write_tensors({name: tensor.read() for name, tensor in self.carried.items()}, folder / _TENSORS)

@@ -221,10 +221,12 @@ def _apply(module: Any, params: Params, *arguments: Any) -> Any:
 @_of_a_model
 def _attention(model: Transformer, params: Params, block: Block, output: Forward, cache: Any) -> jax.Array:
     x = output.hidden
-    types = model.config.layer_types
-    for index, layer_type in enumerate(types):
-        layer = Attention(model.config, types.index(layer_type), model.backend)
-        x = x + _apply(layer, params[f"layer_{index}"]["attention"], x, block, cache[index])[0]
+    config = model.config
+    for index in range(config.num_layers):
+        layer = Attention(config, config.first_alike(index), model.backend)
+        source = config.kv_layer(index)
+        shared = None if source == index else output.kv[source]
+        x = x + _apply(layer, params[f"layer_{index}"]["attention"], x, block, cache[source], shared)[0]
     return x
 
 
