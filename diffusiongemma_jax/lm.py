@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,7 @@ from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.vision import VISION
 from diffusiongemma_jax.parallel.runtime import cache_compilations, resolve_dtype, start_jax
 from diffusiongemma_jax.sampling import Belief, Sampler, Until
+from diffusiongemma_jax.sampling.constraints import CONSTRAINTS, Constraint, build_constraint, constraint_in
 from diffusiongemma_jax.sampling.generation import Generator, LoadVision, bucket, encode_prompt_images
 from diffusiongemma_jax.sampling.options import choose_sampler
 from diffusiongemma_jax.sampling.outputs import Chunk, Output, Timing
@@ -115,6 +116,9 @@ class LanguageModel:
 
         For infilling, `fixed` has the start of each reply: text in which each `gap` (by default `_`) is one token to
         fill in, or a list of ids with None for such a token.
+
+        `json_schema` (a dict) or `regex` constrains each answer, so one that stops by itself is valid. Or
+        `stop_strings` lists texts before which an answer ends.
         """
         return self.generate_timed(prompts, seed=seed, batch_size=batch_size, **options)[0]
 
@@ -225,8 +229,17 @@ class ModelInfo(NamedTuple):
 
     def choose_sampler(self, options: Mapping[str, Any]) -> tuple[SamplerSettings, Sampler]:
         """For the keywords of `generate`, of which those that are not the sampler's are ignored."""
-        own = {name: value for name, value in options.items() if name not in ("seed", "batch_size", "gap")}
+        own = {name: value for name, value in options.items() if name not in ("seed", "batch_size", "gap", *CONSTRAINTS)}
         return choose_sampler(self.sampler, own, self.stop_tokens, self.config)
+
+    def constraint(self, options: Mapping[str, Any]) -> Constraint | None:
+        """The `json_schema`, `regex` or `stop_strings` among the keywords of `generate`, checked."""
+        name = constraint_in(options)
+        if name is None:
+            return None
+        settings, sampler = self.choose_sampler(options)
+        tokenizer = _tokenizer_for(self.tokenizer, settings)
+        return build_constraint(name, options, sampler, tokenizer, self.config.vocab_size)
 
 
 def prepare(
@@ -237,7 +250,8 @@ def prepare(
     settings, sampler, encoded = encode_requests(ModelInfo.of(lm), prompts, options)
     seed = check("seed", seed, int, at_least=0)
     params = lm._decoding.of(lm.model, lm.params)
-    return Generator(lm.model, params, sampler, settings.max_new_tokens, seed, lm.tokenizer, lm._load_vision), encoded
+    generator = Generator(lm.model, params, sampler, settings.max_new_tokens, seed, lm.tokenizer, lm._load_vision)
+    return replace(generator, constraint=ModelInfo.of(lm).constraint(options)), encoded
 
 
 def encode_requests(
@@ -245,6 +259,7 @@ def encode_requests(
 ) -> tuple[SamplerSettings, Sampler, list[Encoded]]:
     """Checks all that `generate` is given."""
     settings, sampler = model.choose_sampler(options)
+    model.constraint(options)
     tokenizer = _tokenizer_for(model.tokenizer, settings)
     prompts = prompts if isinstance(prompts, str | Mapping) else list(prompts)
     encoded = encode_prompts(prompts, tokenizer, model.config, settings.max_new_tokens, model.vision)

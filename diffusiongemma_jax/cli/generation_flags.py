@@ -1,12 +1,15 @@
 """The flags that `sample` and `eval` share."""
 
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
 from absl import flags
 
 from diffusiongemma_jax.core.config import read_value
+from diffusiongemma_jax.core.errors import UsageError, brief
+from diffusiongemma_jax.core.files import read_json_object, user_path
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import MeshSettings, Quantization
 
@@ -33,6 +36,7 @@ _SAMPLER = {
     "temperature": "AR, and every mode of a shifted model: the temperature; 0 is greedy.",
     "top_k": "AR: keep only this many of the likeliest tokens; 0 keeps all.",
     "top_p": "AR: keep only the likeliest tokens that together reach this probability.",
+    "repetition_penalty": "AR: divides the logit of each token that is in the prompt or the reply; 1 is none.",
 }
 _MESH_AXES = [field.name for field in dataclasses.fields(MeshSettings)]
 
@@ -54,6 +58,11 @@ def define(values: flags.FlagValues) -> None:
     text = "A new file in which to save each reply as it finishes, as JSON lines. The same command resumes it."
     flags.DEFINE_string("replies", "", text, flag_values=values)
     define_sampler(values)
+    text = "A JSON schema that each answer must follow: a file, or the schema itself."
+    flags.DEFINE_string("json_schema", None, text, flag_values=values)
+    flags.DEFINE_string("regex", None, "A regular expression that each whole answer must match.", flag_values=values)
+    text = r"""Texts before which an answer ends, as a JSON list such as '["\n\n", "Question:"]'."""
+    flags.DEFINE_string("stop_strings", None, text, flag_values=values)
     flags.DEFINE_integer("seed", 0, "The seed of the random draws (default 0).", flag_values=values)
     text = "Prompts generated together (default 8). Replies do not depend on it."
     flags.DEFINE_integer("batch_size", 8, text, flag_values=values)
@@ -98,13 +107,31 @@ def sampler_options(values: flags.FlagValues) -> dict[str, Any]:
     return options | switches
 
 
+def _constraints(values: flags.FlagValues) -> dict[str, Any]:
+    given = {
+        "json_schema": None if values.json_schema is None else _read_schema(values.json_schema),
+        "regex": values.regex,
+        "stop_strings": None if values.stop_strings is None else read_value(values.stop_strings),
+    }
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _read_schema(text: str) -> Any:
+    if not text.lstrip().startswith("{"):
+        return read_json_object(user_path(text))
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"--json_schema is not JSON: {brief(error)}.") from error
+
+
 def checked_options(
     source: "Source", values: flags.FlagValues, prompts: Sequence[Any], defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The keywords for `generate`. Flags and prompts are checked here, before any weight is read."""
     from diffusiongemma_jax.lm import ModelInfo, encode_requests
 
-    options = dict(defaults) | sampler_options(values)
+    options = dict(defaults) | sampler_options(values) | _constraints(values)
     encode_requests(ModelInfo.of(source), prompts, options)
     options["seed"] = check("--seed", values.seed, int, at_least=0)
     options["batch_size"] = check("--batch_size", values.batch_size, int, at_least=1)

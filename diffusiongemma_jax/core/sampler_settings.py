@@ -25,6 +25,7 @@ class SamplerSettings:
     temperature: float = bounded(0.0, at_least=0)
     top_k: int = bounded(0, at_least=0)
     top_p: float = bounded(1.0, above=0, at_most=1)
+    repetition_penalty: float = bounded(1.0, at_least=0.01, at_most=100)  # 1 is none
     # For a shifted model.
     confidence: float = bounded(0.9, at_least=0, at_most=1)  # the least probability that diffusion mode accepts
     pass_tokens: int = bounded(12, at_least=2, at_most=256)  # the width of a forward pass

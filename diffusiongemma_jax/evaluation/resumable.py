@@ -37,7 +37,8 @@ def replies_identity(
     source: Source, prompts: Sequence[Any], options: Mapping[str, Any], precision: Sequence[Any]
 ) -> dict[str, str]:
     """A hash of each thing that the replies depend on. Only rounding depends on the batch size and the mesh."""
-    own = {name: options.get(name) for name in ("seed", "fixed", "gap")}
+    own = {name: options.get(name) for name in ("seed", "fixed", "gap", "regex", "stop_strings")}
+    own["json_schema"] = json.dumps(options.get("json_schema"))  # The order of its keys is the reply's.
     settings, _ = ModelInfo.of(source).choose_sampler(options)
     # The journal has the day on which it began, so that a template's date is no obstacle to resuming on the next.
     undated = dataclasses.replace(source, tokenizer=source.tokenizer and source.tokenizer.on_date(_ANY_DATE))

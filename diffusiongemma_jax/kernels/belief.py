@@ -50,7 +50,7 @@ class Belief:
 class Ban(NamedTuple):
     """Tokens that have no chance at some positions."""
 
-    tokens: Bool[Any, "vocab"]
+    tokens: Bool[Any, "*batch vocab"]  # the same for every row, or each row's own
     positions: Bool[Any, "batch length"]
 
 
@@ -114,7 +114,8 @@ def stream_belief(
 
     tokens = jnp.zeros(hidden.shape[:2], jnp.int32) if canvas is None else canvas
     inputs = _Inputs(hidden, temperature, block_noise, tokens, ban)
-    specs = _Inputs(rows, rows, PartitionSpec(*rows, None, *vocab), rows, ban and Ban(vocab, rows))
+    ban_specs = ban and Ban(vocab if ban.tokens.ndim == 1 else PartitionSpec(*rows, *vocab), rows)
+    specs = _Inputs(rows, rows, PartitionSpec(*rows, None, *vocab), rows, ban_specs)
     tables = [narrowed(one, hidden.dtype, backend) for one in (table, embedding) if one is not None]
     belief = _conclude(backend.on_each_shard(on_shard, (vocab, specs), rows)(tables, inputs), token_noise)
     return dataclasses.replace(belief, canvas_log_prob=None) if canvas is None else belief
@@ -153,8 +154,8 @@ def _stream(tables: list[Array], inputs: _Inputs, softcap: float, platform: str)
         noise = jax.lax.dynamic_slice_in_dim(block_noise, start // BLOCK, -(-size // BLOCK), axis=-1)
         logits = logits_of(hidden, tiles[0], softcap) * (1 / temperature)[:, None, None]
         if ban is not None:
-            banned = ban.positions[..., None] & jax.lax.dynamic_slice_in_dim(ban.tokens, start, size)
-            logits = jnp.where(banned, IMPOSSIBLE, logits)
+            banned = jax.lax.dynamic_slice_in_dim(ban.tokens, start, size, axis=-1)
+            logits = jnp.where(ban.positions[..., None] & banned[..., None, :], IMPOSSIBLE, logits)
         return _shift(_summarise(logits, tiles[-1], noise, canvas - start, min(BLOCK, vocab)), start // BLOCK)
 
     summary = summarise(0, tile)

@@ -65,6 +65,7 @@ class Diffusion(Sampler):
         {"accept", "accept_args", "entropy_bound", "stop", "stop_args", "stop_entropy"}
         | {"max_steps", "temperature_start", "temperature_end", "fixed"}
     )
+    follows_grammar = True
 
     def init_canvas(self, length: int) -> Any:
         """The carry with which each canvas of `length` tokens starts: any pytree of arrays."""
@@ -95,6 +96,9 @@ class Diffusion(Sampler):
             "corruption": build_corruption(settings),
         }
 
+    def furthest(self, state: State) -> Int[Array, "batch"]:
+        return state.requests.limit
+
     def init_carry(self, model: Transformer, state: State) -> Any:
         carry = self.init_canvas(model.config.canvas_length)
         return jax.tree.map(lambda x: jnp.full((len(state.length), *jnp.shape(x)), x, jnp.result_type(x)), carry)
@@ -106,7 +110,9 @@ class Diffusion(Sampler):
     def step_and_record(self, model: Transformer, params: Params, state: State) -> tuple[State, Transition]:
         """`step`, with a record of it for rollouts. Where that is not read, it compiles to nothing."""
         length = model.config.canvas_length
-        encoding = ~state.done & (state.cached < state.length)
+        # Under a grammar, a reply may end inside its canvas. That part is pinned, and waits to be encoded.
+        start = state.length if state.allowed is None else state.length - state.reply_length % length
+        encoding = ~state.done & (state.cached < start)
         denoising = ~state.done & ~encoding
 
         canvas = self.canvas(model, state)
@@ -114,15 +120,16 @@ class Diffusion(Sampler):
         block = Block.decoder(tokens, state.cached, state.draft.conditioning).encoding_where(encoding)
         output = model.forward(params, block, state.cache)
 
-        count = jnp.where(encoding, jnp.minimum(state.length - state.cached, length), 0)
+        count = jnp.where(encoding, jnp.minimum(start - state.cached, length), 0)
         # Most passes only denoise, and writing nothing would still be several launches a layer.
         cache = jax.lax.cond(encoding.any(), commit, lambda cache, *_: cache, state.cache, output.kv, count)
 
         def denoise(state: State) -> tuple[State, Transition]:
             state, finished, transition = self.denoise(model, params, state, canvas, output.hidden, denoising)
-            state = state.count_steps(transition.number, finished * transition.step)
             # Stopped or out of steps, a canvas is its last argmax, and never the re-noised tokens.
-            state = state.append(state.draft.argmax, finished, self.stop_tokens, state.draft.scores)
+            tokens, taken, scores = _proposal(state, finished)
+            state = state.count_steps(transition.number, finished * transition.step)
+            state = state.append(tokens, taken, self.stop_tokens, scores)
             return self.new_canvas(model, state, finished), transition
 
         # The head is most of a step's work, and a pass that only encodes has no use for it.
@@ -155,11 +162,21 @@ class Diffusion(Sampler):
     def belief(self, model: Transformer, params: Params, state: State, canvas: Array, hidden: Array) -> Belief:
         """Every row's belief, from the decoder's output for `canvas`. Override it to guide or constrain the model."""
         length = model.config.canvas_length
-        gaps = state.gaps(length)
-        is_stop = jnp.isin(jnp.arange(model.config.vocab_size), jnp.array(self.stop_tokens, int))
         temperature = self.temperature(state.draft.steps).astype(jnp.float32)
         keys = state.keys(Purpose.SAMPLE, state.reply_length // length, state.draft.steps)
-        return model.belief(params, hidden, temperature, keys, None if gaps is None else Ban(is_stop, gaps), canvas)
+        return model.belief(params, hidden, temperature, keys, self._ban(state, model.config.vocab_size), canvas)
+
+    def _ban(self, state: State, vocab_size: int) -> Ban | None:
+        """No stop token comes before a fixed one. A grammar says what may come at the first place that is open."""
+        length = state.canvas_length
+        gaps = state.gaps(length)
+        is_stop = jnp.isin(jnp.arange(vocab_size), jnp.array(self.stop_tokens, int))
+        if state.allowed is None:
+            return None if gaps is None else Ban(is_stop, gaps)
+        rows = state.allowed.rows[:, None]
+        allowed = state.allowed.at(jnp.zeros((1, 1), jnp.int32), vocab_size)[:, 0]
+        is_next = jnp.arange(length) == (state.reply_length % length)[:, None]
+        return Ban(jnp.where(rows, ~allowed, is_stop), jnp.where(rows, is_next, False if gaps is None else gaps))
 
     def denoise(
         self, model: Transformer, params: Params, state: State, canvas: Array, hidden: Array, rows: Bool[Array, "batch"]
@@ -170,7 +187,7 @@ class Diffusion(Sampler):
         _, pinned = state.given(model.config.canvas_length)
         keys = state.keys(Purpose.ACCEPT, number, state.draft.steps)
         each_canvas = jax.vmap(lambda *row: self._denoise_canvas(model.config.vocab_size, *row))
-        after = each_canvas(state.draft, state.carry, belief, canvas, pinned, keys)
+        after = each_canvas(state.draft, state.carry, belief, canvas, pinned, keys, _hurried(state))
         transition = Transition(
             number=number,
             step=after.draft.steps,
@@ -190,7 +207,15 @@ class Diffusion(Sampler):
         return state, rows & after.finished, where_rows(rows, transition, Transition.idle(model, len(rows)))
 
     def _denoise_canvas(
-        self, vocab_size: int, draft: Draft, carry: Any, predicted: Belief, canvas: Array, pinned: Array, key: Array
+        self,
+        vocab_size: int,
+        draft: Draft,
+        carry: Any,
+        predicted: Belief,
+        canvas: Array,
+        pinned: Array,
+        key: Array,
+        is_last: Array,
     ) -> "_Denoised":
         max_steps = jnp.asarray(self.max_steps)
         number = jnp.minimum(draft.steps + 1, max_steps)  # Hybrid mode's later drafts repeat the last step.
@@ -210,7 +235,7 @@ class Diffusion(Sampler):
             stops = self.is_finished(next_carry, belief, step)
             if jnp.ndim(stops):
                 raise UsageError("A stop rule, and is_finished, must return one Boolean. Use .all() or .any().")
-            finished = (stops & ~remasked.any()) | (number >= max_steps)
+            finished = (stops & ~remasked.any()) | (number >= max_steps) | is_last
         draft = Draft(
             steps=draft.steps + 1,
             tokens=tokens,
@@ -229,6 +254,35 @@ class _Denoised(NamedTuple):
     belief: Belief
     sampled: Array  # where the belief's sample was accepted
     finished: Array
+
+
+def _hurried(state: State) -> Bool[Array, "batch"]:
+    """Where a grammar has sent a canvas back until it has cost a step for each of its tokens.
+
+    The rest is then written from the left, in attempts of one step. So a canvas of C tokens takes at most
+    `max_steps` + 2C steps.
+    """
+    if state.allowed is None:
+        return jnp.zeros_like(state.stopped)
+    spent = jnp.take_along_axis(state.steps, (state.reply_length // state.canvas_length)[:, None], 1, mode="clip")
+    return state.allowed.rows & (spent[:, 0] >= state.canvas_length)
+
+
+def _proposal(state: State, finished: Bool[Array, "batch"]) -> tuple[Int[Array, "batch canvas"], Array, TokenScores]:
+    """What finished canvases add to their replies: the tokens, which of them are taken, and their scores."""
+    draft = state.draft
+    if state.allowed is None:
+        return draft.argmax, finished, draft.scores
+    offsets = jnp.arange(state.canvas_length)
+    places = (state.reply_length % state.canvas_length)[:, None] + offsets
+
+    def rest(array: Array) -> Array:
+        return jnp.take_along_axis(array, places, 1, mode="clip")
+
+    # One step says little of the far tokens, so after the first it is trusted only where the rule accepted them.
+    is_sure = ~_hurried(state)[:, None] | (offsets == 0) | rest(draft.held & (draft.tokens == draft.argmax))
+    taken = finished[:, None] & (places < state.canvas_length) & is_sure.cumprod(1).astype(bool)
+    return rest(draft.argmax), taken, jax.tree.map(rest, draft.scores)
 
 
 def _scores(tokens: Int[Array, "canvas"], belief: Belief, step: Step, earlier: TokenScores) -> TokenScores:

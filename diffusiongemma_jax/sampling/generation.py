@@ -4,7 +4,7 @@ import collections
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,9 @@ from diffusiongemma_jax.core.errors import NonFiniteError
 from diffusiongemma_jax.model import ModelConfig, Params, Patches, SoftTokens, Transformer
 from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.sampling.batching import Prefilled, batch_continuously, refill
+from diffusiongemma_jax.sampling.constraints import Constraint
 from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK, Until, prefill, run
+from diffusiongemma_jax.sampling.monitoring import Monitor, compile_monitored, run_monitored
 from diffusiongemma_jax.sampling.outputs import Output, Timing
 from diffusiongemma_jax.sampling.sampler import Sampler
 from diffusiongemma_jax.sampling.state import UNSCORED, Requests, State, init
@@ -74,6 +76,7 @@ class Generator:
     seed: int
     tokenizer: Tokenizer | None
     load_vision: LoadVision
+    constraint: Constraint | None = None
 
     def generate(self, prompts: Sequence[Encoded], batch_size: int) -> tuple[list[Output], Timing]:
         timing = Timing()
@@ -94,8 +97,13 @@ class Generator:
             shape = self._shape(min(batch_size, bucket(len(prompts), 1)), [prompts[index] for index in indices])
             shapes |= dict.fromkeys(indices, shape)
 
+        monitors: dict[int, Monitor] = {}  # by request, from its prefill until it is finished
+        run_rows = functools.partial(self._run, monitors)
+        read_rows = functools.partial(self._finished, monitors)
+
         def encode(shape: _Shape, indices: list[int]) -> Prefilled:
             began = time.perf_counter()
+            monitors.update(self._monitors({index: prompts[index] for index in indices}))
             state = jax.block_until_ready(self._start(shape, [prompts[index] for index in indices], indices))
             seconds = time.perf_counter() - began
             timing.prefill_seconds += seconds
@@ -115,7 +123,7 @@ class Generator:
                 for queue in [batches] if shape.rows > 1 else [[batch] for batch in batches]:
                     encoded = map(functools.partial(encode, shape), queue)
                     began = time.perf_counter()
-                    for finished in batch_continuously(self.model, encoded, self._run, self._finished, timing):
+                    for finished in batch_continuously(self.model, encoded, run_rows, read_rows, timing):
                         timing.decode_seconds += time.perf_counter() - began
                         yield finished
                         began = time.perf_counter()
@@ -123,12 +131,13 @@ class Generator:
     def follow(self, prompt: Encoded, index: int, until: Until, rows: int = 1) -> Iterator[Snapshot]:
         """Request `index`, each time that `until` is met. With `rows` as in `generate`, nothing new compiles."""
         state = self._start(self._shape(rows, [prompt]), [prompt], [index])
+        monitors = self._monitors({index: prompt})
         is_done = False
         while not is_done:
-            state = self._run(state, until)
+            state = self._run(monitors, state, until)
             host = _on_host(state)
             is_done = bool(host.done[0])
-            yield read_snapshot(host, 0, self._output(host, 0), self.model.config)
+            yield read_snapshot(host, 0, self._presented(host, 0, monitors.get(index)), self.model.config)
 
     def first_canvas_frames(self, prompt: Encoded, rows: int = 1) -> Iterator[Frame]:
         """Replays the first canvas of request 0 step by step."""
@@ -169,20 +178,39 @@ class Generator:
 
     def _compile(self, shape: _Shape, refills: bool) -> None:
         """With no live row the loops take no turn, so this is compilation alone."""
-        state = self._run(self._start(shape, [], []), Until.DONE)
+        state = self._start(shape, [], [])
+        if self.constraint:
+            state = compile_monitored(self.model, self.params, self.sampler, state, self.constraint.has_masks)
+        else:
+            state = self._run({}, state, Until.DONE)
         if refills:
             state = refill(self.model, state, self._start(shape, [], []), np.zeros((shape.rows, 2), np.int32), 0)
         jax.block_until_ready(state)
 
-    def _finished(self, state: State, rows: Iterable[int]) -> dict[int, Output]:
+    def _monitors(self, prompts: Mapping[int, Encoded]) -> dict[int, Monitor]:
+        if self.constraint is None:
+            return {}
+        return {index: self.constraint.monitor(prompt.tokens) for index, prompt in prompts.items()}
+
+    def _finished(self, monitors: dict[int, Monitor], state: State, rows: Iterable[int]) -> dict[int, Output]:
         host = _on_host(state.replace(draft=None))
-        return {row: self._output(host, row) for row in rows if host.done[row]}
+        indices = host.requests.identity[:, 1]
+        return {row: self._presented(host, row, monitors.pop(indices[row], None)) for row in rows if host.done[row]}
+
+    def _presented(self, host: Any, row: int, monitor: Monitor | None) -> Output:
+        output = self._output(host, row)
+        return monitor.present(output, bool(host.done[row])) if monitor else output
 
     def _output(self, host: Any, row: int) -> Output:
         return read_output(host, row, self.tokenizer, self.sampler)
 
-    def _run(self, state: State, until: Until) -> State:
-        return run(self.model, self.params, self.sampler, state, int(until))
+    def _run(self, monitors: Mapping[int, Monitor], state: State, until: Until) -> State:
+        if not monitors:
+            return run(self.model, self.params, self.sampler, state, int(until))
+        identity, lengths = processes.to_host((state.requests.identity, state.length))
+        busy = {row: index for row, index in enumerate(identity[:, 1]) if lengths[row] and index in monitors}
+        by_slot = {row: monitors[index] for row, index in busy.items()}
+        return run_monitored(self.model, self.params, self.sampler, state, until, by_slot)
 
 
 @functools.cache

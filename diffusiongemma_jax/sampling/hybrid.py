@@ -18,7 +18,7 @@ from diffusiongemma_jax.diffusion.keys import Purpose
 from diffusiongemma_jax.model import Block, ModelConfig, Params, Transformer, commit
 from diffusiongemma_jax.sampling.autoregressive import Autoregressive
 from diffusiongemma_jax.sampling.diffusion import Diffusion
-from diffusiongemma_jax.sampling.sampler import Sampler
+from diffusiongemma_jax.sampling.sampler import Drafted, Sampler
 from diffusiongemma_jax.sampling.speculative import Speculative
 from diffusiongemma_jax.sampling.state import State, TokenScores, where_rows
 
@@ -45,6 +45,7 @@ class Hybrid(Sampler):
     options = (Diffusion.options | Autoregressive.options) - {"fixed"}
     held_back = 1  # The prompt's last token gives the reply's first.
     matches_ar = True
+    follows_grammar = True
 
     @classmethod
     def class_for(cls, config: ModelConfig) -> type[Sampler]:
@@ -58,6 +59,15 @@ class Hybrid(Sampler):
             "drafter": Diffusion(**Diffusion.fields_from(settings, config)),
             "verifier": Autoregressive(**Autoregressive.fields_from(settings, config)),
         }
+
+    @property
+    def final_tokens(self) -> tuple[int, ...]:
+        return self.verifier.stop_tokens or self.stop_tokens
+
+    def drafted(self, state: State) -> Drafted:
+        places = (state.length - state.cached)[:, None] + jnp.arange(state.canvas_length)
+        chain = jnp.take_along_axis(state.draft.argmax, places, 1, mode="fill", fill_value=-1)
+        return Drafted(chain, chain[:, :0])
 
     def init_carry(self, model: Transformer, state: State) -> _Carry:
         return _Carry(jnp.zeros_like(state.stopped), self.drafter.init_carry(model, state))
@@ -75,7 +85,7 @@ class Hybrid(Sampler):
 
         # With a finished draft, the decoder starts the next canvas as though all of this one were right.
         moves_on = state.carry.ready | (state.length >= end)
-        current = state.replace(cache=(), carry=state.carry.drafter)  # as the drafter sees it
+        current = state.replace(cache=(), carry=state.carry.drafter, allowed=None)  # as the drafter sees it
         drafting = self.drafter.new_canvas(model, current, moves_on)
         drafting = drafting.replace(length=jnp.where(moves_on, end, state.length))
         canvas = self.drafter.canvas(model, drafting)
@@ -110,18 +120,22 @@ class Hybrid(Sampler):
     ) -> State:
         """Appends AR's tokens up to and including the first that differs from `tokens`."""
         offsets = jnp.arange(min(_POSITIONS_AT_ONCE, tokens.shape[1]))
+        began = state.length
 
         def extend(loop: tuple[State, Array]) -> tuple[State, Array]:
             state, going = loop
             places = (state.length - 1 - state.cached)[:, None] + offsets  # Each predicts the token after it.
             logits = model.logits(params, jnp.take_along_axis(hidden, places[..., None], 1, mode="clip"))
             keys = jax.vmap(lambda offset: state.keys(Purpose.SAMPLE, state.reply_length + offset), out_axes=1)(offsets)
-            chosen = jax.vmap(self.verifier.choose, 1, 1)(logits, keys)
+            read = jnp.take_along_axis(tokens, places, 1, mode="clip")
+            drafted = jnp.where(offsets <= offsets[:, None], read[:, None], -1)
+            steered = self.verifier.steer(logits, state, (state.length - began)[:, None] + offsets, drafted)
+            chosen = jax.vmap(self.verifier.choose, 1, 1)(steered, keys)
             agrees = (chosen == jnp.take_along_axis(tokens, places + 1, 1, mode="clip")) & (places + 1 < width[:, None])
             taken = going[:, None] & (offsets <= agrees.cumprod(1).sum(1, keepdims=True))
             scores = TokenScores.of(logits, chosen)
             failed = state.failed | (taken & jnp.isnan(scores.confidence)).any(1)
-            state = state.append(chosen, taken, self.verifier.stop_tokens or self.stop_tokens, scores)
+            state = state.append(chosen, taken, self.final_tokens, scores)
             return state.replace(failed=failed), going & agrees.all(1) & ~state.done
 
         return jax.lax.while_loop(lambda loop: loop[1].any(), extend, (state, rows))[0]

@@ -46,6 +46,7 @@ class ShiftedSampler(Sampler):
 
     options = Autoregressive.options | {"pass_tokens", "max_steps"}  # A draft is one step, and so within any budget.
     held_back = 1  # The prompt's last token gives the reply's first.
+    follows_grammar = True
 
     @classmethod
     def class_for(cls, config: ModelConfig) -> type[Sampler]:
@@ -58,19 +59,31 @@ class ShiftedSampler(Sampler):
         chooser = Autoregressive(**Autoregressive.fields_from(settings, config))
         return {"chooser": chooser, "corruption": build_corruption(settings), "pass_tokens": settings.pass_tokens}
 
+    @property
+    def final_tokens(self) -> tuple[int, ...]:
+        return self.chooser.stop_tokens or self.stop_tokens
+
     def _predict(
-        self, state: State, logits: Float[Array, "batch slots vocab"], positions: Int[Array, "batch slots"]
+        self,
+        state: State,
+        logits: Float[Array, "batch slots vocab"],
+        positions: Int[Array, "batch slots"],
+        masks: Int[Array, "#batch slots"],
+        drafted: Int[Array, "batch slots n"] | None = None,
     ) -> Predictions:
         """Chooses the token after each of `positions` as AR mode would, with AR mode's key.
 
         The shared key couples a canvas's draw to AR's, so the two agree far more often than independent draws would.
+        `masks` and `drafted` are those of `Autoregressive.steer`.
         """
 
         def sample_slot(logits: Array, position: Array) -> Array:
             return self.chooser.sample(logits, state.keys(Purpose.SAMPLE, position + 1 - state.requests.prompt_length))
 
         sample = jax.vmap(sample_slot, 1, 1)
-        tokens = jax.lax.cond(self.chooser.temperature > 0, lambda: sample(logits, positions), lambda: argmax(logits))
+        steered = self.chooser.steer(logits, state, masks, drafted)
+        samples = jnp.any(self.chooser.temperature > 0)
+        tokens = jax.lax.cond(samples, lambda: sample(steered, positions), lambda: argmax(steered))
         return Predictions(tokens, TokenScores.of(logits, tokens))
 
     def _noise(self, model: Transformer, state: State) -> Int[Array, "batch canvas"]:
@@ -83,9 +96,7 @@ class ShiftedSampler(Sampler):
         generating = accepted[:, 0]
         failed = state.failed | (generating & jnp.isnan(predicted.scores.confidence).any(1))
         counted = state.count_pass(state.canvas_length, generating).replace(failed=failed)
-        return counted.append(
-            predicted.tokens, accepted, self.chooser.stop_tokens or self.stop_tokens, predicted.scores
-        )
+        return counted.append(predicted.tokens, accepted, self.final_tokens, predicted.scores)
 
 
 def prompt_left(state: State) -> Int[Array, "batch"]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+from jaxtyping import Array, Int
 
 from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.model import Block, ModelConfig, Params, Transformer, commit
@@ -31,10 +32,17 @@ class SlidingDiffusion(ShiftedSampler):
         own = {"confidence": settings.confidence, "least_tokens": least, "pass_tokens": width}
         return super().fields_from(settings, config) | own
 
+    def furthest(self, state: State) -> Int[Array, "batch"]:
+        encoded = jnp.maximum(state.cached, state.requests.prompt_length - 1)
+        return encoded + self._width(state.canvas_length) - self.least_tokens + 1
+
+    def _width(self, size: int) -> int:
+        return min(self.pass_tokens, 2 * size + 1)  # No pass could fill more.
+
     def step(self, model: Transformer, params: Params, state: State) -> State:
         """One forward pass, which adds at least one token to each live reply."""
         size = model.config.canvas_length
-        width = min(self.pass_tokens, 2 * size + 1)  # No pass could fill more.
+        width = self._width(size)
         left = prompt_left(state)
         generating = ~state.done & (left == 0)
         encoded = jnp.where(left > 0, jnp.minimum(left, width), state.length - state.cached)
@@ -52,7 +60,8 @@ class SlidingDiffusion(ShiftedSampler):
         ahead = jnp.arange(min(width, size + 1))
         slots = encoded[:, None] - 1 + ahead
         hidden = jnp.take_along_axis(output.hidden, slots[..., None], 1, mode="clip")
-        predicted = self._predict(state, model.logits(params, hidden), state.cached[:, None] + slots)
+        masks = jnp.where(ahead == 0, 0, -1)[None]  # A grammar checks the canvas's tokens after the pass.
+        predicted = self._predict(state, model.logits(params, hidden), state.cached[:, None] + slots, masks)
 
         is_sure = (predicted.probability >= self.confidence) | (ahead < self.least_tokens)
         # The next pass encodes what this one accepts, and must have room for its own `least_tokens`.

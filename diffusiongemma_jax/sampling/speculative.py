@@ -21,6 +21,7 @@ from jaxtyping import Array, Float, Int
 
 from diffusiongemma_jax.model import Block, Params, Transformer, commit
 from diffusiongemma_jax.sampling.draft_tree import DraftTree, best_tree
+from diffusiongemma_jax.sampling.sampler import Drafted
 from diffusiongemma_jax.sampling.shifted import ShiftedSampler, prompt_left, with_guesses
 from diffusiongemma_jax.sampling.state import State
 
@@ -43,6 +44,9 @@ class Speculative(ShiftedSampler):
         shape = (len(state.length), min(MOST_SIBLINGS, model.config.vocab_size - 1))
         return _Siblings(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32))
 
+    def drafted(self, state: State) -> Drafted:
+        return Drafted(state.draft.argmax[:, : self.pass_tokens - 1], state.carry.tokens)
+
     def step(self, model: Transformer, params: Params, state: State) -> State:
         """One forward pass: it verifies each row's draft, and drafts again from where that ends."""
         size = model.config.canvas_length
@@ -56,7 +60,8 @@ class Speculative(ShiftedSampler):
         output = model.forward(params, block, state.cache)
         # Which slots matter is known only from the head, and reading it twice would cost more than the others do.
         logits = model.logits(params, output.hidden)
-        predicted = self._predict(state, logits, block.positions)
+        masks = _mask_numbers(tree, width, self.drafted(state).chain.shape[1])
+        predicted = self._predict(state, logits, block.positions, masks, _ways(tree, block.tokens))
 
         path, depth = _verify(tree, block.tokens, predicted.tokens)
         accepted = (jnp.arange(width) <= depth) & generating[:, None]
@@ -110,6 +115,23 @@ def _lay_out(tree: DraftTree, state: State, noise: Int[Array, "batch canvas"], w
     positions = jnp.where(in_canvas, block_starts + offsets, positions)
     block = Block.with_canvases(tokens, positions, block_starts, in_canvas)
     return dataclasses.replace(block, branches=jnp.where(in_canvas, take(branches, owner), branches))
+
+
+def _mask_numbers(tree: DraftTree, width: int, longest: int) -> Int[Array, "batch slots"]:
+    """Each node's place among the root, the `longest` chain and the siblings. A canvas only drafts, and has −1."""
+    slots = jnp.arange(width)
+    chain = tree.chain[:, None]
+    numbers = jnp.where(slots <= chain, slots, slots - chain + longest)
+    return jnp.where(slots <= chain + tree.siblings[:, None], numbers, -1)
+
+
+def _ways(tree: DraftTree, tokens: Int[Array, "batch slots"]) -> Int[Array, "batch slots slots"]:
+    """The tokens on the way from the root to each node, padded with −1."""
+    others = jnp.arange(tokens.shape[1])
+    slots = others[:, None]
+    chain = tree.chain[:, None, None]
+    on_way = jnp.where(slots <= chain, others <= slots, others == slots)
+    return jnp.where(on_way & (slots <= chain + tree.siblings[:, None, None]), tokens[:, None], -1)
 
 
 def _verify(

@@ -8,7 +8,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from diffusiongemma_jax.diffusion.keys import fold
 from diffusiongemma_jax.model import Transformer, empty_cache
@@ -109,6 +109,20 @@ class Draft(flax.struct.PyTreeNode):
         )
 
 
+class Allowed(flax.struct.PyTreeNode):
+    """The token masks of a grammar: for the reply's next token, and for the one after each of `Sampler.drafted`."""
+
+    rows: Bool[Array, "batch"]  # that have a grammar
+    bits: UInt32[Array, "batch masks words"]  # one for each token, lowest first
+
+    def at(self, masks: Int[Array, "#batch n"], vocab_size: int) -> Bool[Array, "batch n vocab"]:
+        """The masks of these numbers. Every token is allowed at −1, and in a row that has no grammar."""
+        words = jnp.take_along_axis(self.bits, masks[..., None], 1, mode="clip")
+        bits = (words[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+        is_free = ~self.rows[:, None] | (masks < 0)
+        return (bits.reshape(*words.shape[:2], -1)[..., :vocab_size] == 1) | is_free[..., None]
+
+
 class State(flax.struct.PyTreeNode):
     """What `run` carries from pass to pass. A row encodes while `cached` is behind `length`, and then generates."""
 
@@ -125,6 +139,7 @@ class State(flax.struct.PyTreeNode):
     carry: Any  # the sampler's own
     has_carry: Bool[Array, "batch"]  # Elsewhere, `prefill` and `run` first ask the sampler for one.
     canvas_length: int = flax.struct.field(pytree_node=False)
+    allowed: Allowed | None = None  # only while `run` is following a grammar, and until some reply grows
 
     @property
     def done(self) -> Bool[Array, "batch"]:

@@ -151,6 +151,16 @@ class HubTokenizer(Tokenizer):
     def writes_date(self) -> bool:
         return "strftime_now" in str(self._tokenizer.chat_template)
 
+    @property
+    def backend(self) -> Any:
+        """The tokenizer of `transformers`."""
+        return self._tokenizer
+
+    @property
+    def thought_marks(self) -> tuple[ThoughtTags | None, tuple[int, int]]:
+        """The tags around a thought, and their ids, which are −1 if they are not tokens."""
+        return self._loaded.tags, self._loaded.tag_ids
+
     def prompt(self, prompt: str | Messages) -> list[int]:
         if self._uses_template(prompt):
             return self._encode(self._template.prompt(as_messages(prompt)))

@@ -21,7 +21,7 @@ _AR_KEYS = ("temperature", "top_k", "top_p")
 _TINY = 1e-9
 _ENTROPY_BOUND = "EntropyBoundSamplerConfig"
 # With the value at which each does nothing.
-_NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "min_p": 0, "typical_p": 1}
+_NOT_APPLIED = {"no_repeat_ngram_size": 0, "num_beams": 1, "min_p": 0, "typical_p": 1}
 _NOT_APPLIED |= dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "min_new_tokens"), 0)
 _NOT_APPLIED |= dict.fromkeys(("min_length", "stop_strings", "sequence_bias", "epsilon_cutoff", "eta_cutoff"), 0)
 
@@ -37,7 +37,7 @@ def sampler_settings(generation: Json) -> SamplerSettings:
     for key, idle in _NOT_APPLIED.items():
         if (given.get(key) or idle) != idle:
             log.warning(f"generation_config.json sets {key}, which this sampler does not apply.")
-    names = _DIFFUSION_KEYS | {key: key for key in ("max_new_tokens", "entropy_bound")}
+    names = _DIFFUSION_KEYS | {key: key for key in ("max_new_tokens", "entropy_bound", "repetition_penalty")}
     if given.get("do_sample"):
         names |= {key: key for key in _AR_KEYS}
         given.setdefault("temperature", 1.0)
@@ -58,7 +58,7 @@ def generation_config(original: Json, sampler: SamplerSettings, stops: tuple[int
     """`original` with all of `sampler` that the family's `generate` in `transformers` can take."""
     ours = dataclasses.asdict(sampler)
     # With `_from_model_config`, `transformers` would make the file again from config.json.
-    replaced = (*_AR_KEYS, "do_sample", "_from_model_config", "max_length")
+    replaced = (*_AR_KEYS, "repetition_penalty", "do_sample", "_from_model_config", "max_length")
     written: dict[str, Any] = {key: value for key, value in original.items() if key not in replaced}
     written |= {"max_new_tokens": sampler.max_new_tokens, **({"eos_token_id": list(stops)} if stops else {})}
     if denoises:
@@ -70,4 +70,6 @@ def generation_config(original: Json, sampler: SamplerSettings, stops: tuple[int
         written["stability_threshold"] = int(sampler.stop != "confident")
     elif sampler.temperature:
         written |= {"do_sample": True, **{key: ours[key] for key in _AR_KEYS}}
+    if not denoises and sampler.repetition_penalty != 1:
+        written["repetition_penalty"] = sampler.repetition_penalty
     return written
