@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.text.messages import IMAGE_TYPES, Messages, as_messages, only_turn, parts_of, refuse_extra_keys
 from diffusiongemma_jax.text.thoughts import split_thought
-from diffusiongemma_jax.text.tokenizers import Tokenizer
+from diffusiongemma_jax.text.tokenizers import NO_TOOLS, Tokenizer
+from diffusiongemma_jax.text.tools import ToolCall
 
 _SPECIALS = ("<pad>", "<eos>", "<bos>", "<reply>")
 # These take the ids of the bytes from 0xF8, which UTF-8 never uses.
@@ -53,7 +55,11 @@ class ByteTokenizer(Tokenizer):
             tokens.append(self.REPLY if turn["role"] == "user" else self.EOS)
         return tokens
 
-    def reply(self, prompt: str | Messages, response: str, thought: str = "") -> list[int]:
+    def reply(
+        self, prompt: str | Messages, response: str, thought: str = "", tool_calls: Sequence[ToolCall] = ()
+    ) -> list[int]:
+        if tool_calls:
+            raise UsageError(NO_TOOLS)
         before = [self.THOUGHT, *self.document(thought).tolist(), self.END_OF_THOUGHT] if thought else []
         return [*before, *self.document(response).tolist(), self.EOS]
 

@@ -1,19 +1,26 @@
 """What a checkpoint's chat template makes of a prompt and of a reply. All text that comes out is still escaped."""
 
+import json
 import os
 import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from diffusiongemma_jax.core.errors import UsageError, brief
+from diffusiongemma_jax.text.call_formats import KNOWN_FORMATS, CallFormat
 from diffusiongemma_jax.text.control_tokens import ControlTokens
 from diffusiongemma_jax.text.dates import parse_date, template_on
 from diffusiongemma_jax.text.messages import Messages, extra_keys, images_in, map_images, parts_of, text_of
 from diffusiongemma_jax.text.thoughts import SpeltThought, ThoughtTags
+from diffusiongemma_jax.text.tools import ToolCall, checked_calls, with_ids, with_paired_calls
 
 _PROBE = str(10**30 + secrets.randbelow(10**30))  # stands for a text, to find its place in what is rendered
 _QUESTION = [{"role": "user", "content": "?"}]
+_PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "?"}}, "required": ["word"]}
+_TOOL = {"type": "function", "function": {"name": f"f{_PROBE}", "description": "?", "parameters": _PARAMETERS}}
+_CALL = {"type": "function", "function": {"name": f"f{_PROBE}", "arguments": {"word": "a"}}}
+_MOST_CHECKED = 4096
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,8 @@ class ChatTemplate:
     think: bool | None
     date: str
     special_tokens: bool
-    checked: set[tuple[Any, ...]]  # the sequences of roles of which it is known to drop no message
+    tools: str  # as JSON, or empty
+    checked: set[int]  # hashes of the sequences of roles of which it is known to drop no message
 
     def prompt(self, messages: Messages) -> str:
         """All that comes before the reply. A message or a key that the template would drop is refused."""
@@ -34,9 +42,14 @@ class ChatTemplate:
         text = self._render(turns, add_generation_prompt=True)
         self._refuse_dropped_messages(turns)
         self._refuse_dropped_keys(turns, text)
+        for tool in self._tools() or ():
+            if tool["function"]["name"] not in text:
+                raise UsageError(
+                    "The chat template leaves the tools out of this prompt. Start it with a user's message."
+                )
         return text
 
-    def reply(self, messages: Messages, response: str, thought: str) -> tuple[str, str]:
+    def reply(self, messages: Messages, response: str, thought: str, calls: Sequence[ToolCall]) -> tuple[str, str]:
         """The prompt, and what the model should write after it, to the end of its turn."""
         turns = self._turns(messages)
         prompt = self._render(turns, add_generation_prompt=True)
@@ -49,8 +62,10 @@ class ChatTemplate:
         # Escaped even where spellings are meant as tokens, or a template would cut the answer at one.
         answer = self.controls.escape(response)
         thought = self.controls.escape(thought)
-        has_place = bool(thought) and _PROBE in self._answered(turns, "", _PROBE)
-        written = self._turn(turns, prompt, answer, thought if has_place else "")
+        earlier_calls = sum(len(turn.get("tool_calls", ())) for turn in turns)
+        calls = self.controls.escape(with_ids(checked_calls(calls), earlier_calls))
+        has_place = bool(thought) and _PROBE in self._answered(turns, "", _PROBE, calls)
+        written = self._turn(turns, prompt, answer, thought if has_place else "", calls)
         for name, text in (("response", answer), ("thought", thought if has_place else "")):
             if text.strip() not in written:
                 raise UsageError(f"The chat template changes this {name}, so another would be trained. Mend either.")
@@ -86,6 +101,26 @@ class ChatTemplate:
         turns = [*_QUESTION, {"role": "assistant", "content": _PROBE}, *(_QUESTION if followed else ())]
         return self._render(turns).rpartition(_PROBE)[2]
 
+    def call_format(self) -> CallFormat:
+        """The known format that reads back a call as this template writes it."""
+        offering = replace(self, tools=json.dumps([_TOOL]))
+        prompt = offering._render(_QUESTION, add_generation_prompt=True)
+        if _PROBE not in prompt:
+            raise UsageError("This model's chat template has no place for tools. Use a model or a template that has.")
+        written = offering._turn(_QUESTION, prompt, "", calls=with_ids([_CALL]))
+        written = written.partition(self.tokenizer.eos_token or _PROBE[::-1])[0]
+        for known in KNOWN_FORMATS:
+            if [call["function"] for call in known.read(written, cut=False)[1]] == [_CALL["function"]]:
+                return known
+        raise UsageError(
+            "This model's chat template writes tool calls in a format that cannot be read here. "
+            "Gemma 4's, Mistral's and the JSON of Qwen and Hermes can."
+        )
+
+    def _tools(self) -> list[Any] | None:
+        tools = json.loads(self.tools) if self.tools else None
+        return tools if self.special_tokens else self.controls.escape(tools)
+
     def _spelt_thought(self, prompt: str, response: str, thought: str) -> SpeltThought | None:
         if self.tags is None:
             return None
@@ -96,9 +131,11 @@ class ChatTemplate:
             self.tags.refuse_unclear(response, prompt)
         return spelt
 
-    def _turn(self, turns: Messages, prompt: str, answer: str, thought: str = "") -> str:
+    def _turn(
+        self, turns: Messages, prompt: str, answer: str, thought: str = "", calls: Sequence[ToolCall] = ()
+    ) -> str:
         """The assistant's turn after `prompt`, as the template writes a finished one."""
-        whole = self._answered(turns, answer, thought)
+        whole = self._answered(turns, answer, thought, calls)
         if whole.startswith(prompt):
             return whole[len(prompt) :]
         # Some templates end a prompt with a thought, empty or open, that a finished turn lacks.
@@ -133,7 +170,8 @@ class ChatTemplate:
         return thought + ending + tags.closing + tags.gap + written
 
     def _turns(self, messages: Messages) -> Messages:
-        return [self._turn_for_template(message) for message in map_images(messages, lambda source: "")]
+        messages = with_paired_calls(map_images(messages, lambda source: ""))
+        return [self._turn_for_template(message) for message in messages]
 
     def _turn_for_template(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         # A template needs only to know where the images are, and many take nothing but text.
@@ -149,7 +187,8 @@ class ChatTemplate:
 
     def _refuse_dropped_messages(self, turns: Messages) -> None:
         has_text = [bool(text_of(turn.get("content")).strip()) for turn in turns]
-        shape = (self.think, *has_text, *((turn["role"], *turn, len(parts_of(turn.get("content")))) for turn in turns))
+        layouts = ((turn["role"], *turn, len(parts_of(turn.get("content")))) for turn in turns)
+        shape = hash((self.think, bool(self.tools), *has_text, *layouts))
         if shape in self.checked:
             return
         probes = [f"{_PROBE}{index}." for index in range(len(turns))]
@@ -164,36 +203,42 @@ class ChatTemplate:
                     f"The chat template leaves out message {index + 1}, whose role is {turn['role']!r}, so the model "
                     "would never see it. Move its text into a user's message, or use a template that takes it."
                 )
+        if len(self.checked) >= _MOST_CHECKED:
+            self.checked.clear()
         self.checked.add(shape)
 
     def _refuse_dropped_keys(self, turns: Messages, text: str) -> None:
-        for index, turn in enumerate(turns):
-            for key in extra_keys(turn):
-                without = [*turns[:index], {name: turn[name] for name in turn if name != key}, *turns[index + 1 :]]
-                try:
-                    is_dropped = self._render(without, add_generation_prompt=True) == text
-                except UsageError:  # It cannot do without the key.
-                    continue
-                if is_dropped:
-                    raise UsageError(
-                        f"The chat template makes no use of {key!r} in message {index + 1}, so the model would never "
-                        "see it. Remove it, or move it into the content."
-                    )
+        """Each check renders all the turns, so a key is checked only where a role first and last has it."""
+        uses = [(index, turn["role"], key) for index, turn in enumerate(turns) for key in extra_keys(turn)]
+        last, first = ({(role, key): (index, key) for index, role, key in order} for order in (uses, uses[::-1]))
+        for index, key in sorted({*first.values(), *last.values()}):
+            rest = {name: value for name, value in turns[index].items() if name != key}
+            try:
+                without = self._render([*turns[:index], rest, *turns[index + 1 :]], add_generation_prompt=True)
+            except UsageError:  # It cannot do without the key.
+                continue
+            if without == text:
+                raise UsageError(
+                    f"The chat template makes no use of {key!r} in message {index + 1}, so the model would never "
+                    "see it. Remove it, or move it into the content."
+                )
 
-    def _answered(self, turns: Messages, answer: str, thought: str = "") -> str:
+    def _answered(self, turns: Messages, answer: str, thought: str = "", calls: Sequence[ToolCall] = ()) -> str:
         reasoning = dict.fromkeys(("reasoning", "reasoning_content"), thought) if thought else {}
-        return self._render([*turns, {"role": "assistant", "content": answer, **reasoning}])
+        calling = {"tool_calls": calls} if calls else {}
+        return self._render([*turns, {"role": "assistant", "content": answer, **reasoning, **calling}])
 
     def _render(self, turns: Messages, add_generation_prompt: bool = False) -> str:
         import jinja2
 
         options: dict[str, Any] = {} if self.think is None else {"enable_thinking": self.think}
+        tools = self._tools()
         try:
-            template = self.tokenizer.get_chat_template()
+            template = self.tokenizer.get_chat_template(tools=tools)
             if "strftime_now" in template:
                 options["chat_template"] = template_on(parse_date(self.date), template)
             return self.tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=add_generation_prompt, **options
+                turns, tools=tools, tokenize=False, add_generation_prompt=add_generation_prompt, **options
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UsageError(f"The chat template refuses these messages: {brief(error)}") from error

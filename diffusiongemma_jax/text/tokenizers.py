@@ -5,21 +5,35 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import itertools
+import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from diffusiongemma_jax.core.buckets import on_disk
 from diffusiongemma_jax.core.errors import UsageError, brief
+from diffusiongemma_jax.text.call_formats import CallFormat, broken, unbroken
 from diffusiongemma_jax.text.chat_template import ChatTemplate, escape_around_thought
 from diffusiongemma_jax.text.control_tokens import ControlTokens
 from diffusiongemma_jax.text.dates import parse_date
 from diffusiongemma_jax.text.messages import Messages, as_messages, only_turn
 from diffusiongemma_jax.text.thoughts import KNOWN_TAGS, ThoughtTags, split_thought
+from diffusiongemma_jax.text.tools import ToolCall, checked_calls, checked_tools
+
+NO_TOOLS = "This model has no chat template with a place for tools. Use an instruction-tuned model that has."
+
+
+class Reply(NamedTuple):
+    """What a reply's tokens say."""
+
+    thought: str
+    text: str
+    tool_calls: list[ToolCall]
 
 
 class Tokenizer(abc.ABC):
@@ -40,7 +54,9 @@ class Tokenizer(abc.ABC):
         """All that comes before the reply."""
 
     @abc.abstractmethod
-    def reply(self, prompt: str | Messages, response: str, thought: str = "") -> list[int]:
+    def reply(
+        self, prompt: str | Messages, response: str, thought: str = "", tool_calls: Sequence[ToolCall] = ()
+    ) -> list[int]:
         """What the model should write after `prompt`, with its stop token. `response` may start with a thought."""
 
     @abc.abstractmethod
@@ -80,6 +96,10 @@ class Tokenizer(abc.ABC):
         """The answer alone, as in `split`."""
         return self.split(tokens, cut)[1]
 
+    def parse(self, tokens: Sequence[int], cut: bool = False, prompt: Sequence[int] = ()) -> Reply:
+        """`split`, and after `with_tools` the reply's calls too, which are then no part of its text."""
+        return Reply(*self.split(tokens, cut, prompt), [])
+
     def unwritten_thought(self, prompt: str | Messages) -> list[int]:
         """The empty thought that the model writes before its answer, where its template has none."""
         return []
@@ -96,6 +116,12 @@ class Tokenizer(abc.ABC):
 
     def with_special_tokens(self, allowed: bool) -> Self:
         return self._with(special_tokens=allowed)
+
+    def with_tools(self, tools: Sequence[Any] | None) -> Self:
+        """This tokenizer, with `tools` offered in every prompt. They are JSON schemas of functions, as OpenAI's are."""
+        if tools is not None and checked_tools(tools):
+            raise UsageError(NO_TOOLS)
+        return self
 
     def for_training(self) -> Self:
         """This tokenizer, with the token that ends a turn among its stop tokens."""
@@ -133,7 +159,25 @@ class _Loaded:
         self.tag_ids = (added[as_tokens[0].opening], added[as_tokens[0].closing]) if as_tokens else (-1, -1)
         spellings = (self.tags.opening, self.tags.closing) if self.tags else ()
         self.controls = ControlTokens(self.tokenizer, stop_tokens, spellings)
-        self.checked: set[tuple[Any, ...]] = set()
+        self.checked: set[int] = set()
+        self._added = added
+
+    @functools.cached_property
+    def call_format(self) -> CallFormat:
+        if self.tokenizer.chat_template is None:
+            raise UsageError(NO_TOOLS)
+        return ChatTemplate(self.tokenizer, self.controls, self.tags, None, "", False, "", self.checked).call_format()
+
+    def decode(self, tokens: Sequence[int], spelt: bool = False) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=not spelt, clean_up_tokenization_spaces=False)
+
+    def decode_with_calls(self, tokens: Sequence[int]) -> str:
+        """Where the marks of a call are tokens, only those tokens make a call, and no text that spells them does."""
+        marks = {self._added[mark]: mark for mark in self.call_format.marks if mark in self._added}
+        return "".join(
+            "".join(marks[token] for token in run) if are_marks else broken(self.decode(list(run)), [*marks.values()])
+            for are_marks, run in itertools.groupby(tokens, marks.__contains__)
+        )
 
 
 @dataclass(frozen=True)
@@ -146,6 +190,7 @@ class HubTokenizer(Tokenizer):
     think: bool | None = None
     date: str = ""
     special_tokens: bool = False
+    tools: str = ""  # as JSON
 
     @property
     def writes_date(self) -> bool:
@@ -168,17 +213,32 @@ class HubTokenizer(Tokenizer):
         adds_bos = self._tokenizer.encode("a")[:1] == [self._tokenizer.bos_token_id]
         return [*([self._tokenizer.bos_token_id] if adds_bos else []), *self.document(only_turn(prompt)).tolist()]
 
-    def reply(self, prompt: str | Messages, response: str, thought: str = "") -> list[int]:
+    def reply(
+        self, prompt: str | Messages, response: str, thought: str = "", tool_calls: Sequence[ToolCall] = ()
+    ) -> list[int]:
         if not self._chats:
+            if tool_calls:
+                raise UsageError(NO_TOOLS)
             if thought:
                 raise UsageError("This model has no chat template, and so no place for a thought. Remove it.")
             escaped = escape_around_thought(response, self._loaded.controls, self._loaded.tags)
             return [*self._encode(escaped), self.stop_tokens[0]]
-        opening, written = self._template.reply(as_messages(prompt), response, thought)
+        opening, written = self._template.reply(as_messages(prompt), response, thought, tool_calls)
         # In its context where that is possible, since some tokenizers put a space before a text that stands alone.
         before = self._encode(opening)
         tokens = self._encode(opening + written)
         tokens = tokens[len(before) :] if tokens[: len(before)] == before else self._encode(written)
+        tokens = self._until_stop(tokens)
+        if tool_calls:
+            read = self._parse_calls(tokens[:-1], False, before).tool_calls
+            if [call["function"] for call in read] != [call["function"] for call in checked_calls(tool_calls)]:
+                raise UsageError(
+                    "The chat template writes this tool call so that it is not read back as it was given. "
+                    "Look for punctuation in its name or its keys, or for a null."
+                )
+        return tokens
+
+    def _until_stop(self, tokens: list[int]) -> list[int]:
         stops = [place for place, token in enumerate(tokens) if token in self.stop_tokens]
         if not stops:
             return [*tokens, self.stop_tokens[0]]
@@ -210,13 +270,28 @@ class HubTokenizer(Tokenizer):
     def split(
         self, tokens: Sequence[int], cut: bool = False, prompt: Sequence[int] = (), spelt: bool = False
     ) -> tuple[str, str]:
-        tokens = list(tokens)
+        if self.tools and not spelt:
+            return self._parse_calls(tokens, cut, prompt)[:2]
+        decode = functools.partial(self._loaded.decode, spelt=spelt)
+        return self._split(list(tokens), cut, prompt, decode)
+
+    def parse(self, tokens: Sequence[int], cut: bool = False, prompt: Sequence[int] = ()) -> Reply:
+        return self._parse_calls(tokens, cut, prompt) if self.tools else super().parse(tokens, cut, prompt)
+
+    def _parse_calls(self, tokens: Sequence[int], cut: bool, prompt: Sequence[int]) -> Reply:
+        thought, answer = self._split(list(map(int, tokens)), cut, prompt, self._loaded.decode_with_calls)
+        text, calls = self._loaded.call_format.read(answer, cut)
+        # Ids that differ within a conversation, and that a seed reproduces.
+        asked = hashlib.sha256(np.asarray(prompt, np.int64).tobytes()).hexdigest()
+        ids = (hashlib.sha256(f"{asked} {index} {call}".encode()).hexdigest()[:9] for index, call in enumerate(calls))
+        return Reply(unbroken(thought), text, [{"id": id, **call} for id, call in zip(ids, calls, strict=True)])
+
+    def _split(
+        self, tokens: list[int], cut: bool, prompt: Sequence[int], decode: Callable[[list[int]], str]
+    ) -> tuple[str, str]:
         opening, closing = self._loaded.tag_ids
         channel = self._loaded.tags.channel if self._loaded.tags else ""
-        thought, answer = (
-            self._tokenizer.decode(part, skip_special_tokens=not spelt, clean_up_tokenization_spaces=False)
-            for part in split_thought(tokens, cut, prompt, opening, closing)
-        )
+        thought, answer = map(decode, split_thought(tokens, cut, prompt, opening, closing))
         if closing < 0:  # The template's tags, if it has any, are text and not tokens.
             return self.thought_in(answer)
         if closing in tokens:
@@ -227,6 +302,12 @@ class HubTokenizer(Tokenizer):
 
     def spell(self, tokens: Iterable[int]) -> str:
         return self._tokenizer.decode(list(map(int, tokens)), clean_up_tokenization_spaces=False)
+
+    def with_tools(self, tools: Sequence[Any] | None) -> Self:
+        offered = [] if tools is None else checked_tools(tools)
+        if offered:
+            _ = self._loaded.call_format  # It refuses a template that has none.
+        return self._with(tools=json.dumps(offered) if offered else "")
 
     def for_training(self) -> Self:
         # A base model may come with a template, and yet stop only at the end of a document.
@@ -256,7 +337,7 @@ class HubTokenizer(Tokenizer):
     def cache_key(self) -> str:
         rules = self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else ""
         day = parse_date(self.date) if self.writes_date else None
-        settings = f"{rules} {self.think} {day} {self.special_tokens}"
+        settings = f"{rules} {self.think} {day} {self.special_tokens}{self.tools}"
         return self.fingerprint() + hashlib.sha256(settings.encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
@@ -280,7 +361,7 @@ class HubTokenizer(Tokenizer):
 
     @property
     def _template(self) -> ChatTemplate:
-        switches = (self.think, self.date, self.special_tokens)
+        switches = (self.think, self.date, self.special_tokens, self.tools)
         return ChatTemplate(self._tokenizer, self._loaded.controls, self._loaded.tags, *switches, self._loaded.checked)
 
     @property
@@ -289,7 +370,8 @@ class HubTokenizer(Tokenizer):
 
     def _uses_template(self, prompt: str | Messages) -> bool:
         """A model that was last trained on documents continues a string, but still has its template for messages."""
-        return self._chats or (not isinstance(prompt, str) and self._tokenizer.chat_template is not None)
+        is_chat = bool(self.tools) or not isinstance(prompt, str)
+        return self._chats or (is_chat and self._tokenizer.chat_template is not None)
 
     @functools.cached_property
     def _turn_ending(self) -> list[int]:
