@@ -36,6 +36,7 @@ from diffusiongemma_jax.text.prompts import (
     encode_prompt,
     encode_prompts,
     is_conversation,
+    offering_tools,
     with_fixed,
     with_thinking,
 )
@@ -119,6 +120,8 @@ class LanguageModel:
 
         `json_schema` (a dict) or `regex` constrains each answer, so one that stops by itself is valid. Or
         `stop_strings` lists texts before which an answer ends.
+
+        `tools` is a list of functions' JSON schemas, as in OpenAI's API. A reply's calls are then in `tool_calls`.
         """
         return self.generate_timed(prompts, seed=seed, batch_size=batch_size, **options)[0]
 
@@ -250,7 +253,8 @@ def prepare(
     settings, sampler, encoded = encode_requests(ModelInfo.of(lm), prompts, options)
     seed = check("seed", seed, int, at_least=0)
     params = lm._decoding.of(lm.model, lm.params)
-    generator = Generator(lm.model, params, sampler, settings.max_new_tokens, seed, lm.tokenizer, lm._load_vision)
+    tokenizer = lm.tokenizer and lm.tokenizer.with_tools(options.get("tools"))
+    generator = Generator(lm.model, params, sampler, settings.max_new_tokens, seed, tokenizer, lm._load_vision)
     return replace(generator, constraint=ModelInfo.of(lm).constraint(options)), encoded
 
 
@@ -260,8 +264,8 @@ def encode_requests(
     """Checks all that `generate` is given."""
     settings, sampler = model.choose_sampler(options)
     model.constraint(options)
-    tokenizer = _tokenizer_for(model.tokenizer, settings)
     prompts = prompts if isinstance(prompts, str | Mapping) else list(prompts)
+    tokenizer = offering_tools(_tokenizer_for(model.tokenizer, settings), prompts, options)
     encoded = encode_prompts(prompts, tokenizer, model.config, settings.max_new_tokens, model.vision)
     fixed = options.get("fixed")
     gap = options.get("gap")

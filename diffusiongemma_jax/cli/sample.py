@@ -38,6 +38,8 @@ def _define(values: flags.FlagValues) -> None:
     flags.DEFINE_boolean("stream", False, "Print each canvas as it is finished.", flag_values=values)
     text = "Show each canvas being denoised: green is at least 90% sure, yellow 50%, and red less."
     flags.DEFINE_boolean("watch", False, text, flag_values=values)
+    text = "A JSON file with the list of tools that the model may call, as in OpenAI's API."
+    flags.DEFINE_string("tools", None, text, flag_values=values)
     generation_flags.define(values)
 
 
@@ -67,10 +69,12 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
             raise UsageError(f"--{name} does not apply with --stream or --watch, which take one prompt at a time.")
 
     from diffusiongemma_jax.checkpoints.sources import open_source
+    from diffusiongemma_jax.data.tools import read_tools
 
     infilling = {"fixed": None if values.fixed is None else [values.fixed] * len(prompts), "gap": values.gap}
+    tools = {} if values.tools is None else {"tools": read_tools(values.tools)}
     source = open_source(values.checkpoint, values.averaged, values.base)
-    options = generation_flags.checked_options(source, values, prompts, infilling)
+    options = generation_flags.checked_options(source, values, prompts, infilling | tools)
     if values.stream or values.watch:
         _warn_of_cuts(list(_one_by_one(generation_flags.load(source, values), prompts, options, values)))
         return
@@ -135,12 +139,18 @@ def _one_by_one(
         if values.json:
             _print(lm, prompt, chunk.output, values)
         else:
-            print("" if values.prompts is None else "\n")
+            print(_calls(chunk.output) + ("" if values.prompts is None else "\n"))
         yield chunk.output
 
 
 def _heading(prompt: Any, values: flags.FlagValues) -> str:
     return "" if values.prompts is None else f"> {printable(str(for_display(prompt)))}\n"
+
+
+def _calls(output: "Output") -> str:
+    """A line for each tool call, to follow the reply's text."""
+    lines = [printable(json.dumps(call["function"], ensure_ascii=False)) for call in output.tool_calls]
+    return "\n".join([""] * bool(output.text) + lines)
 
 
 def _as_json(prompt: Any, output: "Output") -> dict[str, Any]:
@@ -153,7 +163,7 @@ def _print(lm: "LanguageModel", prompt: Any, output: "Output", values: flags.Fla
         return
     if output.thought:
         log.info(f"Thought: {printable(output.thought)}")
-    reply = printable(output.text) if lm.tokenizer else output.tokens
+    reply = printable(output.text) + _calls(output) if lm.tokenizer else output.tokens
     print(f"{_heading(prompt, values)}{reply}" + ("" if values.prompts is None else "\n"), flush=True)
 
 

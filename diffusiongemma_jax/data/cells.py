@@ -1,6 +1,8 @@
 """A cell as text, or as a conversation."""
 
+import json
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from diffusiongemma_jax.core.errors import UsageError
@@ -8,21 +10,24 @@ from diffusiongemma_jax.data.columns import Cells
 from diffusiongemma_jax.data.delimited import ErrorValue
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.tables import AMBIGUOUS, JSON_DECODER, column_name
+from diffusiongemma_jax.data.tools import calls_in, json_in
 from diffusiongemma_jax.text.messages import IMAGE_TYPES, source_of, text_of
+from diffusiongemma_jax.text.tools import ToolCall
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "model", "gpt", "bot"), "assistant"),
+    "tool": "tool",
 }
-# Leaving these out would train the model on a turn that says something else.
-_UNSUPPORTED = ("tool_calls", "function_call")
+_OF_A_RESULT = ("tool_call_id", "name")
 _THOUGHTS = ("reasoning", "reasoning_content", "thinking")
 # How other trainers say whether a turn is trained on. torchtune's `masked` says the opposite.
 _TRAINED = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")
 _MASKED = "masked"
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 _LIKE_A_MASK = re.compile("loss|train|mask|weight|learn|ignore|skip|supervis|label")
+_PART_TYPES = ("text", *IMAGE_TYPES)
 _PART_KEYS = {"type", "text", "image", "image_url", "path", "url"}
 _OPENS_OBJECTS = re.compile(r"\s*\[\s*\{")
 
@@ -32,6 +37,8 @@ class Turn(NamedTuple):
     content: Any  # text, or a list of parts if there is an image among them
     supervised: bool = False
     thought: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+    answers: Mapping[str, str] = {}  # which call a tool's result belongs to
 
 
 def as_text(place: str, name: str, value: Any) -> str:
@@ -91,11 +98,16 @@ def _turn(place: str, given: dict[str, Any], notes: Notes) -> Turn:
     named = message.get("role" if "role" in message else "from")
     role = role_of(named)
     if role is None:
-        raise UsageError(f"{place}: the role must be system, user or assistant, not {named!r:.40}.")
-    for key in _UNSUPPORTED:
-        if message.get(key):
-            raise UsageError(f"{place}: {key} is not supported. Remove it, to train on the content alone.")
-    content = message.get("content" if "content" in message else "value")
+        raise UsageError(f"{place}: the role must be system, user, assistant or tool, not {named!r:.40}.")
+    if message.get("function_call"):  # Without it, the turn would say something else.
+        raise UsageError(f'{place}: function_call is not read. Write it as "tool_calls": [{{"function": …}}].')
+    calls = calls_in(place, message.get("tool_calls"))
+    if calls and role != "assistant":
+        raise UsageError(f"{place}: only the assistant has tool_calls.")
+    answers = {key: as_text(place, key, message[key]) for key in _OF_A_RESULT if role == "tool" and message.get(key)}
+    content = message.get("content" if "content" in message else "value", "" if calls else None)
+    if role == "tool" and _is_data(content):
+        content = json.dumps(json_in(place, "content", content), ensure_ascii=False, default=str)
     content = _parts(place, role, content, notes) if isinstance(content, list) else as_text(place, "content", content)
     thoughts = {as_text(place, key, message[key]) for key in _THOUGHTS if message.get(key)}
     if len(thoughts) > 1 or (thoughts and role != "assistant"):
@@ -104,7 +116,16 @@ def _turn(place: str, given: dict[str, Any], notes: Notes) -> Turn:
     if is_trained and role != "assistant":
         notes.add("a turn that is not the assistant's is marked for training, and is only context")
     _name_unread(place, message.keys() - message.read, notes)
-    return Turn(role, content, role == "assistant" and is_trained is not False, min(thoughts, default=None))
+    return Turn(
+        role, content, role == "assistant" and is_trained is not False, min(thoughts, default=None), calls, answers
+    )
+
+
+def _is_data(result: Any) -> bool:
+    """Whether a tool's result is an object or a list, and not a message's parts."""
+    if isinstance(result, list):
+        return not result or not all(isinstance(part, dict) and part.get("type") in _PART_TYPES for part in result)
+    return isinstance(result, dict)
 
 
 def _is_trained(place: str, message: Cells) -> bool | None:
@@ -132,7 +153,7 @@ def _name_unread(place: str, keys: set[str], notes: Notes) -> None:
 
 
 def _parts(place: str, role: str, content: list[Any], notes: Notes) -> Any:
-    kinds = ("text", *IMAGE_TYPES) if role == "user" else ("text",)
+    kinds = _PART_TYPES if role == "user" else ("text",)
     if not all(isinstance(part, dict) and part.get("type") in kinds for part in content):
         raise UsageError(f"{place}: only text is supported in a message's content, and images in a user's.")
     _name_unread(place, {key for part in content for key in part.keys() - _PART_KEYS if part[key] is not None}, notes)

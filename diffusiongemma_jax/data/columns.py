@@ -15,12 +15,13 @@ CONVERSATIONS = ("messages", "conversations", "conversation")
 PASSAGES = ("context", "passage", "article", "paragraph", "story")
 SYSTEM = ("system", "system_prompt")
 CHOICES = ("choices", "options")
+TOOLS = "tools"
 SPLITS = ("split", "data_split", "subset", "set", "partition")
 MASKS = ("weight", "loss_weight", "loss_mask", "train", "trainable")  # of a whole record
 NO_PASSAGE = "none"
 _TEXT = "text"
 _ABOUT_THE_RECORD = (*SPLITS, *MASKS, "label", "extra_info")
-_USUAL = {*PROMPTS, *RESPONSES, *CONVERSATIONS, *PASSAGES, *SYSTEM, *CHOICES, _TEXT, *_ABOUT_THE_RECORD}
+_USUAL = {*PROMPTS, *RESPONSES, *CONVERSATIONS, *PASSAGES, *SYSTEM, *CHOICES, TOOLS, _TEXT, *_ABOUT_THE_RECORD}
 
 
 class Found(NamedTuple):

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from diffusiongemma_jax.tasks import Problem
 from diffusiongemma_jax.text.messages import as_messages, images_in, text_of
 from diffusiongemma_jax.text.prompts import checked_ids, tokenise_prompt
 from diffusiongemma_jax.text.tokenizers import HubTokenizer, Tokenizer
+from diffusiongemma_jax.text.tools import ToolCall
 
 _CHARACTERS_AT_ONCE = 1 << 20
 _NO_TOKENS = np.zeros(0, np.int32)
@@ -77,13 +78,14 @@ class Encoder:
     def tokenise(self, record: Record) -> Tokenised:
         """One record, from a file or from a task's generator."""
         try:
+            tokenizer = self.tokenizer.with_tools(record.tools)
             if self.reader.job != "prompts":
-                tokenizer = self.tokenizer.for_plain_text(False)
-                example = tokenise(tokenizer, record.problem, record.thought, self.vision)
+                tokenizer = tokenizer.for_plain_text(False)
+                example = tokenise(tokenizer, record.problem, record.thought, self.vision, record.tool_calls)
                 return Tokenised(record.place, example, without_thought(record.problem, tokenizer))
             if images_in(record.prompt):
                 raise UsageError("a run that reads only prompts does not take images. Train on them in SFT.")
-            ids = checked_ids(self.tokenizer.prompt(record.prompt), "the prompt", self.vocab_size, may_be_empty=True)
+            ids = checked_ids(tokenizer.prompt(record.prompt), "the prompt", self.vocab_size, may_be_empty=True)
         except UsageError as error:
             raise UsageError(f"{record.place}: {error}") from error
         example = Example(np.array(ids, np.int32), _NO_TOKENS)
@@ -96,7 +98,7 @@ class Encoder:
         if record.prompt == "":  # It is dropped, though a chat template would give it tokens.
             tokenised = tokenised._replace(example=Example(_NO_TOKENS, _NO_TOKENS))
         self._note_special_tokens(_turns_of(record), notes)
-        return Encoded(tokenised, self.split.hashes(record), tokenised.for_rewards, is_blank=False)
+        return Encoded(tokenised, self.split.hashes(record), tokenised.for_rewards + _tool_use(record), is_blank=False)
 
     def _pair(self, record: Record, notes: Notes) -> Encoded:
         tokenised = self.tokenise(record)
@@ -112,9 +114,10 @@ class Encoder:
             notes.add(_CHANGED)
         self._note_special_tokens([*_turns_of(record), record.thought or "", answer], notes)
         pair = [by_content(record.prompt), record.response]
-        content = json.dumps(pair if record.thought is None else [pair, record.thought])
-        question = text_of(as_messages(record.prompt)[-1]["content"], "image")
-        is_blank = not question.strip() or not (record.response or "").strip()
+        content = json.dumps(pair if record.thought is None else [pair, record.thought]) + _tool_use(record)
+        last = as_messages(record.prompt)[-1]
+        has_question = last["role"] == "tool" or text_of(last["content"], "image").strip()
+        is_blank = not has_question or not (record.tool_calls or (record.response or "").strip())
         return Encoded(tokenised, self.split.hashes(record), content, is_blank)
 
     def _documents(self, documents: Iterable[Document], notes: Notes) -> Iterator[Encoded]:
@@ -147,6 +150,7 @@ def tokenise(
     problem: Problem,
     thought: str | None = None,
     vision: Callable[[], VisionConfig] = VisionConfig,
+    tool_calls: Sequence[ToolCall] = (),
 ) -> Example:
     """A prompt and its reply as SFT trains on them. The prompt has thinking switched on if the reply has a thought."""
     spelt, _ = tokenizer.thought_in(problem.answer or "")
@@ -154,7 +158,7 @@ def tokenise(
         thought = (thought or "").strip()
         tokenizer = tokenizer.for_thinking(bool(thought or spelt))
     prompt = tokenise_prompt(problem.prompt, tokenizer, vision)
-    reply = tokenizer.reply(problem.prompt, problem.answer or "", thought or "")
+    reply = tokenizer.reply(problem.prompt, problem.answer or "", thought or "", tool_calls)
     return Example(np.array(prompt.tokens, np.int32), np.array(reply, np.int32), prompt.images)
 
 
@@ -168,6 +172,11 @@ def without_thought(problem: Problem, tokenizer: Tokenizer | None) -> Problem:
 def document_hash(text: str) -> int:
     """Of its first piece, which is all of any but a very long document."""
     return text_hash(next(_pieces([text]))[0].strip())
+
+
+def _tool_use(record: Record) -> str:
+    """Its part of the data's fingerprint."""
+    return json.dumps([record.tools, record.tool_calls]) if record.tools or record.tool_calls else ""
 
 
 def _turns_of(record: Record) -> list[str]:

@@ -11,11 +11,12 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.data import files, tables
 from diffusiongemma_jax.data.cells import as_text, holds_turns, parsed_turns
-from diffusiongemma_jax.data.columns import CONVERSATIONS, SPLITS, Cells, Columns, Found, nested_cell
+from diffusiongemma_jax.data.columns import CONVERSATIONS, SPLITS, TOOLS, Cells, Columns, Found, nested_cell
 from diffusiongemma_jax.data.delimited import delimited_rows, refuse_fence
 from diffusiongemma_jax.data.images import interleaved
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.records import Document, Record, RowParser
+from diffusiongemma_jax.data.tools import tools_in
 from diffusiongemma_jax.tasks import ExactMatch, Gsm8k, Math, MultipleChoice, Task
 from diffusiongemma_jax.text.messages import images_in, text_of
 
@@ -220,6 +221,14 @@ class Reader:
 
     def _records(self, parser: RowParser, row: dict[str, Any]) -> list[Record]:
         records = list(parser.supervised()) if self._needs_response else [parser.question()]
+        if self._trains and TOOLS not in self.columns.named:
+            tools = tools_in(parser.place, parser.cells.get(TOOLS))
+            records = [record._replace(tools=tools) for record in records]
+        is_scored = self.task is not None or self.job in ("eval", "text")
+        if is_scored and any(record.tool_calls for record in records):
+            raise UsageError(
+                f"{parser.place}: the response is a tool call, and only text is scored. Remove the record."
+            )
         if self.job == "sample":
             parser.cells.read.discard(parser.found.response)
         if not (self.keep_rows or hasattr(self.task, "read_row")):

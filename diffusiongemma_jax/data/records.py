@@ -1,7 +1,7 @@
 """From one row of a file to its prompts and responses."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.tables import JsonNumber
 from diffusiongemma_jax.tasks import Problem
 from diffusiongemma_jax.text.messages import as_messages, text_of
+from diffusiongemma_jax.text.tools import ToolCall
 
 MAX_TURN_CHARACTERS = 16 << 20  # Each is tokenised whole.
 _SHORTEST_QUOTE = 40  # A shorter passage may stand in its question by chance.
@@ -27,6 +28,8 @@ class Record(NamedTuple):
     as_asked: Any  # the prompt without a task's instructions; or its `canonical` form, if the task has one
     thought: str | None = None  # Empty says that thinking is off, and None says nothing.
     row: dict[str, Any] | None = None  # every column, where a reward may read any
+    tools: Sequence[Any] = ()  # what the prompt offers
+    tool_calls: Sequence[ToolCall] = ()  # what the response calls
 
     @property
     def problem(self) -> Problem:
@@ -64,7 +67,8 @@ class RowParser:
             self.notes.add("the turns after a conversation's last trained reply are not used")
         for index in replies:
             prompt = _prompt(turns[:index])
-            yield Record(self.place, prompt, turns[index].content, prompt, turns[index].thought)
+            reply = turns[index]
+            yield Record(self.place, prompt, reply.content, prompt, reply.thought, tool_calls=reply.tool_calls)
 
     def question(self) -> Record:
         """All but a last turn by the assistant, which is the expected response."""
@@ -79,7 +83,9 @@ class RowParser:
         if response and not response.supervised:
             self.notes.add("a masked last turn is not taken as the expected response")
         prompt = _prompt(turns)
-        return Record(self.place, prompt, response.content if response and response.supervised else None, prompt)
+        if not response or not response.supervised:
+            return Record(self.place, prompt, None, prompt)
+        return Record(self.place, prompt, response.content, prompt, tool_calls=response.tool_calls)
 
     def refuse_lost_choices(self, prompt: Any) -> None:
         """For after a task has had its turn to read them."""
@@ -227,7 +233,16 @@ def _as_context(turns: list[Turn]) -> list[Turn]:
 
 
 def _prompt(turns: list[Turn]) -> str | list[dict[str, Any]]:
-    """Earlier turns lose their thoughts, as they do in generation."""
     if [turn.role for turn in turns] == ["user"] and isinstance(turns[0].content, str):
         return turns[0].content
-    return [{"role": turn.role, "content": turn.content} for turn in turns]
+    return list(map(_message, turns))
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    """An earlier turn loses its thought, as in generation. That of a call is the template's to keep or drop."""
+    message = {"role": turn.role, "content": turn.content, **turn.answers}
+    if turn.tool_calls:
+        message["tool_calls"] = turn.tool_calls
+        if turn.thought:
+            message |= dict.fromkeys(("reasoning", "reasoning_content"), turn.thought.strip())
+    return message

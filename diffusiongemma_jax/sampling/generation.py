@@ -24,7 +24,7 @@ from diffusiongemma_jax.sampling.sampler import Sampler
 from diffusiongemma_jax.sampling.state import UNSCORED, Requests, State, init
 from diffusiongemma_jax.text.images import to_patches
 from diffusiongemma_jax.text.prompts import Encoded
-from diffusiongemma_jax.text.tokenizers import Tokenizer
+from diffusiongemma_jax.text.tokenizers import Reply, Tokenizer
 
 LoadVision = Callable[[], tuple[Transformer, Params]]  # gives a model with a vision encoder, and the latter's weights
 
@@ -278,16 +278,17 @@ def read_output(host: Any, row: int, tokenizer: Tokenizer | None, sampler: Sampl
     prompt = host.requests.tokens[row, : reply.start]
     tokens = host.requests.tokens[row, reply].tolist()
     stopped = bool(host.stopped[row])
-    thought, text = tokenizer.split(tokens[: len(tokens) - stopped], not stopped, prompt) if tokenizer else ("", "")
+    said = tokenizer.parse(tokens[: len(tokens) - stopped], not stopped, prompt) if tokenizer else Reply("", "", [])
     canvases = -(-len(tokens) // host.canvas_length) if host.steps[row].any() else 0
     is_scored = (host.scores.log_prob[row, reply] != UNSCORED).all()
     return Output(
-        text=text,
+        text=said.text,
         tokens=tokens,
         steps=host.steps[row, :canvases].tolist(),
         forwards=int(host.forwards[row]),
         finish_reason="stop" if stopped else "length",
-        thought=thought,
+        thought=said.thought,
+        tool_calls=said.tool_calls,
         verifications=int(host.forwards[row]) if verifies else 0,
         log_probs=host.scores.log_prob[row, reply].tolist() if is_scored else [],
         confidence=host.scores.confidence[row, reply].tolist() if is_scored else [],

@@ -16,7 +16,7 @@ from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.sampling.rules import RULE_SETTINGS, rule_takes
 from diffusiongemma_jax.sampling.sampler import Sampler
 
-_OF_REQUESTS = {"max_new_tokens", "think", "special_tokens"}  # They apply whatever the sampler is.
+_OF_REQUESTS = {"max_new_tokens", "think", "special_tokens", "tools"}  # They apply whatever the sampler is.
 _OF_WEIGHTS = {"corruption", "corruption_args"}
 _UNSHIFTED = ModelConfig()
 
@@ -27,7 +27,7 @@ def choose_sampler(
     """`defaults` under the keywords of `generate`, where None leaves a default alone, and the sampler for them."""
     given = {name: value for name, value in options.items() if value is not None}
     rules = {kind: given[kind] for kind in RULE_SETTINGS if callable(given.get(kind))}
-    not_settings = {"sampler", "fixed", *rules}
+    not_settings = {"sampler", "fixed", "tools", *rules}
     settings = apply_options(defaults, {name: given[name] for name in given if name not in not_settings})
     if "sampler" in given:
         return settings, _fit_to_model(given.pop("sampler"), given, settings, stop_tokens, config)

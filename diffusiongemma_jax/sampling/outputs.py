@@ -1,7 +1,7 @@
 """What generation returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Output:
     verifications: int = 0  # the passes that verified a draft: in hybrid mode, all of them
     log_probs: list[float] = field(default_factory=list, compare=False, repr=False)  # one for each of `tokens`
     confidence: list[float] = field(default_factory=list, compare=False, repr=False)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # with `tools`; as a message's `tool_calls` are
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from diffusiongemma_jax.model import ModelConfig, VisionConfig
 from diffusiongemma_jax.text.images import PromptImage, token_grid
 from diffusiongemma_jax.text.messages import IMAGE_TYPES, as_messages, images_in, parts_of
 from diffusiongemma_jax.text.tokenizers import Tokenizer
+from diffusiongemma_jax.text.tools import checked_tools
 
 
 class Encoded(NamedTuple):
@@ -98,6 +99,19 @@ def with_thinking(tokenizer: Tokenizer | None, think: bool | None) -> Tokenizer 
     if tokenizer is None or tokenizer.for_thinking(True).prompt("?") == tokenizer.for_thinking(False).prompt("?"):
         raise UsageError("think does not apply: this checkpoint has no chat template with a thinking switch.")
     return tokenizer.for_thinking(think)
+
+
+def offering_tools(tokenizer: Tokenizer | None, prompts: Iterable[Any], options: Mapping[str, Any]) -> Tokenizer | None:
+    """With the `tools` among the keywords of `generate`."""
+    tools = options.get("tools")
+    if tools is None or not checked_tools(tools):
+        return tokenizer
+    if tokenizer is None or not all(isinstance(prompt, str) or is_conversation(prompt) for prompt in prompts):
+        raise UsageError("tools does not apply to token ids, which are used as given. Pass text or messages.")
+    for name in ("json_schema", "regex"):
+        if options.get(name) is not None:
+            raise UsageError(f"{name} covers the whole answer, and so leaves no room for a call. Leave out tools.")
+    return tokenizer.with_tools(tools)
 
 
 def with_fixed(

@@ -146,7 +146,7 @@ def _has_replies(data: DataSources, source: SourceSettings) -> bool:
         return True
     records = itertools.islice(data.reader(source).records(source.path, Notes()), _RECORDS_LOOKED_AT)
     try:
-        return any(record.response for record in records)
+        return any(record.response or record.tool_calls for record in records)
     except UsageError:
         with contextlib.suppress(UsageError):
             reader = dataclasses.replace(data, job="pairs").reader(source)
