@@ -232,7 +232,9 @@ class ModelInfo(NamedTuple):
 
     def choose_sampler(self, options: Mapping[str, Any]) -> tuple[SamplerSettings, Sampler]:
         """For the keywords of `generate`, of which those that are not the sampler's are ignored."""
-        own = {name: value for name, value in options.items() if name not in ("seed", "batch_size", "gap", *CONSTRAINTS)}
+        own = {
+            name: value for name, value in options.items() if name not in ("seed", "batch_size", "gap", *CONSTRAINTS)
+        }
         return choose_sampler(self.sampler, own, self.stop_tokens, self.config)
 
     def constraint(self, options: Mapping[str, Any]) -> Constraint | None:

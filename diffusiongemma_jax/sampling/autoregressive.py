@@ -80,7 +80,9 @@ class Autoregressive(Sampler):
 
     def choose(self, logits: Float[Array, "batch vocab"], keys: PRNGKeyArray) -> Int[Array, "batch"]:
         """Each row's next token: the argmax at temperature 0, and otherwise a `sample`."""
-        return jax.lax.cond(jnp.any(self.temperature > 0), self.sample, lambda logits, _: logits.argmax(-1), logits, keys)
+        return jax.lax.cond(
+            jnp.any(self.temperature > 0), self.sample, lambda logits, _: logits.argmax(-1), logits, keys
+        )
 
     def sample(self, logits: Float[Array, "batch vocab"], keys: PRNGKeyArray) -> Int[Array, "batch"]:
         """Applies the temperature, then top-k, then top-p, in the order that `transformers` does."""

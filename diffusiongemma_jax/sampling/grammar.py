@@ -143,7 +143,7 @@ class _GrammarMonitor(Monitor):
         return np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words]
 
     def _consume(self, tokens: list[int]) -> int:
-        """Takes the longest valid start of `tokens`, of which only the last may be a stop token, and gives its length."""
+        """Takes the longest valid start of `tokens`, and gives its length. Only the last may be a stop token."""
         stops = bool(tokens) and tokens[-1] in self._vocabulary.stop_tokens
         text = tokens[: len(tokens) - stops]
         valid = self._matcher.validate_tokens(text) if text else 0
@@ -152,7 +152,7 @@ class _GrammarMonitor(Monitor):
         return valid + (stops and valid == len(text) and self._matcher.is_accepting())
 
     def _force(self, room: int) -> list[int]:
-        """Jump-forward decoding: takes the tokens of any text that must come next, and the stop token after the last."""
+        """Jump-forward decoding: takes any text that must come next, and then the stop token if it must too."""
         if room <= 0:
             return []
         # The end of that text may merge with what follows it, and so is left to the model.

@@ -1,4 +1,4 @@
-"""From a JSON schema or a regular expression to llguidance's Lark syntax. What it would enforce only in part is refused."""
+"""Turns a JSON schema or a regular expression into llguidance's Lark syntax, if it can be enforced in full."""
 
 import json
 import re
