@@ -65,7 +65,8 @@ _E4B = _GEMMA4 | {
     "num_hidden_layers": 7,
     "layer_types": [*["sliding_attention", "full_attention"] * 2, *TEXT["layer_types"]],
     "num_kv_shared_layers": 3,
-    "hidden_size_per_layer_input": 4,
+    # With only a few gates, all are often shut, and the norm after them magnifies their rounding.
+    "hidden_size_per_layer_input": 21,
     "vocab_size_per_layer_input": TEXT["vocab_size"],
     "attention_k_eq_v": False,
 }
