@@ -68,8 +68,7 @@ class ModelConfig:
     shifted: bool = False
     decoder_rank: int = bounded(0, at_least=0)  # of the adapters that act on such a canvas alone
 
-    # Gemma 4 E2B and E4B.
-    per_layer_width: int = bounded(0, at_least=0)  # of the embedding that a token has for each layer; 0 is none
+    per_layer_width: int = bounded(0, at_least=0)  # of a token's embedding for each layer, as in Gemma 4 E2B; 0 is none
     kv_shared_layers: int = bounded(0, at_least=0)  # The last so many layers reuse earlier layers' keys and values.
     double_wide_mlp: bool = False  # in those layers
 

@@ -137,7 +137,9 @@ class ChatTemplate:
         """The assistant's turn after `prompt`, as the template writes a finished one."""
         whole = self._answered(turns, answer, thought, calls)
         if whole.startswith(prompt):
-            return whole[len(prompt) :]
+            # After a tool's result, DiffusionGemma's template writes the header of a turn that its prompt leaves open.
+            repeated = self._reply_header() if turns[-1]["role"] == "tool" else ""
+            return whole[len(prompt) :].removeprefix(repeated)
         # Some templates end a prompt with a thought, empty or open, that a finished turn lacks.
         header = os.path.commonprefix([self._answered(turns, _PROBE).rpartition(_PROBE)[0], whole])  # noqa: RUF071
         written = whole[len(header) :]
@@ -146,6 +148,9 @@ class ChatTemplate:
             if written.startswith(opening):
                 return written.removeprefix(opening).removeprefix(self.tags.channel).lstrip("\n")
         return written
+
+    def _reply_header(self) -> str:
+        return self._render(_QUESTION, add_generation_prompt=True).removeprefix(self._render(_QUESTION))
 
     def _with_own_thought(self, prompt: str, written: str, thought: str, spelt: SpeltThought | None) -> str:
         """`written` after the thought that the template has no place for, or after the close of one that is open."""

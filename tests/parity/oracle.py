@@ -66,7 +66,7 @@ _E4B = _GEMMA4 | {
     "layer_types": [*["sliding_attention", "full_attention"] * 2, *TEXT["layer_types"]],
     "num_kv_shared_layers": 3,
     # With only a few gates, all are often shut, and the norm after them magnifies their rounding.
-    "hidden_size_per_layer_input": 21,
+    "hidden_size_per_layer_input": 22,
     "vocab_size_per_layer_input": TEXT["vocab_size"],
     "attention_k_eq_v": False,
 }

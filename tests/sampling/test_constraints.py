@@ -12,6 +12,9 @@ import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.core.sampler_settings import SamplerSettings
+from diffusiongemma_jax.sampling.grammar import Grammar
+from diffusiongemma_jax.sampling.monitoring import Reply
+from diffusiongemma_jax.sampling.vocabulary import Vocabulary
 from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
 from tests.support import DENSE, exhaustive, random_lm
 from tests.tiny_checkpoints import write_model
@@ -96,15 +99,23 @@ def test_hybrid_mode_gives_the_constrained_reply_of_ar_mode(config):
 
 
 def test_a_thought_is_free_and_the_answer_after_it_is_not():
-    outputs = untrained().generate(PROMPTS, regex="yes|no", think=True, mode="ar", temperature=1.0)
-    assert all(output.text in ("yes", "no") for output in outputs if output.finish_reason == "stop")
+    tokenizer = ByteTokenizer()
+    grammar = Grammar("regex", "yes|no", Vocabulary.of(tokenizer, tokenizer.stop_tokens, tokenizer.VOCAB_SIZE))
+
+    def review(think, answer):
+        monitor = grammar.monitor(tokenizer.for_thinking(think).prompt("Well?"))
+        return monitor.review(Reply(tokenizer.reply("", answer, "Hm."), is_done=True, cached=0, furthest=0))
+
+    assert review(True, "yes") is None
+    assert review(True, "yeah").kept == len("<Hm.>ye")
+    assert review(False, "yes").kept == 0
 
 
 @pytest.mark.parametrize(("config", "options"), MODES[:2])
 def test_a_stop_string_cuts_the_reply_that_there_would_have_been(config, options):
     lm = untrained(config)
     whole = lm.generate(PROMPTS, **options)
-    stops = [re.findall("[ -~]{2}", output.text)[2] for output in whole if len(output.text) > 60]
+    stops = [pair for output in whole for pair in re.findall("[ -~]{2}", output.text)[2:3]]
     assert stops
     for plain, output in zip(whole, lm.generate(PROMPTS, stop_strings=stops, **options), strict=True):
         first = min((plain.text.find(stop) for stop in stops if stop in plain.text), default=None)
@@ -118,7 +129,8 @@ def test_a_stream_shows_nothing_of_a_stop_string_and_equals_the_whole_reply():
     lm = untrained()
     options = {"mode": "ar", "temperature": 1.0}
     (plain,) = lm.generate(PROMPTS[:1], **options)
-    for constraint in ({"stop_strings": [re.findall("[ -~]{3}", plain.text)[0]]}, {"regex": "é[a-z]{5}"}):
+    assert len(plain.text) > 8
+    for constraint in ({"stop_strings": [plain.text[5:8]]}, {"regex": "é[a-z]{5}"}):
         (whole,) = lm.generate(PROMPTS[:1], **options, **constraint)
         pieces = list(lm.stream(PROMPTS[0], **options, **constraint))
         assert "".join(piece.text for piece in pieces) == whole.text != plain.text
@@ -171,4 +183,7 @@ def test_the_command_takes_a_schema_file_for_a_hugging_face_model(cli, tmp_path)
     command = "sample", f"--checkpoint={model}", "--prompt=Well?", "--max_steps=2", "--max_new_tokens=32"
     (reply,) = cli.json(*command, f"--json_schema={tmp_path}/schema.json")
     jsonschema.validate(json.loads(reply["text"]), schema)
+    (tmp_path / "test.jsonl").write_text(json.dumps({"prompt": "Well?", "response": reply["text"]}))
+    scoring = "eval", command[1], *command[3:], f"--data={tmp_path}/test.jsonl", "--task=exact_match"
+    assert cli.json(*scoring, f"--json_schema={json.dumps(schema)}")[0]["accuracy"] == 1
     cli.refuses(*command, "--json_schema={type: object}", saying="--json_schema is not JSON")

@@ -163,9 +163,11 @@ def test_only_the_assistants_turns_are_trained_and_a_call_keeps_its_thought(cli,
     options = {"enable_thinking": True, "return_dict": False}
     for example, turn in zip(examples, (1, 4), strict=True):
         prompt = theirs.apply_chat_template(chat[:turn], TOOLS, add_generation_prompt=True, **options)
-        whole = theirs.apply_chat_template(chat[: turn + 1], TOOLS, **options)
+        whole = theirs.apply_chat_template(chat[: turn + 1], TOOLS, **options, tokenize=False)
+        # The template opens the model's turn again after a result, though its prompt does not.
+        whole = whole.replace("<tool_response|><|turn>model\n", "<tool_response|>").removesuffix("\n")
         assert example["prompt_tokens"] == prompt
-        assert prompt + example["response_tokens"] == whole[: len(whole) - (turn == 4)]  # A line break follows a turn.
+        assert prompt + example["response_tokens"] == theirs.encode(whole, add_special_tokens=False)
     assert "Ask." in examples[1]["prompt"]
 
 
