@@ -9,7 +9,7 @@ from absl import flags
 
 from diffusiongemma_jax.core.config import read_value
 from diffusiongemma_jax.core.errors import UsageError, brief
-from diffusiongemma_jax.core.files import read_json_object, user_path
+from diffusiongemma_jax.core.files import user_path
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import MeshSettings, Quantization
 
@@ -117,10 +117,10 @@ def _constraints(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def _read_schema(text: str) -> Any:
-    if not text.lstrip().startswith("{"):
-        return read_json_object(user_path(text))
     try:
-        return json.loads(text)
+        return json.loads(text if text.lstrip().startswith("{") else user_path(text).read_bytes())
+    except OSError as error:
+        raise UsageError(f"Cannot read --json_schema: {brief(error)}.") from error
     except (ValueError, RecursionError) as error:
         raise UsageError(f"--json_schema is not JSON: {brief(error)}.") from error
 

@@ -186,4 +186,5 @@ def test_the_command_takes_a_schema_file_for_a_hugging_face_model(cli, tmp_path)
     (tmp_path / "test.jsonl").write_text(json.dumps({"prompt": "Well?", "response": reply["text"]}))
     scoring = "eval", command[1], *command[3:], f"--data={tmp_path}/test.jsonl", "--task=exact_match"
     assert cli.json(*scoring, f"--json_schema={json.dumps(schema)}")[0]["accuracy"] == 1
+    cli.refuses(*command, f"--json_schema={tmp_path}/absent.json", saying="Cannot read --json_schema")
     cli.refuses(*command, "--json_schema={type: object}", saying="--json_schema is not JSON")
