@@ -131,7 +131,8 @@ def _masks(model: Transformer, view: _View, monitors: Mapping[int, Monitor]) -> 
     bits = np.zeros((rows, 1 + chains.shape[1] + siblings.shape[1], -(-model.config.vocab_size // 32)), np.uint32)
     for row, monitor in monitors.items():
         monitor.fill_masks(bits[row], chains[row].tolist(), siblings[row].tolist())
-    return jax.device_put(Allowed(np.isin(np.arange(rows), list(monitors)), bits), model.backend.sharding())
+    has_grammar = np.isin(np.arange(rows), list(monitors))
+    return Allowed(*jax.device_put((has_grammar, bits), model.backend.sharding()))
 
 
 def _review(

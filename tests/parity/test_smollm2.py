@@ -11,9 +11,10 @@ from tests.parity import oracle
 
 pytestmark = [pytest.mark.oracle, pytest.mark.extended]
 
+# At one commit, so that an edit to the repository cannot change what is tested.
 DOWNLOAD = """
 from diffusiongemma_jax.checkpoints.hub.download import download
-print(download("HuggingFaceTB/SmolLM2-135M-Instruct", None, weights=True))
+print(download("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac", weights=True))
 """
 CHAT = [
     {"role": "system", "content": "You are a patient teacher."},
