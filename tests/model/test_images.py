@@ -192,7 +192,8 @@ SEEING = TINY_MODEL | {"data.image_column": "image", "vision.num_layers": 1, "vi
 def test_a_trained_tower_survives_a_run_on_text(cli, folder, tmp_path):
     cli.json(*train_flags(tmp_path / "first", folder, SEEING))
     cli.json(*train_flags(tmp_path / "second", folder, {"init": tmp_path / "first"}))
-    assert_trees_close(*(jax.device_get(dg.load(tmp_path / name)._sight()[1]) for name in ("first", "second")), 0)
+    first, second = (jax.device_get(dg.load(tmp_path / name)._load_vision()[1]) for name in ("first", "second"))
+    assert_trees_close(first, second, 0)
     (output,) = cli.json("sample", f"--checkpoint={tmp_path}/second", "--prompt=What?", f"--image={folder}/b.png")
     assert images_in(output["prompt"]) == [f"{folder}/b.png"] and output["steps"]
 

@@ -151,5 +151,5 @@ def test_a_study_repeats_nothing_on_the_next_day_or_without_its_init(cli, tmp_pa
     rows = [cli.json(*command) for command in commands]
     set_day(2)
     shutil.rmtree(first / "checkpoints/2")
-    monkeypatch.delattr(measure.Model, "measure")
+    monkeypatch.delattr(measure.ScoredModel, "measure")
     assert [cli.json(*command) for command in commands] == rows
