@@ -19,7 +19,8 @@ from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.core.settings import Settings
 from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
-from diffusiongemma_jax.text.tokenizers import HubTokenizer, Tokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
+from diffusiongemma_jax.text.tokenizers import Tokenizer
 
 FORMAT = "diffusiongemma-jax-run"
 FORMAT_VERSION = 2

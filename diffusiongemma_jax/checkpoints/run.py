@@ -17,7 +17,7 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import write_atomically
 from diffusiongemma_jax.core.schema import flatten
 from diffusiongemma_jax.parallel import processes
-from diffusiongemma_jax.text.tokenizers import HubTokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 
 KEPT_INIT = "init"  # the folder of a run that holds the step that it began from
 

@@ -18,9 +18,10 @@ from diffusiongemma_jax.data.records import Document, Record
 from diffusiongemma_jax.data.split import Hashes, Split, text_hash
 from diffusiongemma_jax.model import VisionConfig
 from diffusiongemma_jax.tasks import Problem
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 from diffusiongemma_jax.text.messages import as_messages, images_in, text_of
 from diffusiongemma_jax.text.prompts import checked_ids, tokenise_prompt
-from diffusiongemma_jax.text.tokenizers import HubTokenizer, Tokenizer
+from diffusiongemma_jax.text.tokenizers import Tokenizer
 from diffusiongemma_jax.text.tools import ToolCall
 
 _CHARACTERS_AT_ONCE = 1 << 20

@@ -10,7 +10,8 @@ import llguidance
 
 from diffusiongemma_jax.core.errors import UsageError, brief
 from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
-from diffusiongemma_jax.text.tokenizers import HubTokenizer, Tokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
+from diffusiongemma_jax.text.tokenizers import Tokenizer
 
 _PROMPT_END = 4  # the tokens in which `split_thought` looks for a mark
 _NOT_TEXT = b"\xff"  # llguidance's prefix for a special token

@@ -13,7 +13,7 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import Settings
 from diffusiongemma_jax.studies.folder import StudyFolder, digest
 from diffusiongemma_jax.studies.measure import unusual
-from diffusiongemma_jax.text.tokenizers import HubTokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 from diffusiongemma_jax.training.experiment import Experiment, build_experiment
 from diffusiongemma_jax.training.resuming import places_of_init
 

@@ -29,7 +29,7 @@ from diffusiongemma_jax.objectives.objective import attach, build_objective
 from diffusiongemma_jax.parallel.mesh import Dimension
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
 from diffusiongemma_jax.sampling.options import build_sampler, components_of
-from diffusiongemma_jax.text.tokenizers import HubTokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 from diffusiongemma_jax.training.idle_keys import refuse_idle_keys, refuse_others_keys
 from diffusiongemma_jax.training.length import steps_for
 from diffusiongemma_jax.training.optimizers import LearningRate, build_optimizer, learning_rate, with_default_rate

@@ -14,7 +14,7 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import Settings
 from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.text.dates import parse_date
-from diffusiongemma_jax.text.tokenizers import HubTokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 from diffusiongemma_jax.training.start import open_init
 
 log = logging.getLogger(__name__)

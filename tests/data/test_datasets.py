@@ -19,7 +19,7 @@ from diffusiongemma_jax.data.pipeline import batches
 from diffusiongemma_jax.model import ModelConfig
 from diffusiongemma_jax.tasks import ExactMatch, Problem
 from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
-from diffusiongemma_jax.text.tokenizers import HubTokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 from diffusiongemma_jax.training.experiment import build_experiment
 from tests.tiny_checkpoints import write_tokenizer
 

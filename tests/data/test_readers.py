@@ -233,6 +233,7 @@ def test_text_has_one_prompt_a_line_unless_it_is_a_spreadsheets_table(tmp_path):
         ("a.jsonl", '{"messages": []}', "must be a list of messages"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "line 1: this conversation has no reply"),
         ("a.jsonl", '{"messages": [{"role": "critic", "content": "a"}]}', "line 1, message 1: the role must be"),
+        ("a.jsonl", '{"messages": [{"role": "tool", "content": "a"}]}', "line 1: this conversation has no reply"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "audio"}]}]}', "only text"),
         ("a.jsonl", '{"text": "a"}\n{"prompt": "a", "response": "b"}', "line 1: this record has only text"),
         ("a.parquet", b"PAR1\x15 and no more", "cannot read this Parquet file"),

@@ -7,8 +7,8 @@ import pytest
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.sampling import Belief, FixedNumber, Step
 from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 from diffusiongemma_jax.text.prompts import Encoded, encode_fixed, with_fixed
-from diffusiongemma_jax.text.tokenizers import HubTokenizer
 from tests import reference
 from tests.support import MOE, random_lm, random_tokens
 from tests.tiny_checkpoints import SPECIALS, published_template, write_model, write_tokenizer

@@ -7,7 +7,7 @@ from diffusiongemma_jax.cli.watch import frame
 from diffusiongemma_jax.sampling.generation import Snapshot
 from diffusiongemma_jax.sampling.streaming import chunks
 from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
-from diffusiongemma_jax.text.tokenizers import HubTokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 from tests.support import MOE, random_lm, random_tokens
 
 C, BYTES = MOE.canvas_length, ByteTokenizer()

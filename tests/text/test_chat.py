@@ -7,7 +7,7 @@ import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
-from diffusiongemma_jax.text.tokenizers import HubTokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 from tests.tiny_checkpoints import (
     END_OF_TURN,
     LLAMA_CONFIG,

@@ -10,8 +10,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from diffusiongemma_jax.model import VisionConfig
 from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 from diffusiongemma_jax.text.prompts import encode_fixed, tokenise_prompt
-from diffusiongemma_jax.text.tokenizers import HubTokenizer
 from tests.tiny_checkpoints import SPECIALS, published_template, write_tokenizer
 
 SPECIAL = ["<unk>", "</s>", "<|im_start|>", "<|im_end|>"]

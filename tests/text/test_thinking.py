@@ -9,8 +9,8 @@ from diffusiongemma_jax.checkpoints.sources import open_source
 from diffusiongemma_jax.core.settings import DataSettings, MeshSettings, Settings
 from diffusiongemma_jax.lm import prepare
 from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 from diffusiongemma_jax.text.prompts import with_thinking
-from diffusiongemma_jax.text.tokenizers import HubTokenizer
 from diffusiongemma_jax.training import experiment
 from tests.tiny_checkpoints import LLAMA_CONFIG, SPECIALS, published_template, write_model, write_tokenizer
 

@@ -11,7 +11,7 @@ import diffusiongemma_jax as dg
 from diffusiongemma_jax.data.columns import Columns
 from diffusiongemma_jax.data.reader import Reader
 from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
-from diffusiongemma_jax.text.tokenizers import HubTokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 from tests.tiny_checkpoints import CONFIG, SPECIALS, published_template, write_model, write_tokenizer
 
 GEMMA = ["<turn|>", "<|tool_response>", *SPECIALS[5:], "<|turn>", "<|think|>", "<|tool>", "<tool|>", '<|"|>']

@@ -10,7 +10,7 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import check, parse
 from diffusiongemma_jax.families.family import LAYER_KINDS, SIZES, Family, HubConfig, Json
 from diffusiongemma_jax.model import ModelConfig
-from diffusiongemma_jax.text.tokenizers import import_transformers
+from diffusiongemma_jax.text.hub_tokenizer import import_transformers
 
 # Options that have no effect on the logits of text in any family, or that other modules read.
 _HARMLESS = re.compile(

@@ -22,7 +22,8 @@ from diffusiongemma_jax.core.schema import bounded, parse
 from diffusiongemma_jax.model import ModelConfig, Params, Transformer, abstract_params, join_params
 from diffusiongemma_jax.model.quantization import Formats
 from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
-from diffusiongemma_jax.text.tokenizers import HubTokenizer, Tokenizer
+from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
+from diffusiongemma_jax.text.tokenizers import Tokenizer
 
 # In a folder of their own, because some servers load every safetensors file beside config.json.
 EXTRA_CONFIG = "diffusion/config.json"
