@@ -1,0 +1,32 @@
+"""What a server takes on. Together these bound its memory, and the number of programs that it compiles."""
+
+from dataclasses import dataclass
+
+from diffusiongemma_jax.core.schema import bounded
+
+USUAL_CONTEXT = 4096
+
+# Of one request.
+MAX_CHOICES = 64  # prompts × n
+MAX_MESSAGES = 1000
+MAX_IMAGES = 16
+MAX_IMAGE_PIXELS = 25_000_000
+MAX_ALTERNATIVES = 20  # beside a token's own log-probability
+MAX_LOG_PROBS = 500_000  # tokens × alternatives, over all choices
+MAX_STEPS = 256  # of a canvas, during which others may wait
+MAX_PASS_TOKENS = 64
+CHARACTERS_PER_TOKEN = 32  # Text beyond this many for each token of the context is refused before it is tokenised.
+PATIENCE_SECONDS = 60  # for a request's body to arrive, and for its client to read
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The limits that `serve` has a flag for. A context of 0 is chosen from the model."""
+
+    batch_size: int = bounded(8, at_least=1)
+    min_context: int = bounded(0, at_least=0)
+    max_context: int = bounded(0, at_least=0)
+    cache_tokens: int = bounded(16384, at_least=0)
+    max_requests: int = bounded(128, at_least=1)
+    max_request_bytes: int = bounded(8 << 20, at_least=1)
+    max_samplers: int = bounded(8, at_least=1)
