@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.core.schema import check, parse
 from diffusiongemma_jax.core.settings import MeshSettings
+from diffusiongemma_jax.diffusion.corruptions import build_corruption
 from diffusiongemma_jax.kernels.dot import dot
 from diffusiongemma_jax.model import Backend, Block, ModelConfig, SoftTokens, Transformer, VisionConfig, abstract_params
 from diffusiongemma_jax.model.decoding import DecodingWeights
@@ -24,11 +25,13 @@ from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.vision import VISION
 from diffusiongemma_jax.parallel.runtime import cache_compilations, resolve_dtype, start_jax
 from diffusiongemma_jax.sampling import Belief, Sampler, Until
+from diffusiongemma_jax.sampling.classification import Classifier, Layout, ar_layout, one_step_layout
 from diffusiongemma_jax.sampling.constraints import CONSTRAINTS, Constraint, build_constraint, constraint_in
 from diffusiongemma_jax.sampling.generation import Generator, LoadVision, bucket, encode_prompt_images
 from diffusiongemma_jax.sampling.options import choose_sampler
 from diffusiongemma_jax.sampling.outputs import Chunk, Output, Timing
 from diffusiongemma_jax.sampling.streaming import chunks
+from diffusiongemma_jax.text.labels import Labels, encode_labels
 from diffusiongemma_jax.text.messages import Messages
 from diffusiongemma_jax.text.prompts import (
     Encoded,
@@ -136,6 +139,29 @@ class LanguageModel:
         """The reply that `generate` gives to `[prompt]`, a canvas at a time. In AR mode, a token at a time."""
         generator, (encoded,) = prepare(self, [prompt], seed, {**options, "fixed": None if fixed is None else [fixed]})
         return chunks(generator.follow(encoded, 0, Until.TOKENS))
+
+    def classify(
+        self,
+        prompts: Sequence[PromptLike],
+        labels: Sequence[str] | Sequence[TokenIds],
+        *,
+        template: str = "{}",
+        mode: str | None = None,
+        seed: int = 0,
+        batch_size: int = 8,
+    ) -> Float[np.ndarray, "prompts labels"]:
+        """The probability that each prompt's reply is each label, among these labels. Each row sums to 1.
+
+        A reply is `template`, with a label of one or more tokens in place of `{}`. In `diffusion` mode the
+        probabilities come from one denoising step. `ar` mode gives the labels' exact likelihoods, at the cost of
+        reading them all, and is the default of a checkpoint that generates in AR mode.
+        """
+        encoded, replies, layout = encode_classification(ModelInfo.of(self), prompts, labels, template, mode)
+        seed = check("seed", seed, int, at_least=0)
+        batch_size = check("batch_size", batch_size, int, at_least=1)
+        corruption = build_corruption(self.sampler_defaults)
+        classifier = Classifier(self.model, self.params, corruption, self._load_vision, seed, batch_size)
+        return classifier.probabilities(encoded, replies, layout)
 
     def encoder_logits(self, tokens: TokenIds | Messages) -> Float[Array, "length vocab"]:
         """Row i scores the token after `tokens[i]`. Messages, which may hold images, stand for their prompt's ids."""
@@ -286,6 +312,25 @@ def encode_requests(
         name = f"The fixed text of prompt {index + 1}"
         encoded[index] = with_fixed(encoded[index], template, gap or "_", name, prompt, tokenizer, *limits)
     return settings, sampler, encoded
+
+
+def encode_classification(
+    model: ModelInfo, prompts: Sequence[PromptLike], labels: Any, template: str, mode: str | None
+) -> tuple[list[Encoded], Labels, Layout]:
+    """Checks all that `classify` is given."""
+    usual = "ar" if model.sampler.mode == "ar" else "diffusion"
+    mode = check("mode", mode or usual, Literal["diffusion", "ar"])
+    # The label comes first, with no thought before it.
+    tokenizer = _tokenizer_for(model.tokenizer, replace(model.sampler, think=model.sampler.think and False))
+    replies = encode_labels(labels, template, tokenizer, model.config.vocab_size)
+    layout = ar_layout(replies) if mode == "ar" else one_step_layout(replies, model.config)
+    prompts = prompts if isinstance(prompts, str | Mapping) else list(prompts)
+    longest = len(replies.opening) + max(map(len, replies.tokens))
+    encoded = encode_prompts(prompts, tokenizer, model.config, longest, model.vision)
+    for index, prompt in enumerate(prompts):
+        if tokenizer and isinstance(labels[0], str) and (isinstance(prompt, str) or is_conversation(prompt)):
+            encoded[index] = encoded[index]._replace(tokens=encoded[index].tokens + tokenizer.unwritten_thought(prompt))
+    return encoded, replies, layout
 
 
 def _tokenizer_for(tokenizer: Tokenizer | None, settings: SamplerSettings) -> Tokenizer | None:

@@ -1,4 +1,4 @@
-"""The flags that `sample` and `eval` share."""
+"""The flags that the commands which run a model share."""
 
 import dataclasses
 import json
@@ -16,7 +16,7 @@ from diffusiongemma_jax.core.settings import MeshSettings, Quantization
 if TYPE_CHECKING:
     from diffusiongemma_jax.checkpoints.sources import Source
     from diffusiongemma_jax.evaluation.resumable import Line, SavedReplies
-    from diffusiongemma_jax.lm import LanguageModel
+    from diffusiongemma_jax.lm import LanguageModel, ModelInfo
 
 _SAMPLER = {
     "mode": "The sampler: diffusion, ar, hybrid (with the flags of both), or your own. Defaults are the checkpoint's.",
@@ -49,12 +49,16 @@ def define_checkpoint(values: flags.FlagValues) -> None:
     flags.DEFINE_boolean("averaged", True, text, flag_values=values)
 
 
-def define(values: flags.FlagValues) -> None:
+def define_columns(values: flags.FlagValues) -> None:
     flags.DEFINE_string("prompt_column", "", "The file's prompt column, if it has an unusual name.", flag_values=values)
     flags.DEFINE_string("image_column", "", "The file's column of images, as paths or bytes.", flag_values=values)
     text = "The file's column with each question's passage, if it has an unusual name; none leaves the passage out."
     flags.DEFINE_string("context_column", "", text, flag_values=values)
     flags.DEFINE_string("encoding", "", "The file's encoding, if it is not UTF-8, such as cp1252.", flag_values=values)
+
+
+def define(values: flags.FlagValues) -> None:
+    define_columns(values)
     text = "A new file in which to save each reply as it finishes, as JSON lines. The same command resumes it."
     flags.DEFINE_string("replies", "", text, flag_values=values)
     define_sampler(values)
@@ -142,6 +146,17 @@ def load(source: "Source", values: flags.FlagValues) -> "LanguageModel":
     from diffusiongemma_jax.lm import from_source
 
     return from_source(source, values.dtype, mesh(values), values.quantize)
+
+
+def with_flags_as_defaults(source: "Source", values: flags.FlagValues) -> "ModelInfo":
+    """For `serve` and `chat`, whose prompts come later. The flags are checked here, before any weight is read."""
+    from diffusiongemma_jax.lm import ModelInfo, encode_requests
+
+    model = ModelInfo.of(source)
+    if model.tokenizer is None:
+        raise UsageError("This checkpoint has no tokenizer, so it cannot read or write text.")
+    settings, _, _ = encode_requests(model, [], sampler_options(values))
+    return model._replace(sampler=settings)
 
 
 def open_replies(

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from diffusiongemma_jax import __version__
-from diffusiongemma_jax.cli import bench, data, evaluate, export, plan, sample, sweep, train
+from diffusiongemma_jax.cli import bench, chat, classify, data, evaluate, export, plan, sample, serve, sweep, train
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.cli.arguments import Command
 from diffusiongemma_jax.core.errors import NonFiniteError, PointsFailed, UsageError, brief, printable, unknown
@@ -16,6 +16,9 @@ from diffusiongemma_jax.core.memory import claim_device_memory
 COMMANDS: dict[str, Command] = {
     "train": train.COMMAND,
     "sample": sample.COMMAND,
+    "classify": classify.COMMAND,
+    "chat": chat.COMMAND,
+    "serve": serve.COMMAND,
     "eval": evaluate.COMMAND,
     "data": data.COMMAND,
     "export": export.COMMAND,
@@ -61,7 +64,7 @@ def _dispatch(arguments: list[str]) -> None:
         raise UsageError(f"Name a command: {', '.join(COMMANDS)}. `diffusiongemma --help` describes them.")
     name, *rest = arguments
     if name in ("-h", "--help", "help"):
-        listed = "\n".join(f"  {name:8}{command.summary}" for name, command in COMMANDS.items())
+        listed = "\n".join(f"  {name:10}{command.summary}" for name, command in COMMANDS.items())
         print(f"usage: diffusiongemma COMMAND [FLAGS]\n\n{listed}\n\n`diffusiongemma COMMAND --help` gives its flags.")
         print(f"\nexample:\n  diffusiongemma train {train.COMMAND.examples[0]}")
     elif name == "--version":

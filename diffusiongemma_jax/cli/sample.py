@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from diffusiongemma_jax.cli import generation_flags
+from diffusiongemma_jax.cli import generation_flags, prompt_flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides
 from diffusiongemma_jax.core.errors import UsageError, printable
 from diffusiongemma_jax.data.notes import some_of
@@ -27,11 +27,7 @@ log = logging.getLogger(__name__)
 
 def _define(values: flags.FlagValues) -> None:
     generation_flags.define_checkpoint(values)
-    flags.DEFINE_string("prompt", None, "One prompt.", flag_values=values)
-    flags.DEFINE_string(
-        "prompts", None, "A file: text with one prompt a line, or JSON, CSV or TSV records.", flag_values=values
-    )
-    flags.DEFINE_multi_string("image", [], "An image to put before --prompt. May be repeated.", flag_values=values)
+    prompt_flags.define(values)
     text = "Diffusion: the start of each reply, in which each --gap is one token for the model to fill in."
     flags.DEFINE_string("fixed", None, text, flag_values=values)
     flags.DEFINE_string("gap", None, "The mark of a gap in --fixed (default _).", flag_values=values)
@@ -43,25 +39,8 @@ def _define(values: flags.FlagValues) -> None:
     generation_flags.define(values)
 
 
-def _prompts(values: flags.FlagValues) -> list[Any]:
-    if (values.prompt is None) == (values.prompts is None):
-        raise UsageError("Give either --prompt=TEXT or --prompts=FILE.")
-    if values.prompts is not None:
-        from diffusiongemma_jax.data.columns import Columns
-        from diffusiongemma_jax.data.reader import Reader
-
-        if values.image:
-            raise UsageError("--image applies only to --prompt. In a file, use --image_column or image parts.")
-        reader = Reader("sample", Columns.of(values), values.encoding)
-        return [record.prompt for record in reader.all_records(values.prompts)]
-    if values.prompt_column or values.image_column or values.context_column or values.encoding:
-        raise UsageError("--encoding and the flags that name a column apply only to --prompts=FILE.")
-    parts = [*({"type": "image", "image": path} for path in values.image), {"type": "text", "text": values.prompt}]
-    return [[{"role": "user", "content": parts}] if values.image else values.prompt]
-
-
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
-    prompts = _prompts(values)
+    prompts = prompt_flags.read(values)
     if values.stream and values.watch:
         raise UsageError("--stream and --watch would draw over each other. Choose one.")
     for name in ("batch_size", "replies") if values.stream or values.watch else ():

@@ -30,7 +30,7 @@ class Block:
     images: SoftTokens | None = None  # A block holds the whole of an image, or none of it.
     # In a shifted model, the tokens that belong to a canvas. The others are the encoder's.
     in_canvas: Bool[Array, "batch length"] | None = None
-    # With canvases, the alternative continuations of a draft tree. A token sees only its own branch and branch 0.
+    # Alternative continuations, as in a draft tree. A token sees only its own branch and branch 0.
     branches: Int[Array, "batch length"] | None = None
     # The tokens before this position open every document in a row, and each document continues directly from them.
     shared_prefix: int = flax.struct.field(pytree_node=False, default=0)
@@ -126,14 +126,10 @@ class Block:
             same_kind = self.in_canvas[:, :, None] == other.in_canvas[:, None, :]
             causal = self.positions[:, :, None] >= other.positions[:, None, :]
             context = self.sees_context(other.positions, window) & ~other.in_canvas[:, None, :]
-            visible = (same_block & same_kind & causal) | context
-            if self.branches is None or other.branches is None:
-                return visible
-            seen = other.branches[:, None, :]
-            return visible & ((seen == 0) | (seen == self.branches[:, :, None]))
+            return self._on_own_branch((same_block & same_kind & causal) | context, other)
         seen_decodes = other.decodes.swapaxes(1, 2)
         context = self.sees_context(other.positions, window) & ~seen_decodes
-        visible = (same_block & (self.decodes == seen_decodes)) | context
+        visible = self._on_own_branch((same_block & (self.decodes == seen_decodes)) | context, other)
         if images is None or images.both_ways == "none" or (images.both_ways == "sliding" and window is None):
             return visible
         own = images.number_at(self.positions)[:, :, None]
@@ -141,3 +137,9 @@ class Block:
         if images.both_ways == "sliding":  # Gemma 4's window also holds inside an image, and DiffusionGemma's does not.
             same_image &= self.positions[:, :, None] < other.positions[:, None, :]
         return visible | same_image
+
+    def _on_own_branch(self, visible: Array, other: "Block") -> Array:
+        if self.branches is None or other.branches is None:
+            return visible
+        seen = other.branches[:, None, :]
+        return visible & ((seen == 0) | (seen == self.branches[:, :, None]))

@@ -73,6 +73,11 @@ def refuse_idle_options(
         raise UsageError("top_k and top_p do not apply at temperature 0, which is greedy. Set a temperature.")
 
 
+def takes_option(mode: str, name: str, config: ModelConfig) -> bool:
+    """Whether a keyword of `generate` applies to a model in this mode."""
+    return name in _registered(mode).class_for(config).options
+
+
 def build_sampler(settings: SamplerSettings, stop_tokens: tuple[int, ...], config: ModelConfig = _UNSHIFTED) -> Sampler:
     """The sampler that `settings.mode` names, for a model."""
     registered = _registered(settings.mode)

@@ -50,6 +50,12 @@ class Vocabulary:
         strips_space = tokenizer.spell(trie.greedy_tokenize(" a")) == "a"
         return cls(tokenizer, trie, stops, marks, strips_newlines=True, strips_space=strips_space)
 
+    def bytes_of(self, token: int) -> bytes:
+        """A token's text, which may be part of a character, or else its name."""
+        if self.trie.is_special_token(token):
+            return self.tokenizer.spell([token]).encode()
+        return self.trie.decode_bytes([token])
+
     def thought_after(self, prompt: Sequence[int]) -> Thought:
         """Whether the reply to `prompt` may think before its answer."""
         tokenizer = self.tokenizer

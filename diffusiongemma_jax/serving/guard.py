@@ -2,29 +2,15 @@
 
 import asyncio
 import hmac
-import ipaddress
 import re
 
-from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from diffusiongemma_jax.serving.addresses import is_loopback
 from diffusiongemma_jax.serving.errors import ApiError
 from diffusiongemma_jax.serving.limits import PATIENCE_SECONDS, Limits
-
-
-def is_loopback(host: str) -> bool:
-    """By its spelling alone. No name is looked up, as its owner could point it anywhere."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
-def error_response(error: Exception) -> JSONResponse:
-    refusal = ApiError.of(error)
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(refusal.status)
-    return JSONResponse(refusal.body(), refusal.status, headers)
+from diffusiongemma_jax.serving.responses import error_response
 
 
 class Guard:
@@ -111,5 +97,5 @@ class Guard:
             leaving.cancel()
             answering.cancel()
         await asyncio.wait([answering])
-        if not answering.cancelled():
+        if not answering.cancelled() and not isinstance(answering.exception(), TimeoutError):
             answering.result()

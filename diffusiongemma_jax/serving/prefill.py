@@ -118,7 +118,11 @@ def fitted(tree: _Tree, blank: _Tree) -> _Tree:
 
 def placed(model: Transformer, tree: _Tree) -> _Tree:
     """In the one layout that every program here takes and returns, so that none compiles for a second."""
-    return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(x, model.backend.sharding(layout_of(x), x.shape)), tree)
+
+    def place(array: Array) -> Array:
+        return jax.lax.with_sharding_constraint(array, model.backend.sharding(layout_of(array), array.shape))
+
+    return jax.tree.map(place, tree)
 
 
 @functools.partial(jax.jit, static_argnames=("model", "capacity"))
@@ -126,7 +130,8 @@ def _prefix(model: Transformer, cache: Cache | None, length: int, capacity: int)
     """A copy of the first `length` positions of `cache`, with room for `capacity`."""
     blank = empty_cache(model.config, 1, capacity, model.dtype)
     layers = blank if cache is None else fitted(cache, blank)
-    return placed(model, tuple(kv.replace(positions=jnp.where(kv.positions < length, kv.positions, -1)) for kv in layers))
+    cut = (kv.replace(positions=jnp.where(kv.positions < length, kv.positions, -1)) for kv in layers)
+    return placed(model, tuple(cut))
 
 
 @functools.partial(jax.jit, static_argnames=("model", "is_scored"), donate_argnames="cache")

@@ -52,6 +52,12 @@ def token_grid(source: Any, vision: VisionConfig) -> tuple[int, int]:
     return rows, columns
 
 
+def pixels_in(source: Any) -> int:
+    """From the file's header alone."""
+    with _opened(source) as image:
+        return image.width * image.height
+
+
 def to_patches(rows: Sequence[Sequence[PromptImage]], images: int, vision: VisionConfig) -> Patches:
     """Pads each row to `images`."""
     pool = vision.pool

@@ -21,7 +21,7 @@ from tests.support import to_rounding
 
 ROOT = Path(__file__).parents[2]
 LAYERS = "core parallel kernels diffusion model text families checkpoints sampling lm tasks data rewards objectives"
-LAYERS += " evaluation training configs studies profiling cli"
+LAYERS += " evaluation training configs studies profiling serving cli"
 
 
 @pytest.mark.parametrize("command", COMMANDS)
