@@ -14,14 +14,16 @@ from jaxtyping import Array, Bool, Float
 
 from diffusiongemma_jax.kernels.choice import HIDDEN
 from diffusiongemma_jax.kernels.dot import Matrix, dot, linear
+from diffusiongemma_jax.kernels.quantized import Quantized
 
 
 def adapted_product(x: Float[Array, "tokens in"], matrix: Matrix, narrow: bool) -> Float[Array, "tokens out"]:
     """`matrix.apply(linear, x)`. Two adapters become one of their joint rank, so that x is read only once.
 
-    With `narrow`, the product with the weight itself is in bfloat16, forward and backward.
+    With `narrow`, the product with a weight that is not quantised is in bfloat16, forward and backward.
     """
-    product = linear(x.astype(jnp.bfloat16) if narrow else x, matrix.weight).astype(x.dtype)
+    is_narrow = narrow and not isinstance(matrix.weight, Quantized)
+    product = (_narrow_product if is_narrow else linear)(x, matrix.weight)
     adapters = [adapter for adapter in (matrix.adapter, matrix.gated_adapter) if adapter]
     if not adapters:
         return product
@@ -33,6 +35,24 @@ def adapted_product(x: Float[Array, "tokens in"], matrix: Matrix, narrow: bool) 
         is_shared = jnp.arange(len(b)) < len(b) - len(gated_b)
         low = jnp.where(gate.reshape(-1, 1) | is_shared, low, 0)
     return product + _thin_product(low, b)
+
+
+@jax.custom_vjp
+def _narrow_product(x: Array, weight: Array) -> Array:
+    return _bfloat16_dot("ti,io->to", x, weight)
+
+
+def _narrow_backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    x, weight = saved
+    return _bfloat16_dot("to,io->ti", gradient, weight), _bfloat16_dot("ti,to->io", x, gradient).astype(weight.dtype)
+
+
+_narrow_product.defvjp(lambda x, weight: (_narrow_product(x, weight), (x, weight)), _narrow_backward)
+
+
+def _bfloat16_dot(subscripts: str, left: Array, right: Array) -> Array:
+    """XLA uses the CPU's bfloat16 instructions only if both operands are narrow and the result is float32."""
+    return dot(subscripts, left.astype(jnp.bfloat16), right, jnp.float32)
 
 
 @jax.custom_vjp
