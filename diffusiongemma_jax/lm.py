@@ -1,10 +1,10 @@
-"""`load` and `generate`: a thin convenience over the pure functions in `model` and `sampling`."""
+"""`load`, `generate` and `classify`: a thin convenience over the pure functions in `model` and `sampling`."""
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,29 +24,27 @@ from diffusiongemma_jax.model.quantization import abstract_quantized, read_quant
 from diffusiongemma_jax.model.transformer import Params
 from diffusiongemma_jax.model.vision import VISION
 from diffusiongemma_jax.parallel.runtime import cache_compilations, resolve_dtype, start_jax
-from diffusiongemma_jax.sampling import Belief, Sampler, Until
-from diffusiongemma_jax.sampling.classification import Classifier, Layout, ar_layout, one_step_layout
-from diffusiongemma_jax.sampling.constraints import CONSTRAINTS, Constraint, build_constraint, constraint_in
+from diffusiongemma_jax.sampling import Belief, Until
+from diffusiongemma_jax.sampling.classification import Classifier
 from diffusiongemma_jax.sampling.generation import Generator, LoadVision, bucket, encode_prompt_images
-from diffusiongemma_jax.sampling.options import choose_sampler
+from diffusiongemma_jax.sampling.model_info import (
+    ModelInfo,
+    PromptLike,
+    TokenIds,
+    encode_classification,
+    encode_requests,
+    tokenizer_for,
+)
 from diffusiongemma_jax.sampling.outputs import Chunk, Output, Timing
 from diffusiongemma_jax.sampling.streaming import chunks
-from diffusiongemma_jax.text.labels import Labels, encode_labels
 from diffusiongemma_jax.text.messages import Messages
 from diffusiongemma_jax.text.prompts import (
     Encoded,
     checked_ids,
     encode_prompt,
-    encode_prompts,
     is_conversation,
-    offering_tools,
-    with_fixed,
-    with_thinking,
 )
 from diffusiongemma_jax.text.tokenizers import Tokenizer
-
-TokenIds = Sequence[int] | np.ndarray | Array
-PromptLike = str | Messages | TokenIds
 
 
 def load(
@@ -156,7 +154,7 @@ class LanguageModel:
         probabilities come from one denoising step. `ar` mode gives the labels' exact likelihoods, at the cost of
         reading them all, and is the default of a checkpoint that generates in AR mode.
         """
-        encoded, replies, layout = encode_classification(ModelInfo.of(self), prompts, labels, template, mode)
+        encoded, replies, layout = encode_classification(self._info, prompts, labels, template, mode)
         seed = check("seed", seed, int, at_least=0)
         batch_size = check("batch_size", batch_size, int, at_least=1)
         corruption = build_corruption(self.sampler_defaults)
@@ -206,6 +204,12 @@ class LanguageModel:
         seed = check("seed", seed, int, at_least=0)
         return _belief(self.model, self.params, hidden, np.array(canvas, np.int32), temperature, seed)
 
+    @property
+    def _info(self) -> ModelInfo:
+        return ModelInfo(
+            self.config, self.tokenizer, self.stop_tokens, self.sampler_defaults, self._vision, self.source
+        )
+
     def _load_vision(self) -> tuple[Transformer, Params]:
         if self.model.vision:
             return self.model, {VISION: self.params[VISION]}
@@ -219,7 +223,7 @@ class LanguageModel:
     def _context(self, given: Any, name: str, may_be_empty: bool) -> tuple[list[int], SoftTokens | None]:
         if not is_conversation(given):
             return checked_ids(given, name, self.config.vocab_size, may_be_empty), None
-        tokenizer = _tokenizer_for(self.tokenizer, self.sampler_defaults)
+        tokenizer = tokenizer_for(self.tokenizer, self.sampler_defaults)
         encoded = encode_prompt(given, name, tokenizer, self.config, self._vision)
         return encoded.tokens, encode_prompt_images(self._load_vision, [encoded], 1, len(encoded.images))
 
@@ -239,102 +243,17 @@ class LanguageModel:
             raise UsageError(f"{name} are too long: {length} tokens, for a context of {self.config.max_context}.")
 
 
-class ModelInfo(NamedTuple):
-    """All that requests and problems are checked against, for which no weight is read."""
-
-    config: ModelConfig
-    tokenizer: Tokenizer | None
-    stop_tokens: tuple[int, ...]
-    sampler: SamplerSettings
-    vision: Callable[[], VisionConfig]
-    source: Source | None
-
-    @classmethod
-    def of(cls, model: LanguageModel | Source) -> "ModelInfo":
-        shared = model.config, model.tokenizer, model.stop_tokens
-        if isinstance(model, Source):
-            return cls(*shared, model.sampler, functools.cache(model.vision), model)
-        return cls(*shared, model.sampler_defaults, model._vision, model.source)
-
-    def choose_sampler(self, options: Mapping[str, Any]) -> tuple[SamplerSettings, Sampler]:
-        """For the keywords of `generate`, of which those that are not the sampler's are ignored."""
-        own = {
-            name: value for name, value in options.items() if name not in ("seed", "batch_size", "gap", *CONSTRAINTS)
-        }
-        return choose_sampler(self.sampler, own, self.stop_tokens, self.config)
-
-    def constraint(self, options: Mapping[str, Any]) -> Constraint | None:
-        """The `json_schema`, `regex` or `stop_strings` among the keywords of `generate`, checked."""
-        name = constraint_in(options)
-        if name is None:
-            return None
-        settings, sampler = self.choose_sampler(options)
-        tokenizer = _tokenizer_for(self.tokenizer, settings)
-        return build_constraint(name, options, sampler, tokenizer, self.config.vocab_size)
-
-
 def prepare(
     lm: LanguageModel, prompts: Sequence[PromptLike], seed: int, options: Mapping[str, Any]
 ) -> tuple[Generator, list[Encoded]]:
     if "batch_size" in options:
         raise UsageError("batch_size does not apply to a stream, which has one prompt. Leave it out.")
-    settings, sampler, encoded = encode_requests(ModelInfo.of(lm), prompts, options)
+    settings, sampler, encoded = encode_requests(lm._info, prompts, options)
     seed = check("seed", seed, int, at_least=0)
     params = lm._decoding.of(lm.model, lm.params)
     tokenizer = lm.tokenizer and lm.tokenizer.with_tools(options.get("tools"))
     generator = Generator(lm.model, params, sampler, settings.max_new_tokens, seed, tokenizer, lm._load_vision)
-    return replace(generator, constraint=ModelInfo.of(lm).constraint(options)), encoded
-
-
-def encode_requests(
-    model: ModelInfo, prompts: Sequence[PromptLike], options: Mapping[str, Any]
-) -> tuple[SamplerSettings, Sampler, list[Encoded]]:
-    """Checks all that `generate` is given."""
-    settings, sampler = model.choose_sampler(options)
-    model.constraint(options)
-    prompts = prompts if isinstance(prompts, str | Mapping) else list(prompts)
-    tokenizer = offering_tools(_tokenizer_for(model.tokenizer, settings), prompts, options)
-    encoded = encode_prompts(prompts, tokenizer, model.config, settings.max_new_tokens, model.vision)
-    fixed = options.get("fixed")
-    gap = options.get("gap")
-    if options.get("think") is not None and not all(isinstance(one, str) or is_conversation(one) for one in prompts):
-        raise UsageError("think does not apply to token ids, which are used as given. Pass text or messages.")
-    if gap is not None and (fixed is None or not check("gap", gap, str)):
-        raise UsageError("gap applies only with fixed, and may not be empty.")
-    if fixed is None:
-        return settings, sampler, encoded
-    if not isinstance(fixed, list | tuple) or len(fixed) != len(encoded):
-        raise UsageError(f"fixed is a list with an entry for each of the {len(encoded)} prompts.")
-    if options.get("think") and any(isinstance(template, str) for template in fixed):
-        raise UsageError("Fixed text starts the reply, and so leaves no room for a thought. Leave out think.")
-    limits = model.config, model.stop_tokens, settings.max_new_tokens
-    for index, (prompt, template) in enumerate(zip(prompts, fixed, strict=True)):
-        name = f"The fixed text of prompt {index + 1}"
-        encoded[index] = with_fixed(encoded[index], template, gap or "_", name, prompt, tokenizer, *limits)
-    return settings, sampler, encoded
-
-
-def encode_classification(
-    model: ModelInfo, prompts: Sequence[PromptLike], labels: Any, template: str, mode: str | None
-) -> tuple[list[Encoded], Labels, Layout]:
-    """Checks all that `classify` is given."""
-    usual = "ar" if model.sampler.mode == "ar" else "diffusion"
-    mode = check("mode", mode or usual, Literal["diffusion", "ar"])
-    # The label comes first, with no thought before it.
-    tokenizer = _tokenizer_for(model.tokenizer, replace(model.sampler, think=model.sampler.think and False))
-    replies = encode_labels(labels, template, tokenizer, model.config.vocab_size)
-    layout = ar_layout(replies) if mode == "ar" else one_step_layout(replies, model.config)
-    prompts = prompts if isinstance(prompts, str | Mapping) else list(prompts)
-    longest = len(replies.opening) + max(map(len, replies.tokens))
-    encoded = encode_prompts(prompts, tokenizer, model.config, longest, model.vision)
-    for index, prompt in enumerate(prompts):
-        if tokenizer and isinstance(labels[0], str) and (isinstance(prompt, str) or is_conversation(prompt)):
-            encoded[index] = encoded[index]._replace(tokens=encoded[index].tokens + tokenizer.unwritten_thought(prompt))
-    return encoded, replies, layout
-
-
-def _tokenizer_for(tokenizer: Tokenizer | None, settings: SamplerSettings) -> Tokenizer | None:
-    return with_thinking(tokenizer and tokenizer.with_special_tokens(settings.special_tokens), settings.think)
+    return replace(generator, constraint=lm._info.constraint(options)), encoded
 
 
 def _bucketed(ids: list[int]) -> np.ndarray:

@@ -18,7 +18,7 @@ from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.serving.limits import Limits
 
 if TYPE_CHECKING:
-    from diffusiongemma_jax.lm import ModelInfo
+    from diffusiongemma_jax.sampling.model_info import ModelInfo
     from diffusiongemma_jax.sampling.outputs import Output
     from diffusiongemma_jax.serving.engine import Engine
 
@@ -40,7 +40,7 @@ def _define(values: flags.FlagValues) -> None:
 
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     from diffusiongemma_jax.checkpoints.sources import open_source
-    from diffusiongemma_jax.lm import encode_requests
+    from diffusiongemma_jax.sampling.model_info import encode_requests
     from diffusiongemma_jax.serving.engine import Engine
 
     check("--seed", values.seed, int, at_least=0)
@@ -96,8 +96,8 @@ def _typed() -> Iterator[str]:
 def _reply(engine: "Engine", model: "ModelInfo", messages: list[dict[str, Any]], values: flags.FlagValues) -> "Output":
     """Generates and prints it."""
     from diffusiongemma_jax.cli.watch import watched
-    from diffusiongemma_jax.lm import encode_requests
     from diffusiongemma_jax.sampling import Until
+    from diffusiongemma_jax.sampling.model_info import encode_requests
     from diffusiongemma_jax.serving.jobs import Job
 
     assert model.tokenizer is not None

@@ -43,7 +43,7 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     labels = _labels(values)
 
     from diffusiongemma_jax.checkpoints.sources import open_source
-    from diffusiongemma_jax.lm import ModelInfo, encode_classification
+    from diffusiongemma_jax.sampling.model_info import ModelInfo, encode_classification
 
     source = open_source(values.checkpoint, values.averaged, values.base)
     # Before any weight is read.

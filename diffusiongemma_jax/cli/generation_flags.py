@@ -16,7 +16,8 @@ from diffusiongemma_jax.core.settings import MeshSettings, Quantization
 if TYPE_CHECKING:
     from diffusiongemma_jax.checkpoints.sources import Source
     from diffusiongemma_jax.evaluation.resumable import Line, SavedReplies
-    from diffusiongemma_jax.lm import LanguageModel, ModelInfo
+    from diffusiongemma_jax.lm import LanguageModel
+    from diffusiongemma_jax.sampling.model_info import ModelInfo
 
 _SAMPLER = {
     "mode": "The sampler: diffusion, ar, hybrid (with the flags of both), or your own. Defaults are the checkpoint's.",
@@ -133,7 +134,7 @@ def checked_options(
     source: "Source", values: flags.FlagValues, prompts: Sequence[Any], defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The keywords for `generate`. Flags and prompts are checked here, before any weight is read."""
-    from diffusiongemma_jax.lm import ModelInfo, encode_requests
+    from diffusiongemma_jax.sampling.model_info import ModelInfo, encode_requests
 
     options = dict(defaults) | sampler_options(values) | _constraints(values)
     encode_requests(ModelInfo.of(source), prompts, options)
@@ -150,7 +151,7 @@ def load(source: "Source", values: flags.FlagValues) -> "LanguageModel":
 
 def with_flags_as_defaults(source: "Source", values: flags.FlagValues) -> "ModelInfo":
     """For `serve` and `chat`, whose prompts come later. The flags are checked here, before any weight is read."""
-    from diffusiongemma_jax.lm import ModelInfo, encode_requests
+    from diffusiongemma_jax.sampling.model_info import ModelInfo, encode_requests
 
     model = ModelInfo.of(source)
     if model.tokenizer is None:

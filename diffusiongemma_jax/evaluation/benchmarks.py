@@ -10,8 +10,9 @@ from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.core.settings import DataSettings, EvalSettings
 from diffusiongemma_jax.evaluation.problems import ProblemBenchmark, open_problems
 from diffusiongemma_jax.evaluation.text import TextBenchmark, open_text, read_text
-from diffusiongemma_jax.lm import LanguageModel, ModelInfo, from_source
+from diffusiongemma_jax.lm import LanguageModel, from_source
 from diffusiongemma_jax.parallel.runtime import start_jax
+from diffusiongemma_jax.sampling.model_info import ModelInfo
 from diffusiongemma_jax.tasks import Task
 
 Benchmark = ProblemBenchmark | TextBenchmark
@@ -21,7 +22,7 @@ _OF_LOADING = {"dtype", "quantize", "mesh", "averaged", "base"}
 
 def open_benchmark(settings: EvalSettings, model: Source | LanguageModel, task: Task | None = None) -> Benchmark:
     """Reads and checks every problem. No weight is read."""
-    info = ModelInfo.of(model)
+    info = model._info if isinstance(model, LanguageModel) else ModelInfo.of(model)
     if settings.task == "text":
         return open_text(settings, info)
     if settings.judge:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import lm_eval.models  # noqa: F401 (lm-eval lists its own models only if none has been registered)
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
@@ -18,7 +19,7 @@ from diffusiongemma_jax.core.registry import run_user_file
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.data.batches import Example
 from diffusiongemma_jax.evaluation.likelihood import likelihoods
-from diffusiongemma_jax.lm import ModelInfo, load
+from diffusiongemma_jax.lm import load
 from diffusiongemma_jax.sampling.outputs import Output
 from diffusiongemma_jax.text.messages import Messages
 from diffusiongemma_jax.text.prompts import with_thinking
@@ -61,7 +62,7 @@ class DiffusionGemma(LM):
         self.lm = load(checkpoint, dtype, quantize=quantize)
         self._name = str(checkpoint)
         self._seed = seed
-        self._settings, self._sampler = ModelInfo.of(self.lm).choose_sampler(options)
+        self._settings, self._sampler = self.lm._info.choose_sampler(options)
         # The prompts reach `generate` as ids, with the template and its switches already applied.
         self._options = {name: value for name, value in options.items() if name not in ("think", "special_tokens")}
         self._draws = check("draws", draws, int, at_least=1) * (likelihood == "bound")

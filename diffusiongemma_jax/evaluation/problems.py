@@ -20,8 +20,9 @@ from diffusiongemma_jax.data.tables import column_name
 from diffusiongemma_jax.data.trained_on import trained_on
 from diffusiongemma_jax.evaluation import scores
 from diffusiongemma_jax.evaluation.verifier import Verifier
-from diffusiongemma_jax.lm import LanguageModel, ModelInfo
+from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.rewards import calls
+from diffusiongemma_jax.sampling.model_info import ModelInfo
 from diffusiongemma_jax.sampling.outputs import Output, Timing
 from diffusiongemma_jax.tasks import GeneratedTask, LiveCodeBench, Problem, Task
 from diffusiongemma_jax.tasks.task import heldout_problems

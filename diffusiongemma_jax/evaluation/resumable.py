@@ -20,8 +20,9 @@ from diffusiongemma_jax.core.files import cache_folder, json_lines, user_path, w
 from diffusiongemma_jax.core.identity import package_fingerprint
 from diffusiongemma_jax.core.progress import Progress
 from diffusiongemma_jax.data.images import by_content
-from diffusiongemma_jax.lm import LanguageModel, ModelInfo, prepare
+from diffusiongemma_jax.lm import LanguageModel, prepare
 from diffusiongemma_jax.parallel import processes
+from diffusiongemma_jax.sampling.model_info import ModelInfo
 from diffusiongemma_jax.sampling.options import components_of
 from diffusiongemma_jax.sampling.outputs import Output, Timing
 

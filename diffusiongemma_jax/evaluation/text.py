@@ -23,7 +23,8 @@ from diffusiongemma_jax.evaluation import scores
 from diffusiongemma_jax.evaluation.intervals import mean_interval, ratio_interval
 from diffusiongemma_jax.evaluation.likelihood import likelihoods
 from diffusiongemma_jax.evaluation.problems import Evaluation
-from diffusiongemma_jax.lm import LanguageModel, ModelInfo, from_source
+from diffusiongemma_jax.lm import LanguageModel, from_source
+from diffusiongemma_jax.sampling.model_info import ModelInfo
 from diffusiongemma_jax.sampling.outputs import Output, Timing
 from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.text.tokenizers import Tokenizer
@@ -83,7 +84,7 @@ class TextBenchmark:
     def score(self, lm: LanguageModel, outputs: Sequence[Output], timing: Timing, **options: Any) -> Evaluation:
         """A sampler that gives AR mode's replies has AR mode's exact likelihood. Any other has the ELBO."""
         batch_size = options.get("batch_size", EvalSettings.batch_size)
-        _, sampler = ModelInfo.of(lm).choose_sampler(options)
+        _, sampler = lm._info.choose_sampler(options)
         draws = self.arguments.draws if self.denoises and not sampler.matches_ar else 0
         examples = [window.example for window in self.windows]
         sizes = np.array([window.size for window in self.windows])

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from diffusiongemma_jax.lm import ModelInfo
+from diffusiongemma_jax.sampling.model_info import ModelInfo
 from diffusiongemma_jax.sampling.vocabulary import Vocabulary
 from diffusiongemma_jax.serving.bodies import Body, ChatBody, CompletionBody
 from diffusiongemma_jax.serving.choices import ChatChoice, Choice, CompletionChoice

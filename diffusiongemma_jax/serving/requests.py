@@ -10,8 +10,8 @@ import jax
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import INT32_MAX, check
-from diffusiongemma_jax.lm import ModelInfo, encode_requests
 from diffusiongemma_jax.sampling import Sampler, Until
+from diffusiongemma_jax.sampling.model_info import ModelInfo, encode_requests
 from diffusiongemma_jax.sampling.options import takes_option
 from diffusiongemma_jax.serving import limits
 from diffusiongemma_jax.serving.bodies import Body, ChatBody, CompletionBody, ImagePart, Message, TextPart

@@ -10,6 +10,7 @@ from scipy.special import log_softmax
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.sampling.outputs import Output
+from tests.serving.support import serving
 from tests.tiny_checkpoints import LLAMA_CONFIG, SPECIALS, published_template, write_model
 
 pytestmark = pytest.mark.extended
@@ -155,3 +156,31 @@ def test_generation_and_likelihood_tasks(tiny_run):
     (reply,) = thinking.generate_until([SimpleNamespace(args=(asked, {"max_gen_toks": 9}))])
     assert reply == lm.generate(["0140"], think=True, max_steps=2, max_new_tokens=9)[0].text
     assert lm.tokenizer.THINK in thinking._ids(asked)
+
+
+def test_lm_evals_openai_clients_score_through_the_server_as_the_adapter_does(folder):
+    import datasets
+    import lm_eval
+    from lm_eval.api.task import ConfigurableTask
+
+    def replies(model, arguments=None, kinds=("generate_until", "multiple_choice"), **options):
+        data = {"test": datasets.Dataset.from_list(RECORDS)}
+        common = {"custom_dataset": lambda **_: data, "test_split": "test", "doc_to_text": "{{question}}="}
+        keys = {
+            "generate_until": {"doc_to_target": "a", "generation_kwargs": {"until": ["3"], "max_gen_toks": 9}},
+            "multiple_choice": {"doc_to_target": "label", "doc_to_choice": "choices"},
+        }
+        tasks = [ConfigurableTask(config=common | {"task": kind, "output_type": kind} | keys[kind]) for kind in kinds]
+        results = lm_eval.simple_evaluate(model, arguments, tasks, bootstrap_iters=0, torch_random_seed=None, **options)
+        return [[one for sample in results["samples"][kind] for (one,) in sample["resps"]] for kind in kinds]
+
+    ours = adapter(folder)
+    texts, scores = replies(ours)
+    with serving(ours.lm, batch_size=1) as url:
+        arguments = {"model": "tiny", "max_retries": 1, "tokenizer": str(folder), "add_bos_token": True}
+        served = replies("local-completions", arguments | {"base_url": f"{url}/completions"})
+        arguments = {"model": "tiny", "max_retries": 1, "base_url": f"{url}/chat/completions"}
+        (chats,) = replies("local-chat-completions", arguments, ["generate_until"], apply_chat_template=True)
+    assert served == [texts, [(pytest.approx(score, abs=1e-3), is_greedy) for score, is_greedy in scores]]
+    expected = ours.lm.generate([f"{record['question']}=" for record in RECORDS], max_new_tokens=9, stop_strings=["3"])
+    assert chats == [output.text for output in expected]

@@ -5,7 +5,6 @@ import threading
 
 import uvicorn
 
-from diffusiongemma_jax.lm import ModelInfo
 from diffusiongemma_jax.serving.addresses import listen
 from diffusiongemma_jax.serving.app import create_app
 from diffusiongemma_jax.serving.engine import Engine
@@ -13,11 +12,11 @@ from diffusiongemma_jax.serving.limits import Limits
 
 
 @contextlib.contextmanager
-def serving(lm, api_key="", engine=None, **limits):
+def serving(lm, api_key="", **limits):
     """Gives the base URL. The model is called `tiny`."""
     listener, url = listen("127.0.0.1", 0, api_key)
-    with listener, contextlib.nullcontext(engine) if engine else Engine(lm, Limits(**limits)) as engine:
-        app = create_app(engine, ModelInfo.of(lm), "tiny", api_key)
+    with listener, Engine(lm, Limits(**limits)) as engine:
+        app = create_app(engine, lm._info, "tiny", api_key)
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_level="warning"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

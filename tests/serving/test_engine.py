@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import pytest
 
-from diffusiongemma_jax import NonFiniteError
-from diffusiongemma_jax.lm import ModelInfo, encode_requests
+import diffusiongemma_jax as dg
 from diffusiongemma_jax.sampling import Until
+from diffusiongemma_jax.sampling.model_info import encode_requests
 from diffusiongemma_jax.serving.engine import Engine
 from diffusiongemma_jax.serving.jobs import Job
 from diffusiongemma_jax.serving.limits import Limits
@@ -23,7 +23,7 @@ AR = {"mode": "ar", "temperature": 1.0}
 
 
 def job_for(lm, prompt, most, seed=0, **options):
-    _, sampler, (encoded,) = encode_requests(ModelInfo.of(lm), [prompt], options | {"max_new_tokens": most})
+    _, sampler, (encoded,) = encode_requests(lm._info, [prompt], options | {"max_new_tokens": most})
     return Job(encoded, sampler, most, lm.tokenizer, seed)
 
 
@@ -80,9 +80,8 @@ def test_the_prefix_cache_keeps_to_its_budget_and_never_reuses_what_a_ring_has_l
     assert cache.find(np.arange(4)) == (0, None)
 
 
+@pytest.mark.extended
 def test_chat_continues_its_conversation_as_generate_would(cli, tiny_run, monkeypatch):
-    import diffusiongemma_jax as dg
-
     monkeypatch.setattr("sys.stdin", io.StringIO("12\n\nwrong\n/undo\n3\\\n4\n/clear\n12\n/exit\nunread\n"))
     first, _, second, again = cli.json("chat", f"--checkpoint={tiny_run}", "--max_new_tokens=9", "--watch")
     turns = [("user", "12"), ("assistant", first["text"]), ("user", "3\n4")]
@@ -97,5 +96,5 @@ def test_a_model_that_gives_nan_fails_its_job_and_not_the_engine():
     broken = dataclasses.replace(lm, params=jax.tree.map(lambda weight: weight * np.nan, lm.params))
     with Engine(broken, LIMITS) as engine:
         for _ in range(2):
-            with pytest.raises(NonFiniteError):
+            with pytest.raises(dg.NonFiniteError):
                 list(engine.follow(job_for(lm, [1, 2], 4, max_steps=2)))

@@ -24,13 +24,15 @@ from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.model import Transformer, VisionConfig
 from diffusiongemma_jax.sampling import Sampler
 from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
+from tests.sampling.test_constraints import PLAIN
 from tests.serving.support import serving
-from tests.support import DENSE, backend, random_params
+from tests.support import backend, random_params
 from tests.text.test_tools import GEMMA, STOPS, call, tool
 from tests.tiny_checkpoints import SPECIALS, published_template, write_tokenizer
 
 MARKS = [*SPECIALS[:3], *GEMMA, "<|image|>", "<|image>", "<image|>"]
-CONFIG = dataclasses.replace(DENSE, vocab_size=len(MARKS) + 256, max_context=256)
+CONFIG = dataclasses.replace(PLAIN, vocab_size=len(MARKS) + 256, max_context=256, tie_embeddings=False)
+SPEECH = "Qué? QQ: and so on"
 HI = [{"role": "user", "content": "Hi"}]
 AR = {"mode": "ar", "temperature": 1.0}
 
@@ -61,7 +63,10 @@ def lm(tmp_path_factory):
     vision = VisionConfig(width=8, num_layers=1, head_dim=4, mlp_width=8, patch_size=2, max_tokens=4, **marks)
     model = Transformer(CONFIG, backend(), vision=vision)
     defaults = SamplerSettings(max_new_tokens=16, max_steps=3)
-    return dg.LanguageModel(model, random_params(model), HubTokenizer(folder, STOPS), STOPS, defaults)
+    params = random_params(model)
+    # A stream cannot take back the text before a thought's end that had no start, so that token is made rare.
+    params["head"] = params["head"].at[MARKS.index("<channel|>")].set(0)
+    return dg.LanguageModel(model, params, HubTokenizer(folder, STOPS), STOPS, defaults)
 
 
 @pytest.fixture(scope="module")
@@ -77,9 +82,15 @@ def chat(client, messages=HI, **keys):
 def streamed(client, messages=HI, **keys):
     """The whole reply, as the client's own helper puts it together."""
     with client.chat.completions.stream(model="tiny", messages=messages, **keys) as stream:
-        for _ in stream:
-            pass
-        return stream.current_completion_snapshot
+        ends = [one for event in stream if event.type == "chunk" for one in event.chunk.choices if one.finish_reason]
+        whole = stream.current_completion_snapshot
+    for end in ends:  # It knows nothing of our own keys.
+        whole.choices[end.index].token_ids = end.token_ids
+    return whole
+
+
+def reciting(lm, text):
+    return {"mode": "recite", "mode_args": {"tokens": lm.tokenizer.document(text).tolist()}}
 
 
 def said(choice):
@@ -140,11 +151,10 @@ def test_seeded_replies_are_those_of_generate_streamed_or_not_whatever_else_is_i
 
 
 def test_stop_strings_and_schemas(lm, client):
-    whole = chat(client, seed=1, n=2, extra_body=AR).choices[0].message.content
-    stop = next(whole[place : place + 2] for place in range(3, 14) if whole[place : place + 2].isascii())
     for ask in (chat, streamed):
-        choice = ask(client, seed=1, n=2, stop=stop, extra_body=AR).choices[0]
-        assert (choice.message.content, choice.finish_reason) == (whole.partition(stop)[0], "stop")
+        keys = {"stop": ["<>", "Q:"], "max_tokens": len(SPEECH), "extra_body": reciting(lm, SPEECH)}
+        (choice,) = ask(client, **keys).choices
+        assert (choice.message.content, choice.finish_reason) == ("Qué? Q", "stop")
 
     class Verdict(pydantic.BaseModel):
         is_prime: bool
@@ -162,9 +172,11 @@ def test_log_probabilities_are_the_encoders(lm, client):
         (choice,) = ask(client, seed=2, logprobs=True, top_logprobs=3, extra_body=AR).choices
         scores = log_softmax(lm.encoder_logits(prompt + choice.token_ids)[len(prompt) - 1 : -1], -1)
         entries = choice.logprobs.content
-        np.testing.assert_allclose([one.logprob for one in entries], scores[range(len(scores)), choice.token_ids], 1e-4)
+        np.testing.assert_allclose(
+            [one.logprob for one in entries], scores[range(len(scores)), choice.token_ids], atol=1e-4
+        )
         tops = [[other.logprob for other in one.top_logprobs] for one in entries]
-        np.testing.assert_allclose(tops, -np.sort(-scores)[:, :3], 1e-4)
+        np.testing.assert_allclose(tops, -np.sort(-scores)[:, :3], atol=1e-4)
         assert bytes(b for one in entries for b in one.bytes).decode(errors="replace") == lm.tokenizer.spell(
             choice.token_ids
         )
@@ -172,6 +184,7 @@ def test_log_probabilities_are_the_encoders(lm, client):
     assert [one.logprob for one in entries] == pytest.approx(lm.generate([HI] * 2, seed=2)[0].log_probs, abs=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, of this endpoint
 def test_completions_continue_the_text_and_can_score_it(lm, client):
     texts = ["Once upon a time, there lived in a wood a", "b"]
     ids = [lm.tokenizer.backend.encode(text) for text in texts]
@@ -186,8 +199,8 @@ def test_completions_continue_the_text_and_can_score_it(lm, client):
     (choice,) = client.completions.create(model="tiny", prompt=ids[0], max_tokens=0, echo=True, logprobs=1).choices
     scores = log_softmax(lm.encoder_logits(ids[0][:-1]), -1)
     first, *rest = choice.logprobs.token_logprobs
-    assert first is None and rest == pytest.approx(scores[range(len(scores)), ids[0][1:]], rel=1e-4)
-    assert [max(top.values()) for top in choice.logprobs.top_logprobs[1:]] == pytest.approx(scores.max(1), rel=1e-4)
+    assert first is None and rest == pytest.approx(scores[range(len(scores)), ids[0][1:]], abs=1e-4)
+    assert [max(top.values()) for top in choice.logprobs.top_logprobs[1:]] == pytest.approx(scores.max(1), abs=1e-4)
     assert [choice.text[start] for start in choice.logprobs.text_offset[1:]] == list(texts[0])
 
 
@@ -221,6 +234,7 @@ def showing(url):
     return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
 
 
+@pytest.mark.extended
 def test_images_are_seen_and_the_prefix_cache_tells_them_apart(lm, client):
     outputs = [lm.generate([showing(picture(seed))] * 2, **AR)[0] for seed in (0, 1)]
     assert outputs[0].log_probs != outputs[1].log_probs
