@@ -48,7 +48,7 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     source = open_source(values.checkpoint, values.averaged, values.base)
     # Before any weight is read.
     encode_classification(ModelInfo.of(source), prompts, labels, values.template, values.mode)
-    options = {name: values[name].value for name in ("template", "mode", "seed", "batch_size")}
+    options = {name: getattr(values, name) for name in ("template", "mode", "seed", "batch_size")}
     rows = generation_flags.load(source, values).classify(prompts, labels, **options)
     for prompt, row in zip(prompts, rows, strict=True):
         label = labels[row.argmax()]

@@ -17,6 +17,10 @@ class KeyValues:
     values: Float[Array, "batch slots kv_heads head_dim"]
     positions: Int[Array, "batch slots"]
 
+    def before(self, end: Int[Array, "batch 1"] | int) -> "KeyValues":
+        """With the slots of later positions emptied."""
+        return KeyValues(self.keys, self.values, jnp.where(self.positions < end, self.positions, -1))
+
 
 Cache = tuple[KeyValues, ...]  # for each layer that has keys and values of its own
 

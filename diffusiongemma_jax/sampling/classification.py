@@ -7,7 +7,7 @@ In AR mode it reads every label at once, each on a branch of its own, and gives 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -150,14 +150,14 @@ class Classifier:
 
 
 class _Inputs(NamedTuple):
-    contexts: Int[np.ndarray, "batch length"]
-    lengths: Int[np.ndarray, "batch"]
+    contexts: Int[Any, "batch length"]
+    lengths: Int[Any, "batch"]
     images: SoftTokens | None
     seed: int
-    indices: Int[np.ndarray, "batch"]
-    tokens: Int[np.ndarray, "width"]
-    offsets: Int[np.ndarray, "width"]
-    branches: Int[np.ndarray, "width"] | None
+    indices: Int[Any, "batch"]
+    tokens: Int[Any, "width"]
+    offsets: Int[Any, "width"]
+    branches: Int[Any, "width"] | None
 
 
 @functools.partial(jax.jit, static_argnames="model")
@@ -166,8 +166,8 @@ def _score(
 ) -> Float[Array, "batch slots tokens"]:
     """The log-probability of each of `tokens` at each of `slots`."""
     lengths = inputs.lengths[:, None]
-    encoded = model.forward(params, Block.encoder(jnp.asarray(inputs.contexts), 0, inputs.images))
-    cache = tuple(kv.replace(positions=jnp.where(kv.positions < lengths, kv.positions, -1)) for kv in encoded.kv)
+    encoded = model.forward(params, Block.encoder(inputs.contexts, 0, inputs.images))
+    cache = tuple(kv.before(lengths) for kv in encoded.kv)
     last = jnp.take_along_axis(encoded.hidden, lengths[..., None] - 1, 1)
     hidden = jnp.concatenate([last, model.forward(params, _block(model, corruption, inputs), cache).hidden], 1)
 

@@ -94,7 +94,7 @@ def encode_requests(
 
 
 def encode_classification(
-    model: ModelInfo, prompts: Sequence[PromptLike], labels: Any, template: str, mode: str | None
+    model: ModelInfo, prompts: Sequence[Any], labels: Any, template: str, mode: str | None
 ) -> tuple[list[Encoded], Labels, Layout]:
     """Checks all that `classify` is given."""
     usual = "ar" if model.sampler.mode == "ar" else "diffusion"

@@ -10,7 +10,6 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from diffusiongemma_jax.sampling.model_info import ModelInfo
-from diffusiongemma_jax.sampling.vocabulary import Vocabulary
 from diffusiongemma_jax.serving.bodies import Body, ChatBody, CompletionBody
 from diffusiongemma_jax.serving.choices import ChatChoice, Choice, CompletionChoice
 from diffusiongemma_jax.serving.engine import Engine
@@ -24,9 +23,8 @@ _Prepared = tuple[Body, Sequence[Choice]]
 
 def create_app(engine: Engine, model: ModelInfo, name: str, api_key: str = "") -> ASGIApp:
     """`model.sampler` has the defaults of every request, and `name` is what requests call the model."""
-    assert model.tokenizer is not None
     translator = Translator(model, name, engine.limits.max_context)
-    bytes_of = Vocabulary.of(model.tokenizer, model.stop_tokens, model.config.vocab_size).bytes_of
+    vocab_size = model.config.vocab_size
     # Templates, schemas and images take time, during which the streams must go on.
     reader = ThreadPoolExecutor(1, "reader")
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "diffusiongemma-jax"}
@@ -35,11 +33,11 @@ def create_app(engine: Engine, model: ModelInfo, name: str, api_key: str = "") -
 
     def prepare_chat(text: bytes) -> _Prepared:
         body = ChatBody.read(text)
-        return body, [ChatChoice(job, body, bytes_of) for job in translator.chat(body)]
+        return body, [ChatChoice(job, body, vocab_size) for job in translator.chat(body)]
 
     def prepare_completion(text: bytes) -> _Prepared:
         body = CompletionBody.read(text)
-        return body, [CompletionChoice(job, body, bytes_of) for job in translator.completion(body)]
+        return body, [CompletionChoice(job, body, vocab_size) for job in translator.completion(body)]
 
     async def answer(request: Request, prepare: Callable[[bytes], _Prepared]) -> Response:
         try:

@@ -7,20 +7,22 @@ from typing import Any
 from diffusiongemma_jax.sampling.generation import Snapshot
 from diffusiongemma_jax.sampling.outputs import Chunk, Output
 from diffusiongemma_jax.sampling.streaming import Stream
+from diffusiongemma_jax.sampling.vocabulary import Vocabulary
 from diffusiongemma_jax.serving import log_probs
 from diffusiongemma_jax.serving.bodies import ChatBody, CompletionBody
 from diffusiongemma_jax.serving.jobs import Job
-from diffusiongemma_jax.serving.log_probs import BytesOf, Scored
+from diffusiongemma_jax.serving.log_probs import Scored
 
 
 class Choice(abc.ABC):
     """Remembers what has been sent of a job's reply."""
 
-    def __init__(self, job: Job, alternatives: int | None, bytes_of: BytesOf) -> None:
+    def __init__(self, job: Job, alternatives: int | None, vocab_size: int) -> None:
         self.job = job
         self.tokens = 0  # sent so far
         self._alternatives = alternatives
-        self._bytes_of = bytes_of
+        if alternatives is not None:
+            self._bytes_of = Vocabulary.of(job.tokenizer, job.sampler.final_tokens, vocab_size).bytes_of
         self._stream = Stream()
         self._scored = 0
         self._is_first = True
@@ -48,8 +50,8 @@ class Choice(abc.ABC):
 
 
 class ChatChoice(Choice):
-    def __init__(self, job: Job, body: ChatBody, bytes_of: BytesOf) -> None:
-        super().__init__(job, body.top_logprobs if body.logprobs else None, bytes_of)
+    def __init__(self, job: Job, body: ChatBody, vocab_size: int) -> None:
+        super().__init__(job, body.top_logprobs if body.logprobs else None, vocab_size)
         self._streams = body.stream
 
     def _content(self, chunk: Chunk) -> dict[str, Any]:
@@ -71,8 +73,8 @@ class ChatChoice(Choice):
 
 
 class CompletionChoice(Choice):
-    def __init__(self, job: Job, body: CompletionBody, bytes_of: BytesOf) -> None:
-        super().__init__(job, body.logprobs, bytes_of)
+    def __init__(self, job: Job, body: CompletionBody, vocab_size: int) -> None:
+        super().__init__(job, body.logprobs, vocab_size)
         self._echoed = body.prompts[job.index // body.n] if body.echo else ""
         self._offset = 0
 

@@ -130,8 +130,7 @@ def _prefix(model: Transformer, cache: Cache | None, length: int, capacity: int)
     """A copy of the first `length` positions of `cache`, with room for `capacity`."""
     blank = empty_cache(model.config, 1, capacity, model.dtype)
     layers = blank if cache is None else fitted(cache, blank)
-    cut = (kv.replace(positions=jnp.where(kv.positions < length, kv.positions, -1)) for kv in layers)
-    return placed(model, tuple(cut))
+    return placed(model, tuple(kv.before(length) for kv in layers))
 
 
 @functools.partial(jax.jit, static_argnames=("model", "is_scored"), donate_argnames="cache")

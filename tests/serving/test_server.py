@@ -6,6 +6,9 @@ import dataclasses
 import http.client
 import io
 import json
+import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -310,3 +313,17 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(client):
             chat(client)
     wait_for(client, running=0, waiting=0)
     assert chat(client).choices
+
+
+@pytest.mark.exhaustive
+def test_the_command_serves_a_run_with_its_flags_as_defaults_until_it_is_interrupted(tiny_run):
+    flags = [f"--checkpoint={tiny_run}", "--port=0", "--batch_size=1", "--max_new_tokens=5", "--json"]
+    with subprocess.Popen([sys.executable, "-m", "diffusiongemma_jax", "serve", *flags], stdout=subprocess.PIPE) as run:
+        try:
+            started = json.loads(run.stdout.readline())
+            client = openai.OpenAI(base_url=started["url"], api_key="none")
+            (choice,) = client.chat.completions.create(model=started["model"], messages=HI, seed=0).choices
+        finally:
+            run.send_signal(signal.SIGINT)
+    assert started["url"].startswith("http://127.0.0.1:") and run.returncode == 0
+    assert choice.token_ids == dg.load(tiny_run).generate([HI], max_new_tokens=5)[0].tokens
