@@ -1,8 +1,8 @@
 """Writes any checkpoint as a Hugging Face folder, a layer at a time. docs/formats.md has the layout."""
 
 import collections
+import contextlib
 import dataclasses
-import json
 import logging
 import os
 from collections.abc import Iterable, Iterator
@@ -20,8 +20,11 @@ from diffusiongemma_jax.checkpoints.hub.config import family_of, model_config, r
 from diffusiongemma_jax.checkpoints.hub.folder import EXTRA_CONFIG, EXTRA_WEIGHTS, Extras
 from diffusiongemma_jax.checkpoints.hub.names import EXTRA, TensorNames, is_vision
 from diffusiongemma_jax.checkpoints.hub.quantization_config import without_quantization
-from diffusiongemma_jax.checkpoints.hub.tensors import FLOATS, write_tensors
-from diffusiongemma_jax.checkpoints.sources import EXPORT_MANIFEST, LazyModel, open_source
+from diffusiongemma_jax.checkpoints.hub.tensors import FLOATS, write_json, write_tensors
+from diffusiongemma_jax.checkpoints.model_card import model_card
+from diffusiongemma_jax.checkpoints.peft.export import adapter_files
+from diffusiongemma_jax.checkpoints.sources import open_source
+from diffusiongemma_jax.checkpoints.stored import EXPORT_MANIFEST, LazyModel
 from diffusiongemma_jax.core import checksums
 from diffusiongemma_jax.core.errors import NonFiniteError, UsageError
 from diffusiongemma_jax.core.files import read_optional, user_path
@@ -51,6 +54,7 @@ def export(
     *,
     base: str | os.PathLike[str] | None = None,
     averaged: bool = True,
+    adapter: bool = False,
 ) -> None:
     """Writes a Hugging Face folder that `transformers` loads, with LoRA merged. `to` must be new or empty.
 
@@ -59,27 +63,54 @@ def export(
 
     `dtype` is `float32`, `bfloat16`, or `auto`, which rounds nothing: it is a folder's own type if the weights are
     still that folder's, and otherwise float32. Quantised weights are dequantised.
+
+    With `adapter`, a LoRA run is written as a PEFT adapter, without its base. Either folder has a model card.
     """
     check("dtype", dtype, DType)
     target = user_path(to).resolve()
     staging.check_empty(target)
-    if isinstance(src, str | os.PathLike):
-        source: LazyModel = open_source(src, averaged, base)
-    elif base or not averaged:
-        raise UsageError("base and averaged do not apply to a model in memory. Give them to `load`.")
+    if not isinstance(src, str | os.PathLike):
+        if base or not averaged:
+            raise UsageError("base and averaged do not apply to a model in memory. Give them to `load`.")
+        if adapter:
+            raise UsageError("A model in memory is exported whole. For an adapter, give the LoRA run's directory.")
+        in_memory = _in_memory(src)
+        _export_model(in_memory, dtype, target, model_card(in_memory, src.source))
+        return
+    source = open_source(src, averaged, base)
+    if adapter:
+        files = adapter_files(source, dtype)
+        with _finished(target, model_card(source, source, averaged, is_adapter=True)) as folder:
+            files.write(folder)
     else:
-        source = _in_memory(src)
+        _export_model(source, dtype, target, model_card(source, source, averaged))
+
+
+@contextlib.contextmanager
+def _finished(target: Path, card: str) -> Iterator[Path]:
+    """Gives a folder to write in, and adds what every export has."""
+    with staging.staged(target) as folder:
+        yield folder
+        (folder / "README.md").write_text(card, encoding="utf-8")
+        weights = [name for name in checksums.names_in(folder) if name.endswith(".safetensors")]
+        checksums.write_manifest(folder / EXPORT_MANIFEST, checksums.of_files(folder, weights))
+
+
+def _export_model(source: LazyModel, dtype: str, target: Path, card: str) -> None:
     origin = source.origin(True)
     if source.sampler.corruption != "uniform" and not source.config.shifted:
         log.warning(f"This model undoes {source.sampler.corruption} noise, and `transformers` samples with uniform.")
+    if source.config.decoder_rank and not source.config.shifted:
+        log.warning(
+            "The encoder and the decoder have different adapters, and only the encoder's can be merged. This package "
+            "reads the rest, but `transformers` would run another decoder. For that library, export with --adapter."
+        )
     config = _hub_config(source, _main_dtype(source, dtype))
     _check_describes(config, source.config)
     names = TensorNames(family_of(config), origin.stored if origin else ())
-    with staging.staged(target) as folder:
+    with _finished(target, card) as folder:
         _write_tensors(source, names, dtype, folder)
         _write_configs(source, config, folder)
-        weights = [name for name in checksums.names_in(folder) if name.endswith(".safetensors")]
-        checksums.write_manifest(folder / EXPORT_MANIFEST, checksums.of_files(folder, weights))
 
 
 def _in_memory(lm: "LanguageModel") -> LazyModel:
@@ -176,13 +207,13 @@ def _write_configs(source: LazyModel, config: dict[str, Any], folder: Path) -> N
     if origin:
         origin.copy_files(folder)
     elif vision:
-        _write_json(folder / "preprocessor_config.json", gemma_vision.processor_config(vision))
+        write_json(folder / "preprocessor_config.json", gemma_vision.processor_config(vision))
     if source.tokenizer:
         source.tokenizer.save(folder)
-    _write_json(folder / "config.json", config)
+    write_json(folder / "config.json", config)
     original = read_optional(folder / "generation_config.json")
     written = generation.generation_config(original, source.sampler, source.stop_tokens, family_of(config).denoises)
-    _write_json(folder / "generation_config.json", written)
+    write_json(folder / "generation_config.json", written)
     if source.denoises:
         theirs = dataclasses.asdict(generation.sampler_settings(written))
         ours = dataclasses.asdict(source.sampler)
@@ -195,7 +226,7 @@ def _write_configs(source: LazyModel, config: dict[str, Any], folder: Path) -> N
             decoder_rank=source.config.decoder_rank,
         )
         (folder / EXTRA_CONFIG).parent.mkdir(exist_ok=True)
-        _write_json(folder / EXTRA_CONFIG, extras.to_json())
+        write_json(folder / EXTRA_CONFIG, extras.to_json())
 
 
 def _model_tensors(source: LazyModel, names: TensorNames) -> Iterator[Tensors]:
@@ -249,8 +280,4 @@ def _write_shards(groups: Iterable[Tensors], folder: Path) -> None:
     if len(shards) > 1:
         weight_map = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
         index = {"metadata": {"total_size": sum(sum(shard.values()) for shard in shards)}, "weight_map": weight_map}
-        _write_json(folder / "model.safetensors.index.json", index)
-
-
-def _write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+        write_json(folder / "model.safetensors.index.json", index)

@@ -1,19 +1,23 @@
-"""Opens a `SRC`: a run directory (`DIR`, `DIR@STEP`, `DIR@best`), a Hugging Face folder or a hub id."""
+"""Opens a `SRC`: a run directory (`DIR`, `DIR@STEP`, `DIR@best`), or a model or PEFT adapter, by folder or hub id."""
 
 import dataclasses
 import functools
-import hashlib
+import logging
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from diffusiongemma_jax.checkpoints import run, version_1
 from diffusiongemma_jax.checkpoints.hub.download import download
 from diffusiongemma_jax.checkpoints.hub.folder import Folder
 from diffusiongemma_jax.checkpoints.hub.origin import Origin
+from diffusiongemma_jax.checkpoints.hub.tensors import INDEX, SINGLE_FILE
+from diffusiongemma_jax.checkpoints.peft.config import CONFIG as ADAPTER_CONFIG
+from diffusiongemma_jax.checkpoints.peft.config import AdapterConfig, read_config
+from diffusiongemma_jax.checkpoints.peft.source import adapter_source
 from diffusiongemma_jax.checkpoints.record import RunRecord, holds_a_run, read_record
+from diffusiongemma_jax.checkpoints.stored import EXPORT_MANIFEST, Source, hash_of
 from diffusiongemma_jax.core import buckets, checksums
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import run_path
@@ -23,81 +27,14 @@ from diffusiongemma_jax.core.settings import DataSettings
 from diffusiongemma_jax.model import ModelConfig, Params, VisionConfig
 from diffusiongemma_jax.model.config import free_keys
 from diffusiongemma_jax.model.decoder import DECODER
-from diffusiongemma_jax.model.lora import abstract_adapters, merge_lora, scale_adapters
-from diffusiongemma_jax.model.quantization import Formats, abstract_plain, rounded
+from diffusiongemma_jax.model.lora import abstract_adapters, scale_adapters
+from diffusiongemma_jax.model.quantization import abstract_plain
 from diffusiongemma_jax.model.vision import VISION
 from diffusiongemma_jax.model.weights import is_self_conditioning, join_params, select
-from diffusiongemma_jax.text.tokenizers import Tokenizer
 
-EXPORT_MANIFEST = "weights.checksums.json"
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
 
-
-@dataclass(frozen=True, kw_only=True)
-class LazyModel:
-    """A model whose weights are read on demand, so that they need not all be in memory."""
-
-    config: ModelConfig
-    tokenizer: Tokenizer | None
-    stop_tokens: tuple[int, ...]
-    sampler: SamplerSettings
-    denoises: bool = True  # False for an autoregressive model that has yet to be converted
-    # From a template of shapes, types and shardings for any subtree. A LoRA run adds its adapters.
-    read_params: Callable[[Params], Params]
-    origin: Callable[[bool], Origin | None]  # with its tensors or without; None for a model trained from scratch
-    keeps_origin: Callable[[], bool] = lambda: False  # whether AR mode's weights are still exactly the `origin`'s
-    own_vision: Callable[[], VisionConfig | None] = lambda: None  # a vision encoder that is not the `origin`'s
-    is_lora: bool = False
-    quantize: str = "none"  # as a LoRA run's base was in training
-
-    def read_merged(self, template: Params) -> Params:
-        """Exactly the tree of `template`. Each layer is merged before the next is read, so none is held twice."""
-        if not self.is_lora:
-            return self.read_params(template)
-        layers = (self.read_params({name: layer}) for name, layer in template.items())
-        # The adapters were fitted to the base as it was rounded, and partly undo that rounding.
-        return join_params(*(merge_lora(rounded(layer, self.config, self.quantize)) for layer in layers))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Source(LazyModel):
-    """A stored model: a step of a run, or a Hugging Face folder."""
-
-    id: str  # an absolute path or a hub id
-    revision: str  # a run's step or the hub's commit; a folder has none
-    data: DataSettings  # what a run was trained on
-    fingerprint: Callable[[], str]  # of every byte of the weights, with a LoRA run's base
-    sampled_fingerprint: Callable[[], str]  # as format version 1 took it
-    is_run: bool = False
-    prequantized: Callable[[], Formats] = dict  # the matrices that `read_params` can give as FP8 or NVFP4 codes
-    # Makes a run directory of this step alone, with a LoRA run's base. Nothing of ours deletes a folder's weights.
-    copy_to: Callable[[Path], None] = lambda folder: None
-
-    def fingerprint_in(self, format_version: int) -> str:
-        """The one that a run of that version stores."""
-        return self.sampled_fingerprint() if format_version == 1 else self.fingerprint()
-
-    def identity(self) -> str:
-        """A hash of all that the model's outputs depend on, besides the prompts, the sampler and the package's code."""
-        text = self.tokenizer and (self.tokenizer.cache_key(), self.tokenizer.plain)
-        # A full run has its own copy of the image processor's settings, which is as fixed as its weights.
-        origin = self.origin(False) if self.is_lora or not self.is_run else None
-        images = [path.read_bytes() for path in sorted(origin.folder.glob("*processor_config.json"))] if origin else []
-        return _hash([self.fingerprint(), self.config, self.stop_tokens, self.denoises, self.quantize, text, images])
-
-    def vision(self) -> VisionConfig:
-        """The vision encoder's config. A model without one is refused."""
-        config = self.own_vision()
-        if config is None:
-            origin = self.origin(False)
-            config = origin.vision_config() if origin else None
-        if config is None:
-            raise UsageError(f"{self.id} has no Gemma 4 vision encoder, so it cannot read images.")
-        return config
-
-    def prequantized_when_merged(self) -> Formats:
-        """`prequantized`, for `read_merged`. A matrix with its adapter added is no longer code × scale."""
-        return {} if self.is_lora else self.prequantized()
+log = logging.getLogger(__name__)
 
 
 def open_source(
@@ -107,13 +44,13 @@ def open_source(
     weights: bool = True,
     strict: bool = True,
 ) -> Source:
-    """`base` says where a LoRA run's base is now. Without `weights`, a folder need not hold any.
+    """`base` says where the base of a LoRA run or a PEFT adapter is. Without `weights`, a folder need not hold any.
 
     `strict` refuses an unknown option in a folder's config. Turn it off for a folder that a stored run began from.
     """
     source = _open(os.fspath(src), averaged, os.fspath(base or ""), weights, strict)
     if base and not source.is_lora:
-        raise UsageError(f"{src} is not a LoRA run, so it has no base. Leave that out.")
+        raise UsageError(f"{src} is not a LoRA run or a PEFT adapter, so it has no base. Leave that out.")
     return source
 
 
@@ -126,33 +63,66 @@ def split_selector(name: str) -> tuple[Path, str | None]:
     return folder.with_name(stem) if stem else folder.parent, selector
 
 
-def _hash(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()
-
-
-def _open(name: str, averaged: bool, base: str, weights: bool, strict: bool) -> Source:
+def _open(name: str, averaged: bool, base: str, weights: bool, strict: bool, as_base: bool = False) -> Source:
+    """`as_base` opens the base of a PEFT adapter, which is a whole model."""
     folder, selector = split_selector(name)
     if not name or not folder.exists():
         # `runs/typo` is shaped like a hub id, but where `runs` exists it is a path.
         match = _HUB_ID.fullmatch(name)
         if match and not Path(match[1]).parent.exists():
             path = download(match[1], match[2], weights=False)
-            from_hub = Folder(path, lambda: download(match[1], path.name, weights=True), weights, strict)
-            return _from_folder(from_hub, match[1], path.name)
+            with_weights = functools.cache(lambda: download(match[1], path.name, weights=True))
+            if not as_base and _is_adapter(path, with_weights, base):
+                config = read_config(path)
+                its_base = _open_adapters_base(name, config, base, weights, strict)
+                return adapter_source(with_weights(), config, its_base, match[1], path.name)
+            return _from_folder(Folder(path, with_weights, weights, strict), match[1], path.name)
         advice = "Give a run directory, a Hugging Face folder or a hub id."
         raise UsageError(f"There is no checkpoint at {name!r}. {advice}")
-    if not (folder / "config.json").exists():
+    is_adapter = not as_base and _is_adapter(folder, lambda: folder, base)
+    if not is_adapter and not (folder / "config.json").exists():
         raise UsageError(f"{folder} has no config.json. Give the run directory or Hugging Face folder that holds one.")
     if holds_a_run(folder):
+        if as_base:
+            raise UsageError(f"{folder} is a run, and not a Hugging Face model. Export it first.")
         return _open_run(folder, selector, averaged, base)
     if buckets.in_bucket(folder):
         raise UsageError(f"{folder} is a Hugging Face folder, and only runs are read from a bucket. Copy it to a disk.")
     if selector is not None:
         raise UsageError(f"{folder} is a Hugging Face folder, which has no steps. Leave out @{selector}.")
+    if is_adapter:
+        config = read_config(folder)
+        its_base = _open_adapters_base(name, config, base, weights, strict)
+        return adapter_source(folder, config, its_base, str(folder.resolve()), "")
     source = _from_folder(Folder(folder, lambda: folder, weights, strict), str(folder.resolve()), "")
     if weights:
         source.origin(True)  # A missing or truncated file is refused before data is read or a workdir made.
     return source
+
+
+def _is_adapter(folder: Path, with_weights: Callable[[], Path], base: str) -> bool:
+    """Some trainers leave an adapter beside a whole model, which may or may not have it merged in."""
+    if not (folder / ADAPTER_CONFIG).exists():
+        return False
+    if base or not (folder / "config.json").exists():
+        return True
+    if not (folder / INDEX).exists() and not (with_weights() / SINGLE_FILE).exists():
+        return True
+    log.warning(f"{folder} holds both a whole model and an adapter. The adapter is applied only if you give --base.")
+    return False
+
+
+def _open_adapters_base(name: str, config: AdapterConfig, given: str, weights: bool, strict: bool) -> Source:
+    place = given or config.base_model_name_or_path or ""
+    advice = "Give it with --base=SRC (in training, --config.base=SRC)."
+    if not place:
+        raise UsageError(f"{name} is a PEFT adapter that names no base. {advice}")
+    if not given and config.revision and _HUB_ID.fullmatch(place) and not Path(place).exists():
+        place += f"@{config.revision}"
+    try:
+        return _open(place, True, "", weights, strict, as_base=True)
+    except UsageError as error:
+        raise UsageError(f"The base of the adapter {name} cannot be opened. {error} {advice}") from error
 
 
 def _from_folder(folder: Folder, name: str, revision: str) -> Source:
@@ -168,7 +138,7 @@ def _from_folder(folder: Folder, name: str, revision: str) -> Source:
         read_params=_with_vision(
             _checking_once(functools.partial(_read_folder, folder)), lambda: Origin(folder.path, folder.stored)
         ),
-        fingerprint=functools.cache(lambda: _hash(folder.fingerprint())),
+        fingerprint=functools.cache(lambda: hash_of(folder.fingerprint())),
         sampled_fingerprint=lambda: version_1.sampled_fingerprint(folder.weight_files()),
         origin=lambda tensors: Origin(folder.path, folder.stored if tensors else {}),
         keeps_origin=lambda: True,
@@ -264,16 +234,17 @@ def _on_its_base(stored: Source, record: RunRecord, moved_to: str) -> Source:
 
     def is_trained_whole(path: tuple[str, ...]) -> bool:
         """Such weights are the run's and not the base's."""
-        if stored.config.shifted:
+        if stored.config.has_decoder_weights:
             return path[0] == DECODER
         return is_self_conditioning(path) and not base().denoises
 
+    def read_trained(template: Params) -> Params:
+        trained = join_params(select(template, is_trained_whole), abstract_adapters(abstract_plain(template), lora))
+        return scale_adapters(stored.read_params(trained), lora) if trained else {}
+
     def read_params(template: Params) -> Params:
-        own = select(template, is_trained_whole)
-        trained = join_params(own, abstract_adapters(abstract_plain(template), lora))
-        rest = select(template, lambda path: path[0] not in own)
-        inherited = base().read_merged(rest) if rest else {}
-        return join_params(inherited, scale_adapters(stored.read_params(trained), lora) if trained else {})
+        rest = select(template, lambda path: not is_trained_whole(path))
+        return join_params(base().read_merged(rest) if rest else {}, read_trained(template))
 
     def copy_to(place: Path) -> None:
         base().copy_to(place / run.KEPT_INIT)
@@ -282,10 +253,12 @@ def _on_its_base(stored: Source, record: RunRecord, moved_to: str) -> Source:
     return dataclasses.replace(
         stored,
         read_params=read_params,
-        fingerprint=lambda: _hash([stored.fingerprint(), lora.scale, base().fingerprint()]),
+        fingerprint=lambda: hash_of([stored.fingerprint(), lora.scale, base().fingerprint()]),
         copy_to=copy_to,
         origin=lambda tensors: base().origin(tensors),
         is_lora=True,
+        base=base,
+        read_trained=read_trained,
         keeps_origin=lambda: not lora.targets and lora.quantize == "none" and base().keeps_origin(),
         quantize=lora.quantize,
         own_vision=lambda: base().own_vision(),

@@ -13,7 +13,7 @@ from diffusiongemma_jax.core.files import lack_of_room, write_atomically
 
 _STAGING = "unfinished-export"
 _MOVED = "moved.json"  # the entries that are being moved up into the folder
-_LAST = "config.json"  # A folder that has one is whole.
+_LAST = ("config.json", "adapter_config.json")  # A folder that has either is whole.
 
 
 def check_empty(target: Path) -> None:
@@ -34,7 +34,7 @@ def staged(target: Path) -> Iterator[Path]:
             _clear(target)
             (staging / "files").mkdir()
             yield staging / "files"
-            names = sorted((entry.name for entry in (staging / "files").iterdir()), key=lambda name: name == _LAST)
+            names = sorted((entry.name for entry in (staging / "files").iterdir()), key=lambda name: name in _LAST)
             write_atomically(staging / _MOVED, json.dumps(names))
             for name in names:
                 (staging / "files" / name).rename(target / name)
@@ -68,7 +68,8 @@ def _hold(staging: Path) -> Iterator[None]:
 
 def _half_moved(target: Path) -> list[str]:
     moved = target / _STAGING / _MOVED
-    return json.loads(moved.read_bytes()) if moved.exists() and not (target / _LAST).exists() else []
+    is_whole = any((target / name).exists() for name in _LAST)
+    return json.loads(moved.read_bytes()) if moved.exists() and not is_whole else []
 
 
 def _clear(target: Path) -> None:

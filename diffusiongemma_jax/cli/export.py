@@ -15,6 +15,8 @@ def _define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("to", None, "The folder to write, which must be new or empty.", flag_values=values)
     text = "float32, bfloat16, or auto (the default), which rounds nothing: float32 for a run, or a folder's own type."
     flags.DEFINE_string("dtype", "auto", text, flag_values=values)
+    text = "Write a LoRA run as a PEFT adapter, without its base."
+    flags.DEFINE_boolean("adapter", False, text, flag_values=values)
 
 
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
@@ -22,7 +24,8 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
 
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what was written is cleared away.
     try:
-        export(values.checkpoint, values.to, values.dtype, base=values.base, averaged=values.averaged)
+        options = {name: values[name].value for name in ("base", "averaged", "adapter")}
+        export(values.checkpoint, values.to, values.dtype, **options)
     finally:
         signal.signal(signal.SIGTERM, usual)
     size = sum(path.stat().st_size for path in user_path(values.to).rglob("*") if path.is_file())
@@ -31,8 +34,11 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
 
 
 COMMAND = Command(
-    summary="Write a Hugging Face folder, with LoRA merged.",
-    examples=["--checkpoint=runs/mine@best --to=exported --dtype=bfloat16"],
+    summary="Write a Hugging Face folder: a whole model with LoRA merged, or a PEFT adapter.",
+    examples=[
+        "--checkpoint=runs/mine@best --to=exported --dtype=bfloat16",
+        "--checkpoint=runs/lora --to=adapter --adapter",
+    ],
     define=_define,
     run=_run,
     required=["checkpoint", "to"],

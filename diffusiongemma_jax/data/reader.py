@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import user_path
-from diffusiongemma_jax.data import files, tables
+from diffusiongemma_jax.data import files, hub, tables
 from diffusiongemma_jax.data.cells import as_text, holds_turns, parsed_turns
 from diffusiongemma_jax.data.columns import CONVERSATIONS, SPLITS, TOOLS, Cells, Columns, Found, nested_cell
 from diffusiongemma_jax.data.delimited import delimited_rows, refuse_fence
@@ -45,7 +45,7 @@ class Reader:
         files.check_encoding(self.encoding)
 
     def read(self, path: str, notes: Notes) -> Iterator[Record | Document]:
-        """Streams a file, a folder or a glob. `notes` gathers what is not used."""
+        """Streams a file, a folder, a glob or a hub data set. `notes` gathers what is not used."""
         return self.each_file(path, lambda file: self.read_file(file, notes), notes)
 
     def records(self, path: str, notes: Notes) -> Iterator[Record]:
@@ -61,7 +61,10 @@ class Reader:
 
     def each_file(self, path: str, read: Callable[[str], Iterable[_Item]], notes: Notes) -> Iterator[_Item]:
         """What `read` gives for each file that `path` means. Empty files are refused only if there is no other."""
-        names = files.find_files(path, notes, self._trains)
+        if hub.is_hub_path(path):
+            names = hub.fetch_files(path, self._trains)
+        else:
+            names = files.find_files(path, notes, self._trains)
         empty = 0
         for name in names:
             try:

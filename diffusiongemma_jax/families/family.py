@@ -77,6 +77,10 @@ class Family(abc.ABC):
         """The tensor that `name` is a copy of, or else `name`. A tied output head is known without this."""
         return name
 
+    def in_memory(self, name: str) -> tuple[str, ...]:
+        """What a loaded `transformers` model, and so PEFT, calls the tensor. With two names, the encoder's is first."""
+        return (name,)
+
     def is_unused(self, name: str, config: HubConfig) -> bool:
         """Whether the model never reads the stored tensor `name`. Such a tensor is exported as it came."""
         return False

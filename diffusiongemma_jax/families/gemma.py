@@ -82,6 +82,9 @@ class Gemma3(Gemma3Text):
     def model_config(self, config: HubConfig) -> dict[str, Any]:
         return super().model_config(config) | {"softcap": 0.0}  # It never applies its language model's cap.
 
+    def in_memory(self, name: str) -> tuple[str, ...]:
+        return (name.replace("language_model.model.", "model.language_model."),)
+
 
 @register("family", "gemma4_text")
 class Gemma4Text(Family):
@@ -139,6 +142,10 @@ class DiffusionGemma(Gemma4):
 
     def tied_to(self, name: str) -> str:
         return name if name.endswith("layer_scalar") else name.replace(_ENCODER, "model.decoder.")
+
+    def in_memory(self, name: str) -> tuple[str, ...]:
+        is_shared = name.startswith("model.decoder.layers.")
+        return (name.replace("model.decoder.", _ENCODER), name) if is_shared else (name,)
 
 
 def _head_shape(config: HubConfig, kind: str) -> tuple[int, int]:

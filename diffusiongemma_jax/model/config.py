@@ -66,7 +66,7 @@ class ModelConfig:
 
     # A shifted model's canvas is causal and has no self-conditioning. Each of its positions predicts the next token.
     shifted: bool = False
-    decoder_rank: int = bounded(0, at_least=0)  # of the adapters that act on such a canvas alone
+    decoder_rank: int = bounded(0, at_least=0)  # of the adapters that act on a canvas alone
 
     per_layer_width: int = bounded(0, at_least=0)  # of a token's embedding for each layer, as in Gemma 4 E2B; 0 is none
     kv_shared_layers: int = bounded(0, at_least=0)  # The last so many layers reuse earlier layers' keys and values.
@@ -87,14 +87,17 @@ class ModelConfig:
                 raise UsageError(f"model.{name} must be even, because RoPE rotates pairs.")
             if getattr(self, name) < 2 * len(self.rope_grid.shape):
                 raise UsageError(f"model.{name} must be at least 2 for each axis of model.rope_grid.shape.")
-        if self.decoder_rank and not self.shifted:
-            raise UsageError("model.decoder_rank applies only with model.shifted. Leave it at 0.")
         if 0 < self.num_experts < self.experts_per_token:
             raise UsageError(f"model.experts_per_token must be at most model.num_experts ({self.num_experts}).")
         if self.cached_layers < 1 or set(self.layer_types[: self.cached_layers]) != set(self.layer_types):
             raise UsageError("model.kv_shared_layers must leave a layer of each type with keys and values of its own.")
         if self.double_wide_mlp and not self.kv_shared_layers:
             raise UsageError("model.double_wide_mlp applies only with model.kv_shared_layers.")
+
+    @property
+    def has_decoder_weights(self) -> bool:
+        """Whether the parameters have a subtree `decoder`: a mask's embedding, or adapters for the canvas."""
+        return self.shifted or self.decoder_rank > 0
 
     @property
     def cached_layers(self) -> int:
@@ -121,4 +124,4 @@ class ModelConfig:
 
 def free_keys(config: ModelConfig) -> tuple[str, ...]:
     """The keys that none of this model's weights depend on, and that a run from it may therefore change."""
-    return ("canvas_length", "max_context", *(() if config.shifted else ("shifted", "decoder_rank")))
+    return ("canvas_length", "max_context", *(() if config.has_decoder_weights else ("shifted", "decoder_rank")))

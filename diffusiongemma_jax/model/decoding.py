@@ -41,7 +41,7 @@ def for_decoding(model: Transformer, params: Params) -> Params:
     laid_out = dict(params)
     decoder = params.get(DECODER, {})
     if decoder:
-        laid_out[DECODER] = {"mask": decoder["mask"]}
+        laid_out[DECODER] = {"mask": decoder["mask"]} if model.config.shifted else {}
     for layer in _layer_names(model):
         laid_out[layer] = params[layer] | {
             module: _join_module(params[layer][module], decoder.get(layer, {}).get(module, {}), groups)

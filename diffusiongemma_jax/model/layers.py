@@ -17,7 +17,7 @@ from diffusiongemma_jax.kernels.skinny import Joined
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import KeyValues
 from diffusiongemma_jax.model.config import ModelConfig
-from diffusiongemma_jax.model.decoder import DECODER_ADAPTER
+from diffusiongemma_jax.model.decoder import DECODER_ADAPTER, adapted_tokens
 from diffusiongemma_jax.model.rope import Rope
 from diffusiongemma_jax.parallel.mesh import Backend
 
@@ -123,8 +123,9 @@ class Attention(Weighted):
     ) -> tuple[Array, KeyValues]:
         config = self.config
         shape = config.attention(self.layer)
+        in_canvas = adapted_tokens(config, block)
         if shared is None:
-            queries, keys, values = self._norm_and_rotate(*self._project(x, block.in_canvas), block.rope_positions)
+            queries, keys, values = self._norm_and_rotate(*self._project(x, in_canvas), block.rope_positions)
         else:
             queries = self._queries(x, block)
             keys = shared.keys
@@ -137,7 +138,7 @@ class Attention(Weighted):
 
             sources.append(KeySet(cache.keys, cache.values, sees_cache))
         mixed = attend(queries, sources, config.attention_scale, self.backend).reshape(*x.shape[:2], -1)
-        (output,) = self.project(mixed, {"output": config.width}, ("heads", "width"), self.backend, block.in_canvas)
+        (output,) = self.project(mixed, {"output": config.width}, ("heads", "width"), self.backend, in_canvas)
         return output, KeyValues(keys, values, block.positions)
 
     @nn.nowrap
@@ -153,7 +154,7 @@ class Attention(Weighted):
     @nn.nowrap
     def _queries(self, x: Array, block: Block) -> Array:
         config = self.config
-        (queries,) = self._heads(x, {"query": config.num_heads}, block.in_canvas)
+        (queries,) = self._heads(x, {"query": config.num_heads}, adapted_tokens(config, block))
         normed = self.norm("query_norm", queries, config.query_key_norm)
         return config.attention(self.layer).rope(normed, block.rope_positions, self.backend.platform == "cpu")
 
@@ -244,11 +245,12 @@ class Layer(Weighted):
         mlp = Mlp(self.config, self.backend, self.config.double_wide_mlp and shared is not None, name="mlp")
         router = Router(self.config, self.backend, name="router")
         experts = Experts(self.config, self.backend, name="experts")
+        in_canvas = adapted_tokens(self.config, block)
         if self.config.num_experts and self.config.shared_mlp:  # Gemma 4's layer, whose many norms are fused
             x, for_mlp, for_experts, for_router = self._add_and_branch(x, attended, router.norm_scale)
             chosen, shares = router(for_router)
             routed = experts(for_experts, chosen, shares)
-            x = self._merge_and_add(x, mlp(for_mlp, block.in_canvas), routed, block, scaled=embedding is None)
+            x = self._merge_and_add(x, mlp(for_mlp, in_canvas), routed, block, scaled=embedding is None)
         else:
             x = x + self.norm("post_attention_norm", attended, self.config.post_norms)
             normed = self.norm("pre_mlp_norm", x)
@@ -257,7 +259,7 @@ class Layer(Weighted):
                 update = experts(normed, chosen, shares)
             else:
                 chosen = None
-                update = mlp(normed, block.in_canvas)
+                update = mlp(normed, in_canvas)
             x = x + self.norm("post_feedforward_norm", update, self.config.post_norms)
             if embedding is None:
                 x = _scaled(x, block.decodes, *self._scalars())

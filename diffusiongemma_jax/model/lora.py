@@ -41,7 +41,7 @@ def apply_lora(params: Params, adapters: Params, scale: float = 1.0) -> Params:
 
 
 def merge_lora(params: Params) -> Params:
-    """Parameters with W + a·b for each adapted matrix. A shifted model's decoder keeps its own adapters."""
+    """Parameters with W + a·b for each adapted matrix. Adapters that act only on the canvas stay apart."""
     merged = {}
     for name, value in params.items():
         adapter = params.get(name + ADAPTER)
@@ -52,12 +52,12 @@ def merge_lora(params: Params) -> Params:
     return merged
 
 
-def abstract_adapters(weights: Params, settings: LoraSettings) -> Params:
-    """Float32 factors for each matrix in the targeted modules. Each is sharded like its side of the matrix."""
+def abstract_factors(weight: jax.ShapeDtypeStruct, rank: int) -> Params:
+    """One matrix's `a` and `b`, in float32. Each is sharded like its side of the matrix."""
 
-    def factor(weight: jax.ShapeDtypeStruct, narrowed: int) -> jax.ShapeDtypeStruct:
+    def factor(narrowed: int) -> jax.ShapeDtypeStruct:
         shape = list(weight.shape)
-        shape[narrowed] = settings.rank
+        shape[narrowed] = rank
         sharding = weight.sharding
         if isinstance(sharding, NamedSharding):
             axes = list(sharding.spec)
@@ -65,8 +65,13 @@ def abstract_adapters(weights: Params, settings: LoraSettings) -> Params:
             sharding = NamedSharding(sharding.mesh, PartitionSpec(*axes))
         return jax.ShapeDtypeStruct(tuple(shape), jnp.float32, sharding=sharding)
 
+    return {"a": factor(-1), "b": factor(-2)}
+
+
+def abstract_adapters(weights: Params, settings: LoraSettings) -> Params:
+    """The factors of each matrix in the targeted modules."""
     adapters = {
-        (*modules, name + ADAPTER): {"a": factor(weight, -1), "b": factor(weight, -2)}
+        (*modules, name + ADAPTER): abstract_factors(weight, settings.rank)
         for (*modules, name), weight in flatten_dict(weights).items()
         if settings.rank and weight.ndim > 1 and modules and modules[-1] in settings.targets and modules[0] != VISION
     }

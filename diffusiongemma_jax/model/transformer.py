@@ -23,7 +23,7 @@ from diffusiongemma_jax.kernels.skinny import Joined
 from diffusiongemma_jax.kernels.vocabulary import cross_entropy, logits_of
 from diffusiongemma_jax.model.block import Block
 from diffusiongemma_jax.model.cache import Cache, KeyValues
-from diffusiongemma_jax.model.decoder import DECODER, with_decoder_adapters
+from diffusiongemma_jax.model.decoder import DECODER, adapted_tokens, with_decoder_adapters
 from diffusiongemma_jax.model.embeddings import PerLayerEmbeddings, look_up
 from diffusiongemma_jax.model.images import Patches, SoftTokens, VisionConfig
 from diffusiongemma_jax.model.layers import ADAPTER, Layer, Mlp, Weighted
@@ -255,7 +255,7 @@ class Transformer(Weighted):
         if self.is_initializing():
             return {}
         params: Params = self.get_variable("params", name)
-        if block.in_canvas is None:
+        if adapted_tokens(self.config, block) is None:
             return params
         return with_decoder_adapters(params, self.get_variable("params", DECODER).get(name, {}))
 

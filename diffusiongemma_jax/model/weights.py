@@ -41,7 +41,7 @@ def _labelled_shapes(config: ModelConfig, vision: VisionConfig | None) -> Params
     """Cached, because tracing a deep model takes seconds."""
     model = Transformer(config, Backend(), vision=vision)  # The shapes are the same anywhere, so no kernel is tried.
     shapes = jax.eval_shape(functools.partial(_labelled_params, model), jax.random.key(0))
-    return shapes | {DECODER: labelled_decoder(config, shapes)} if config.shifted else shapes
+    return shapes | {DECODER: labelled_decoder(config, shapes)} if config.has_decoder_weights else shapes
 
 
 @functools.lru_cache(maxsize=16)

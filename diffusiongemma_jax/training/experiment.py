@@ -97,7 +97,7 @@ class Experiment(NamedTuple):
             return init_params(self.trainer.model, self._key)
         template = dict(template)
         fresh = {}
-        if DECODER in template and not self.source.config.shifted:
+        if DECODER in template and not self.source.config.has_decoder_weights:
             fresh[DECODER] = init_factors(template.pop(DECODER), jax.random.fold_in(self._key, 2))
         return (template and self.read_init(template)) | fresh
 

@@ -97,6 +97,13 @@ def vision_for(given: dict[str, Any], source: Source | None) -> VisionConfig:
 
 def model_for(given: dict[str, Any], of_init: ModelConfig | None) -> ModelConfig:
     """The shape of `init`, or of a model from scratch, with the keys that are `given`."""
+    config = _with_keys(given, of_init)
+    if config.decoder_rank and not config.shifted and not (of_init and of_init.decoder_rank):
+        raise UsageError("model.decoder_rank applies only with model.shifted. Leave it at 0.")
+    return config
+
+
+def _with_keys(given: dict[str, Any], of_init: ModelConfig | None) -> ModelConfig:
     if of_init is None:
         config = parse(ModelConfig, given, "model.")
         if config.vocab_size < ByteTokenizer.VOCAB_SIZE:

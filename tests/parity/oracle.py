@@ -1,17 +1,19 @@
 """Random checkpoints that `transformers` saves, and what it computes from them."""
 
 import copy
+import importlib
 import os
 
 import pytest
-
-if os.environ.get("CI"):
-    import torch  # In CI a missing oracle is a failure.
-else:
-    torch = pytest.importorskip("torch")
-
 import transformers
 
+
+def require(name):
+    """In CI a missing oracle is a failure."""
+    return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
+
+
+torch = require("torch")
 torch.set_num_threads(1)  # With several, on busy cores, its logits for one input have varied by 0.02.
 
 TEXT = {

@@ -6,11 +6,11 @@ from pathlib import Path
 from diffusiongemma_jax.core.errors import UsageError, brief
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
-_WEIGHTS = ["model*.safetensors", "diffusion/*.safetensors"]
+_WEIGHTS = ["model*.safetensors", "adapter_model.safetensors", "diffusion/*.safetensors"]
 # If a repository has one of these, then loading without it would silently give another model.
 _NEEDED = [
     *("config.json", "generation_config.json", "hf_quant_config.json", "diffusion/config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "adapter_config.json"),
 ]
 
 
@@ -29,7 +29,7 @@ def download(hub_id: str, revision: str | None, *, weights: bool) -> Path:
         except errors.LocalEntryNotFoundError:
             # The Hub is out of reach. A cache that `transformers` filled has only the files that it read.
             folder = fetch(_NEEDED)
-            if weights and not any(folder.glob(_WEIGHTS[0])):  # A missing shard is named when the index is read.
+            if weights and not any(folder.glob("*model*.safetensors")):  # The index names a missing shard.
                 raise
             return folder
     except errors.GatedRepoError as error:

@@ -29,9 +29,11 @@ from diffusiongemma_jax.text.tokenizers import Tokenizer
 EXTRA_CONFIG = "diffusion/config.json"
 EXTRA_WEIGHTS = "diffusion/weights.safetensors"
 FORMAT = "diffusiongemma-jax-export"
-# Version 2 added shifted models. Any other is still written as version 1, which older releases read.
+# Version 2 added shifted models, and 3 decoder adapters in any other. Older releases read what needs neither.
 PLAIN_VERSION = 1
 SHIFTED_VERSION = 2
+SEPARATE_VERSION = 3
+_VERSIONS = (PLAIN_VERSION, SHIFTED_VERSION, SEPARATE_VERSION)
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +52,14 @@ class Extras:
     def to_json(self) -> dict[str, Any]:
         """In the oldest version of the format that can hold it."""
         saved = dataclasses.asdict(self)
-        if not self.shifted:
+        if self.shifted:
+            version = SHIFTED_VERSION
+        elif self.decoder_rank:
+            version = SEPARATE_VERSION
+        else:
+            version = PLAIN_VERSION
             del saved["shifted"], saved["decoder_rank"]
-        return saved | {"format": FORMAT, "format_version": SHIFTED_VERSION if self.shifted else PLAIN_VERSION}
+        return saved | {"format": FORMAT, "format_version": version}
 
 
 class Folder:
@@ -77,7 +84,8 @@ class Folder:
             self._declared_stops = generation.stop_tokens(self._json, generation_json)
             self.denoises = bool(extra_json) or self._family.denoises
             self._extras = _extras(extra_json)
-            self._has_extra_weights = self._extras.shifted or (bool(extra_json) and not self._family.denoises)
+            has_decoder_weights = self._extras.shifted or self._extras.decoder_rank > 0
+            self._has_extra_weights = has_decoder_weights or (bool(extra_json) and not self._family.denoises)
             if self._has_extra_weights:
                 own = {key: getattr(self._extras, key) for key in ("canvas_length", "shifted", "decoder_rank")}
                 self.config = dataclasses.replace(self.config, **own)
@@ -96,20 +104,13 @@ class Folder:
     def tokenizer(self) -> Tokenizer | None:
         if self._extras.byte_tokenizer:
             return ByteTokenizer(self._extras.plain_text)
-        if any((self.path / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        if has_tokenizer(self.path):
             return HubTokenizer(self.path, self._declared_stops, self._extras.plain_text)
         return None
 
     @functools.cached_property
     def stop_tokens(self) -> tuple[int, ...]:
-        """Those of the config, and any others with which the tokenizer or its template ends a reply."""
-        if not isinstance(self.tokenizer, HubTokenizer):
-            return self._declared_stops
-        try:
-            stops = self.tokenizer.every_stop_token()
-        except UsageError:  # Whatever needs this tokenizer says so. Logits of token ids do not.
-            return self._declared_stops
-        return tuple(token for token in stops if token in self._declared_stops or token < self.config.vocab_size)
+        return every_stop_token(self.tokenizer, self._declared_stops, self.config.vocab_size)
 
     def weight_files(self) -> list[Path]:
         folder = self._with_weights()
@@ -181,7 +182,22 @@ class Folder:
         return tensors.read_params(self.stored, locations, template)
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def every_stop_token(tokenizer: Tokenizer | None, declared: tuple[int, ...], vocab_size: int) -> tuple[int, ...]:
+    """Those that a config has `declared`, and any others with which the tokenizer or its template ends a reply."""
+    if not isinstance(tokenizer, HubTokenizer):
+        return declared
+    try:
+        stops = tokenizer.every_stop_token()
+    except UsageError:  # Whatever needs this tokenizer says so. Logits of token ids do not.
+        return declared
+    return tuple(token for token in stops if token in declared or token < vocab_size)
+
+
 def _extras(saved: dict[str, Any]) -> Extras:
-    if saved and (saved.get("format") != FORMAT or saved.get("format_version") not in (PLAIN_VERSION, SHIFTED_VERSION)):
-        raise UsageError(f"{EXTRA_CONFIG} is not version 1 or 2 of {FORMAT}. Upgrade diffusiongemma-jax.")
+    if saved and (saved.get("format") != FORMAT or saved.get("format_version") not in _VERSIONS):
+        raise UsageError(f"{EXTRA_CONFIG} is not version 1, 2 or 3 of {FORMAT}. Upgrade diffusiongemma-jax.")
     return parse(Extras, {key: value for key, value in saved.items() if key not in ("format", "format_version")})

@@ -37,7 +37,7 @@ class TensorNames:
     def __init__(self, family: Family, stored: Collection[str] = ()) -> None:
         self.family = family
         self._table = _EXTRA_TENSORS | dict(family.tensors)
-        respelt = {ours: _respell(theirs, family) for ours, theirs in self._table.items()}
+        respelt = {ours: respell(theirs, family) for ours, theirs in self._table.items()}
         if self._name("final_norm") not in stored and respelt["final_norm"] in stored:
             self._table = respelt
         self.embedding = self._name("embedding")
@@ -81,7 +81,8 @@ def _row(path: str) -> str:
     return _LAYER.sub("layer/", path)
 
 
-def _respell(name: str, family: Family) -> str:
+def respell(name: str, family: Family) -> str:
+    """`name` with the family's other prefix."""
     for prefix, other in family.other_prefixes.items():
         if name.startswith(prefix):
             return other + name.removeprefix(prefix)

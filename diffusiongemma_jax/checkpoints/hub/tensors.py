@@ -115,6 +115,10 @@ def write_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
     path.chmod(mode)
 
 
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
 def weight_files(folder: Path) -> list[Path]:
     single = folder / SINGLE_FILE
     index = folder / INDEX
