@@ -47,6 +47,7 @@ def base(tmp_path_factory):
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"an_option_of_next_year": 1}, "an_option_of_next_year"),
         ({"r": 3}, "imply"),
+        ({"lora_alpha": None}, "must be a finite number"),
         ({"rank_pattern": {"(": 2}}, "not a regular expression"),
         ({"target_modules": ["v_proj"]}, "q_proj.lora_A.weight has no place"),
         ({"layers_to_transform": 1}, "has no place"),

@@ -72,7 +72,6 @@ def our_logits(lm, passes=3):
 
 def assert_same(actual, expected):
     for left, right in zip(actual, expected, strict=True):
-        print("MAXDIFF", np.abs(left - right).max())
         assert_close(left, right)
 
 
@@ -102,11 +101,20 @@ def test_their_adapter_gives_their_logits_and_is_written_back(tmp_path, family, 
     before, after = (load_file(folder / "adapter_model.safetensors") for folder in (adapter, tmp_path / "again"))
     assert {name: after[name].shape for name in after} == {name: before[name].shape for name in after}
 
+
+@pytest.mark.exhaustive
+def test_separate_adapters_survive_a_whole_export_a_mesh_and_the_decoding_layout(tmp_path):
+    base = tmp_path / "base"
+    oracle.diffusion_gemma(vocab_size=1302, intermediate_size=20, moe_intermediate_size=6).save_pretrained(base)
+    adapter = write_adapter(tmp_path / "adapter", base, target_modules=SEPARATE, **PATTERNS)
+    expected = their_logits(base, adapter)
+    assert_same(our_logits(dg.load(adapter, mesh={"fsdp": 2})), expected)
+
     dg.export(adapter, tmp_path / "merged")
     assert_same(their_logits(tmp_path / "merged")[:1], expected[:1])
     merged = dg.load(tmp_path / "merged")
     laid_out = dataclasses.replace(merged, params=for_decoding(merged.model, merged.params))
-    assert_same(our_logits(laid_out, len(expected)), expected)
+    assert_same(our_logits(laid_out), expected)
 
 
 @pytest.mark.extended

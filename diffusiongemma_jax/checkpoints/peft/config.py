@@ -22,6 +22,7 @@ _HARMLESS = (
 )
 # Besides null and empty. Other initialisations, such as PiSSA, also change the base's weights.
 _SUPPORTED = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+_NEVER_NULL = ("r", "lora_alpha")  # For any other option, null is its default.
 _KNOWN_AS = {"use_dora": "DoRA", "modules_to_save": "training whole modules", "bias": "training biases"}
 
 
@@ -88,7 +89,8 @@ class AdapterConfig:
 
 
 def read_config(folder: Path) -> AdapterConfig:
-    given = {key: value for key, value in read_json_object(folder / CONFIG).items() if value is not None}
+    saved = read_json_object(folder / CONFIG)
+    given = {key: value for key, value in saved.items() if value is not None or key in _NEVER_NULL}
     read = {one.name for one in dataclasses.fields(AdapterConfig)}
     try:
         if given.get("peft_type") not in _SUPPORTED["peft_type"]:
