@@ -24,7 +24,7 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
 
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what was written is cleared away.
     try:
-        options = {name: values[name].value for name in ("base", "averaged", "adapter")}
+        options = {"base": values.base, "averaged": values.averaged, "adapter": values.adapter}
         export(values.checkpoint, values.to, values.dtype, **options)
     finally:
         signal.signal(signal.SIGTERM, usual)
