@@ -161,7 +161,7 @@ def test_an_export_that_is_killed_at_any_moment_can_be_made_again(model, tmp_pat
 def test_sigterm_or_a_full_disk_leaves_an_exports_folder_empty(cli, model, tmp_path, monkeypatch):
     flags, limits = ["export", f"--checkpoint={model}", f"--to={tmp_path}"], resource.getrlimit(resource.RLIMIT_FSIZE)
     with monkeypatch.context() as patch:
-        patch.setattr(export, "_write_json", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(export, "write_json", lambda *_: signal.raise_signal(signal.SIGTERM))
         assert cli(*flags)[0] == 130 and not list(tmp_path.iterdir())
     resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
     try:
