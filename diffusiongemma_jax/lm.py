@@ -56,11 +56,11 @@ def load(
     base: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
 ) -> "LanguageModel":
-    """Opens a run directory (`DIR`, `DIR@STEP`, `DIR@best`), a Hugging Face folder or a hub id.
+    """Opens a run directory (`DIR`, `DIR@STEP`, `DIR@best`), or a Hugging Face model or PEFT adapter.
 
     `dtype` is `float32`, `bfloat16`, or `auto` for the faster here. `mesh` gives the sizes of the `data`, `fsdp`,
     `tensor` and `expert` axes, each 1 by default. A run that kept averaged weights gives those, unless told not to.
-    `base` says where a LoRA run's base is now, if it has moved. `quantize` is `int8`, `int4` or `none`; by default
+    `base` says where the base of a LoRA run or adapter is now. `quantize` is `int8`, `int4` or `none`; by default
     it is `none`, or what a LoRA run trained with. An FP8 or NVFP4 checkpoint is held as it is stored.
     """
     start_jax()

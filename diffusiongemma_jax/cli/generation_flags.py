@@ -43,9 +43,9 @@ _MESH_AXES = [field.name for field in dataclasses.fields(MeshSettings)]
 
 
 def define_checkpoint(values: flags.FlagValues) -> None:
-    text = "A run directory (DIR, DIR@STEP or DIR@best), a Hugging Face folder, or a hub id."
+    text = "A run directory (DIR, DIR@STEP or DIR@best), or a Hugging Face model or PEFT adapter, by folder or hub id."
     flags.DEFINE_string("checkpoint", None, text, flag_values=values)
-    flags.DEFINE_string("base", None, "Where a LoRA run's base is now, if it has moved.", flag_values=values)
+    flags.DEFINE_string("base", None, "Where the base of a LoRA run or an adapter is now.", flag_values=values)
     text = "Use a run's averaged weights (EMA) if it has them; --noaveraged does not."
     flags.DEFINE_boolean("averaged", True, text, flag_values=values)
 
