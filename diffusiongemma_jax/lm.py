@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from diffusiongemma_jax.checkpoints.sources import Source, open_source
+from diffusiongemma_jax.checkpoints.sources import open_source
+from diffusiongemma_jax.checkpoints.stored import Source
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.core.schema import check, parse

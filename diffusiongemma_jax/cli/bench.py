@@ -16,7 +16,7 @@ from diffusiongemma_jax.core.settings import LoraSettings
 from diffusiongemma_jax.profiling.bench import suite
 
 if TYPE_CHECKING:
-    from diffusiongemma_jax.checkpoints.sources import Source
+    from diffusiongemma_jax.checkpoints.stored import Source
     from diffusiongemma_jax.model import ModelConfig
 
 _JOBS = ("parts", "ar", "roofline", "train")

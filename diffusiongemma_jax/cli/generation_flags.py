@@ -14,7 +14,7 @@ from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.core.settings import MeshSettings, Quantization
 
 if TYPE_CHECKING:
-    from diffusiongemma_jax.checkpoints.sources import Source
+    from diffusiongemma_jax.checkpoints.stored import Source
     from diffusiongemma_jax.evaluation.resumable import Line, SavedReplies
     from diffusiongemma_jax.lm import LanguageModel
     from diffusiongemma_jax.sampling.model_info import ModelInfo

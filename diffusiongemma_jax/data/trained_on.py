@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diffusiongemma_jax.checkpoints.record import read_record
-from diffusiongemma_jax.checkpoints.sources import Source
+from diffusiongemma_jax.checkpoints.stored import Source
 from diffusiongemma_jax.checkpoints.version_1 import has_rollouts
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError, brief

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from diffusiongemma_jax.checkpoints.journal import Journal, append
-from diffusiongemma_jax.checkpoints.sources import Source
+from diffusiongemma_jax.checkpoints.stored import Source
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import cache_folder, json_lines, user_path, write_atomically

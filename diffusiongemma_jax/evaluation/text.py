@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diffusiongemma_jax.checkpoints.sources import Source, open_source
+from diffusiongemma_jax.checkpoints.sources import open_source
+from diffusiongemma_jax.checkpoints.stored import Source
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.schema import bounded, parse
 from diffusiongemma_jax.core.settings import EvalSettings

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from diffusiongemma_jax.checkpoints.sources import Source
+from diffusiongemma_jax.checkpoints.stored import Source
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.config import config_names, load_config
 from diffusiongemma_jax.core.errors import UsageError

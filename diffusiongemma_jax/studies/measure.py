@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from diffusiongemma_jax.checkpoints.sources import Source
+from diffusiongemma_jax.checkpoints.stored import Source
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.files import run_path
 from diffusiongemma_jax.core.identity import package_fingerprint

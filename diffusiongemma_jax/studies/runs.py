@@ -8,7 +8,8 @@ from pathlib import Path
 
 from diffusiongemma_jax.checkpoints import orbax_store, run, version_1
 from diffusiongemma_jax.checkpoints.record import RunRecord
-from diffusiongemma_jax.checkpoints.sources import Source, open_source
+from diffusiongemma_jax.checkpoints.sources import open_source
+from diffusiongemma_jax.checkpoints.stored import Source
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import Settings
 from diffusiongemma_jax.studies.folder import StudyFolder, digest

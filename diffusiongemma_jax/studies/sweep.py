@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from ml_collections import ConfigDict
 
 from diffusiongemma_jax.checkpoints.record import read_record
-from diffusiongemma_jax.checkpoints.sources import Source, open_source
+from diffusiongemma_jax.checkpoints.sources import open_source
+from diffusiongemma_jax.checkpoints.stored import Source
 from diffusiongemma_jax.core.config import plain_values
 from diffusiongemma_jax.core.errors import NonFiniteError, UsageError, brief, printable
 from diffusiongemma_jax.core.files import user_path

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from diffusiongemma_jax.checkpoints.hub.origin import Origin
 from diffusiongemma_jax.checkpoints.record import FORMAT_VERSION, Base, RunRecord
 from diffusiongemma_jax.checkpoints.run import stored_work
-from diffusiongemma_jax.checkpoints.sources import Source
+from diffusiongemma_jax.checkpoints.stored import Source
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.sampler_settings import SamplerSettings

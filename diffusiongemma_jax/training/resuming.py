@@ -8,7 +8,8 @@ from pathlib import Path
 
 from diffusiongemma_jax.checkpoints import run, version_1
 from diffusiongemma_jax.checkpoints.record import RunRecord, holds_a_run, read_record
-from diffusiongemma_jax.checkpoints.sources import Source, open_source, split_selector
+from diffusiongemma_jax.checkpoints.sources import open_source, split_selector
+from diffusiongemma_jax.checkpoints.stored import Source
 from diffusiongemma_jax.core import buckets
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import Settings

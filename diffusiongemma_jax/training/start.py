@@ -4,7 +4,8 @@ import dataclasses
 import functools
 from typing import Any
 
-from diffusiongemma_jax.checkpoints.sources import Source, open_source
+from diffusiongemma_jax.checkpoints.sources import open_source
+from diffusiongemma_jax.checkpoints.stored import Source
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.core.schema import check, flatten, parse
