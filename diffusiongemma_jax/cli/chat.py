@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -63,6 +64,9 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
             if text.strip() in ("/clear", "/undo"):
                 turns = turns[:-2] if text.strip() == "/undo" else []
                 continue
+            if sys.stdin.isatty() and re.fullmatch(r"/\w+", text.strip()):
+                log.info(_HELP)
+                continue
             asked = {"role": "user", "content": text}
             try:
                 reply = _reply(engine, model, [*opening, *turns, asked], values)
@@ -85,7 +89,14 @@ def _typed() -> Iterator[str]:
     lines: list[str] = []
     with contextlib.suppress(EOFError):
         while True:
-            line = input(("… " if lines else "> ") if shows_marks else "")
+            try:
+                line = input(("… " if lines else "> ") if shows_marks else "")
+            except KeyboardInterrupt:
+                if not is_terminal:
+                    raise
+                log.info("\nCtrl-D ends the conversation.")
+                lines = []
+                continue
             lines.append(line.removesuffix("\\"))
             if not line.endswith("\\"):
                 yield from filter(str.strip, ["\n".join(lines)])
@@ -99,9 +110,14 @@ def _reply(engine: "Engine", model: "ModelInfo", messages: list[dict[str, Any]],
     from diffusiongemma_jax.sampling import Until
     from diffusiongemma_jax.sampling.model_info import encode_requests
     from diffusiongemma_jax.serving.jobs import Job
+    from diffusiongemma_jax.text.prompts import PromptTooLong
 
     assert model.tokenizer is not None
-    _, sampler, (prompt,) = encode_requests(model, [messages], {"max_new_tokens": 1})
+    try:
+        _, sampler, (prompt,) = encode_requests(model, [messages], {"max_new_tokens": 1})
+    except PromptTooLong as error:
+        sizes = f"{error.tokens} tokens, for a context of {model.config.max_context}"
+        raise UsageError(f"The conversation is too long: {sizes}. /clear starts again.") from error
     most = min(model.sampler.max_new_tokens, model.config.max_context - len(prompt.tokens))
     watches = sys.stderr.isatty() if values.watch is None else values.watch
     job = Job(prompt, sampler, most, model.tokenizer, values.seed, reports=Until.PASS if watches else Until.DONE)

@@ -1,6 +1,7 @@
 """`classify`: a probability for each label, from one forward pass after the prompt's."""
 
 import json
+import os
 
 from absl import flags
 
@@ -34,6 +35,8 @@ def _labels(values: flags.FlagValues) -> list[str]:
     from diffusiongemma_jax.data.files import lines, open_bytes, text_chunks
 
     file = str(user_path(values.labels))
+    if not os.path.exists(file):
+        raise UsageError(f"--labels names a file, and there is no {file}. To name a label, use --label=TEXT.")
     with open_bytes(file) as stream:
         return [line.strip() for line in lines(text_chunks(stream, file, values.encoding), file) if line.strip()]
 

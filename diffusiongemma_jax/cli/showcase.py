@@ -1,6 +1,6 @@
 """The end of `train`: the model at work on something that it has not seen, its score, and what to try next."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from diffusiongemma_jax.checkpoints.sources import open_source
@@ -17,7 +17,7 @@ from diffusiongemma_jax.training.writers import describe_heldout
 _MOST_GRIDS = 7
 
 
-def show_result(experiment: Experiment, workdir: Path, metrics: Mapping[str, float]) -> None:
+def show_result(experiment: Experiment, workdir: Path, metrics: Mapping[str, float], plugins: Sequence[str]) -> None:
     """Prints the held-out score and a command to try next. For Sudoku, it first shows a puzzle being solved."""
     data = experiment.objective.data
     record = experiment.record
@@ -45,13 +45,14 @@ def show_result(experiment: Experiment, workdir: Path, metrics: Mapping[str, flo
         loops = f" (loop rate {metrics['heldout/loop_rate']:.1%})" if "loop_rate" in scored else ""
         print(f"At the end: {describe_heldout(metrics)}{loops}.")
     # With the parent's weights in AR mode, hybrid mode is the one that loses nothing.
-    mode = ["--mode=hybrid"] if shifted and not record.settings.lora.targets else []
+    flags = ["--mode=hybrid"] if shifted and not record.settings.lora.targets else []
+    flags += [f"--plugin={file}" for file in plugins]
     if data.task is not None and not (record.settings.data.path or record.settings.data.sources):
-        following = command_line("eval", checkpoint, f"--task={record.settings.data.task}", *mode)
+        following = command_line("eval", checkpoint, f"--task={record.settings.data.task}", *flags)
     else:
         prompts = [problem.prompt for problem in data.problems if isinstance(problem.prompt, str)]
         usual = "Once upon a time" if record.tokenizer.plain else "Hello"
-        following = command_line("sample", checkpoint, f"--prompt={prompts[0] if prompts else usual}", *mode)
+        following = command_line("sample", checkpoint, f"--prompt={prompts[0] if prompts else usual}", *flags)
     print(f"\nThe run is in {workdir}. Next, try:\n  {printable(following)}")
 
 

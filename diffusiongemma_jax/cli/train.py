@@ -31,7 +31,7 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     if values.json:
         print(json.dumps({"workdir": str(workdir), **metrics}))
     else:
-        show_result(experiment, workdir, metrics)
+        show_result(experiment, workdir, metrics, values.plugin)
 
 
 COMMAND = Command(

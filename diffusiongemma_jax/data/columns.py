@@ -93,9 +93,11 @@ class Columns:
         if not (self.prompt or self.response):
             wanted += ", or messages" + (", or text" if needs_response else "")
         keys = "data.prompt_column and data.response_column, or data.text_column"
+        if not needs_response:
+            keys = "prompt_column and response_column" if self.response else "prompt_column"
         return UsageError(
             f"{place}: expected {f'the column {self.text}' if self.text else wanted}, but found {found[:120]!r}. "
-            f"Rename them, or set {keys if needs_response else 'prompt_column and response_column'}."
+            f"Rename them, or set {keys}."
         )
 
 

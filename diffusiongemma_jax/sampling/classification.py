@@ -45,9 +45,10 @@ def one_step_layout(labels: Labels, config: ModelConfig) -> Layout:
     room = size + 1 if config.shifted else size - len(pinned)
     needed = max(map(len, labels.deciding))
     if needed > room:
+        after = f" after the template's {len(pinned)}" if pinned else ""
         raise UsageError(
-            f"It takes {needed} tokens to tell these labels apart, and one canvas has room for {room}. Make them "
-            "differ sooner, or use AR mode."
+            f"It takes {needed} tokens to tell these labels apart, and one canvas has room for {room}{after}. Make "
+            f"them differ sooner, {'shorten the template, ' if pinned else ''}or use AR mode."
         )
     if config.shifted:
         tokens = [_NOISE] * max(needed - 1, 1)

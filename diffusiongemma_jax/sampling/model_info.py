@@ -21,6 +21,7 @@ from diffusiongemma_jax.text.labels import Labels, encode_labels
 from diffusiongemma_jax.text.messages import Messages
 from diffusiongemma_jax.text.prompts import (
     Encoded,
+    PromptTooLong,
     encode_prompts,
     is_conversation,
     offering_tools,
@@ -101,11 +102,16 @@ def encode_classification(
     mode = check("mode", mode or usual, Literal["diffusion", "ar"])
     # The label comes first, with no thought before it.
     tokenizer = tokenizer_for(model.tokenizer, replace(model.sampler, think=model.sampler.think and False))
+    labels = labels.tolist() if hasattr(labels, "tolist") else labels
     replies = encode_labels(labels, template, tokenizer, model.config.vocab_size)
     layout = ar_layout(replies) if mode == "ar" else one_step_layout(replies, model.config)
     prompts = prompts if isinstance(prompts, str | Mapping) else list(prompts)
     longest = len(replies.opening) + max(map(len, replies.tokens))
-    encoded = encode_prompts(prompts, tokenizer, model.config, longest, model.vision)
+    try:
+        encoded = encode_prompts(prompts, tokenizer, model.config, longest, model.vision)
+    except PromptTooLong as error:
+        sizes = f"its {error.tokens} tokens and a label's {longest} pass the context of {model.config.max_context}"
+        raise UsageError(f"{error.name} is too long: {sizes}. Shorten it.") from error
     for index, prompt in enumerate(prompts):
         if tokenizer and isinstance(labels[0], str) and (isinstance(prompt, str) or is_conversation(prompt)):
             encoded[index] = encoded[index]._replace(tokens=encoded[index].tokens + tokenizer.unwritten_thought(prompt))

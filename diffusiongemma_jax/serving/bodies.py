@@ -1,7 +1,7 @@
 """The bodies of requests, as OpenAI's API has them. A key that is not here or among the sampler's is refused."""
 
 import dataclasses
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -29,25 +29,30 @@ _UNIMPLEMENTED: dict[str, list[Any]] = {
     **{name: [] for name in ("audio", "prediction", "reasoning_effort", "verbosity", "web_search_options")},
     **{name: [] for name in ("functions", "function_call")},
 }
-_ONLY_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}  # They never change a reply.
 
 
 class _Strict(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, extra="forbid")
 
+    ignored: ClassVar[frozenset[str]] = frozenset()  # keys that never change a reply
+
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
+    def _without_idle_keys(cls, given: Any) -> Any:
         """Clients send null for a key that they leave alone."""
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value is not None and key not in cls.ignored}
 
 
 class ImageUrl(_Strict):
     url: str
-    detail: Literal["auto"] = "auto"
+    detail: Literal["auto", "high"] = "auto"  # An image always gets as many tokens as the model takes.
 
 
 class TextPart(_Strict):
+    ignored = frozenset({"cache_control"})
+
     type: Literal["text"]
     text: str
 
@@ -58,6 +63,8 @@ class ImagePart(_Strict):
 
 
 class Message(_Strict):
+    ignored = frozenset({"parsed", "annotations"})  # Clients add them to a reply, which is then sent back.
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = Field(default_factory=list)
     name: str = ""
@@ -68,6 +75,8 @@ class Message(_Strict):
     @pydantic.field_validator("content", mode="before")
     @classmethod
     def _as_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise ValueError("it must be text, or a list of parts")
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
@@ -85,12 +94,14 @@ class ResponseFormat(_Strict):
 
 class StreamOptions(_Strict):
     include_usage: bool = False
+    include_obfuscation: Literal[False] = False
 
 
 class Body(_Strict):
     """What the two endpoints share."""
 
     model_config = pydantic.ConfigDict(extra="allow")
+    ignored = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key"})
 
     model: str = ""
     max_tokens: int | None = Field(None, ge=0)
@@ -117,7 +128,7 @@ class Body(_Strict):
         for name, value in given.items():
             if name in _UNIMPLEMENTED and value not in _UNIMPLEMENTED[name]:
                 raise ApiError(f"{name} is not implemented. Leave it out.", param=name, code="unsupported_parameter")
-            if name not in {*_OURS, *_UNIMPLEMENTED, *_ONLY_LABELS}:
+            if name not in {*_OURS, *_UNIMPLEMENTED}:
                 message = str(unknown("parameter", name[:100], [*_OURS, *type(self).model_fields]))
                 raise ApiError(message, param=name, code="unknown_parameter")
         return {_OURS[name]: value for name, value in given.items() if name in _OURS}

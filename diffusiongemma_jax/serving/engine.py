@@ -163,7 +163,7 @@ class Engine:
             self._batches = {key: other for key, other in self._batches.items() if other.jobs}
             batch = self._batches[key] = Batch(self._model, self._params, job.sampler, rows, capacity)
         batch.grow(rows, capacity)
-        self._announce(job.sampler, *batch.shape)
+        self._announce(job.sampler, *batch.shape, has_grammar=bool(job.monitor and job.monitor.has_masks))
         batch.admit(job, prefilled.cache, end)
 
     def _scoring(self, finished: Finished) -> _Passes:
@@ -182,8 +182,9 @@ class Engine:
     def _capacity(self, job: Job) -> int:
         return min(bucket(job.length, self.limits.min_context), self.limits.max_context)
 
-    def _announce(self, sampler: Sampler, rows: int, capacity: int) -> None:
-        program = jax.tree.structure(sampler), rows, capacity
+    def _announce(self, sampler: Sampler, rows: int, capacity: int, has_grammar: bool = False) -> None:
+        program = jax.tree.structure(sampler), rows, capacity, has_grammar
         if program not in self._compiled:
             self._compiled.add(program)
-            log.info(f"Compiling {type(sampler).__name__} for a batch of {rows}, with {capacity} tokens a row.")
+            name = type(sampler).__name__ + " with a grammar" * has_grammar
+            log.info(f"Compiling {name} for a batch of {rows}, with {capacity} tokens a row.")

@@ -20,6 +20,7 @@ from diffusiongemma_jax.serving.jobs import Job
 from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 from diffusiongemma_jax.text.images import content_of, pixels_in
 from diffusiongemma_jax.text.messages import text_of
+from diffusiongemma_jax.text.prompts import PromptTooLong
 from diffusiongemma_jax.text.tools import checked_tools
 
 
@@ -81,7 +82,10 @@ class Translator:
         check("The number of prompts × n", len(prompts) * body.n, int, at_most=limits.MAX_CHOICES)
         is_repeatable = options.get("temperature") == 0
         options = _without_neutral(options, model) | _constraints(body) | {"max_new_tokens": 1}
-        settings, sampler, encoded = encode_requests(model, prompts, options)
+        try:
+            settings, sampler, encoded = encode_requests(model, prompts, options)
+        except PromptTooLong as error:
+            raise self._too_long(f"{error.tokens} tokens of prompt and a reply") from error
         check("max_steps", options.get("max_steps", 1), int, at_most=limits.MAX_STEPS)
         check("pass_tokens", options.get("pass_tokens", 2), int, at_most=limits.MAX_PASS_TOKENS)
         if alternatives and not sampler.matches_ar:
@@ -171,7 +175,14 @@ def _without_neutral(options: dict[str, Any], model: ModelInfo) -> dict[str, Any
     if takes_option(mode, "temperature", model.config):
         is_greedy = options.get("temperature") == 0
         return {name: value for name, value in options.items() if not (is_greedy and name in ("top_p", "top_k"))}
-    return {name: value for name, value in options.items() if value not in neutral.get(name, ())}
+    for name, values in neutral.items():
+        if options.get(name, 1) not in values:
+            raise ApiError(
+                f"{name} does not apply in {mode} mode. Leave it out, or in extra_body set temperature_start and "
+                "temperature_end, or the mode ar or hybrid.",
+                param=name,
+            )
+    return {name: value for name, value in options.items() if name not in neutral}
 
 
 def _constraints(body: Body) -> dict[str, Any]:
@@ -179,4 +190,7 @@ def _constraints(body: Body) -> dict[str, Any]:
     if (form.type == "json_schema") != (form.json_schema is not None):
         raise UsageError("response_format has a json_schema if, and only if, that is its type.")
     schema = form.json_schema.value if form.json_schema else {"type": "object"} if form.type == "json_object" else None
-    return {"json_schema": schema, "stop_strings": [body.stop] if isinstance(body.stop, str) else body.stop}
+    if body.stop and schema is not None:
+        raise ApiError("stop does not apply with response_format, which says how the answer ends.", param="stop")
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    return {"json_schema": schema, "stop_strings": [stop for stop in stops if stop]}

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from diffusiongemma_jax.core.errors import UsageError
@@ -44,6 +44,8 @@ def encode_labels(labels: Any, template: str, tokenizer: Tokenizer | None, vocab
     replies = [_reply(label, number, template, tokenizer, vocab_size) for number, label in enumerate(labels, 1)]
     order = sorted(range(len(replies)), key=replies.__getitem__)
     for short, long in itertools.pairwise(order):
+        if replies[long] == replies[short]:
+            raise UsageError(f"The label {labels[long]!r:.60} is given twice. Remove one.")
         if replies[long][: len(replies[short])] == replies[short]:
             raise UsageError(
                 f"The labels {labels[short]!r:.60} and {labels[long]!r:.60} cannot be told apart, as the tokens of "
@@ -57,6 +59,8 @@ def encode_labels(labels: Any, template: str, tokenizer: Tokenizer | None, vocab
 
 def _reply(label: Any, number: int, template: str, tokenizer: Tokenizer | None, vocab_size: int) -> list[int]:
     name = f"Label {number}"
+    if not isinstance(label, Iterable):
+        raise UsageError(f"{name} is {label!r:.40}, and must be text or a list of token ids.")
     if not isinstance(label, str):
         if template != PLACE:
             raise UsageError("template does not apply to labels that are token ids, which are used as given.")

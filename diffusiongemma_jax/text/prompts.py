@@ -20,6 +20,15 @@ class Encoded(NamedTuple):
     fixed: Sequence[int | None] | None = None  # the start of the reply, with None in its gaps
 
 
+class PromptTooLong(UsageError):
+    """For callers who have advice of their own."""
+
+    def __init__(self, message: str, name: str = "", tokens: int = 0) -> None:
+        super().__init__(message)
+        self.name = name
+        self.tokens = tokens
+
+
 def encode_prompts(
     prompts: Iterable[Any],
     tokenizer: Tokenizer | None,
@@ -35,9 +44,11 @@ def encode_prompts(
         name = f"Prompt {number}"
         one = encode_prompt(prompt, name, tokenizer, config, vision)
         if len(one.tokens) + max_new_tokens > config.max_context:
-            raise UsageError(
+            raise PromptTooLong(
                 f"{name} is too long: its {len(one.tokens)} tokens and max_new_tokens={max_new_tokens} pass the "
-                f"model's context of {config.max_context}. Shorten the prompt, or lower max_new_tokens."
+                f"model's context of {config.max_context}. Shorten the prompt, or lower max_new_tokens.",
+                name,
+                len(one.tokens),
             )
         encoded.append(one)
     return encoded
@@ -48,6 +59,8 @@ def encode_prompt(
 ) -> Encoded:
     is_chat = is_conversation(prompt)
     if not is_chat and not isinstance(prompt, str):
+        if not isinstance(prompt, Iterable):
+            raise UsageError(f"{name} is {prompt!r:.40}, and must be text, messages or a list of token ids.")
         return Encoded(checked_ids(prompt, name, config.vocab_size))
     if tokenizer is None:
         raise UsageError("This checkpoint has no tokenizer, so prompts must be lists of token ids.")

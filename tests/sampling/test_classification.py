@@ -65,7 +65,11 @@ def test_exact_marginals_give_back_the_distribution_whatever_the_labels_lengths(
     [
         ("ab", {}, "labels is a list"),
         (["a"], {}, "at least 2"),
-        (["a", "b", "a"], {}, "cannot be told apart"),
+        (np.array(["a", "b", "a"]), {}, "'a' is given twice"),
+        ([[5], [5, 6]], {}, "cannot be told apart"),
+        ([0, 1], {}, "must be text"),
+        (["ab", "ac", "d"], {"template": "123456{}"}, "after the template's 6"),
+        (["a", "b" * 300], {}, "Prompt 1 is too long.*a label's 301"),
         (["a", " "], {}, "Label 2 is empty"),
         (["a", "b"], {"template": "Label:"}, "must have {} once"),
         (["a", "b"], {"mode": "hybrid"}, "diffusion or ar"),

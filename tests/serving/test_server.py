@@ -261,7 +261,7 @@ REFUSED = [
     ({"response_format": {"type": "json_schema"}}, 400, "json_schema"),
     ({"messages": []}, 400, "messages"),
     ({"messages": [{"role": "user", "content": "a" * 9000}]}, 400, "context of 256"),
-    ({"messages": [{"role": "user", "content": "a" * 300}]}, 400, "context of 256"),
+    ({"messages": [{"role": "user", "content": "a" * 300}]}, 400, "server's context of 256"),
     ({"messages": [{"role": "user", "content": [{"type": "image", "path": __file__}]}]}, 400, "'image'"),
     ({"messages": showing(__file__)}, 400, "opens no file"),
     ({"messages": showing("data:,é")}, 400, "base64"),
@@ -291,7 +291,8 @@ def test_what_cannot_be_done_is_refused_in_openais_format(client):
     assert refusal({}, **{"Content-Type": "text/plain"})[0] == 415
     with pytest.raises(openai.BadRequestError, match="logit_bias"):
         chat(client, logit_bias={"1": 5})
-    assert chat(client, presence_penalty=0, user="me", stop=None).choices
+    earlier = {"role": "assistant", "content": "{}", "parsed": {}, "annotations": [], "refusal": None}
+    assert chat(client, [*HI, earlier, *HI], presence_penalty=0, user="me", stop="", seed=None).choices
 
 
 def test_without_a_key_only_this_machines_names_are_answered(lm, cli):
