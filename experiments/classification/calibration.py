@@ -1,6 +1,6 @@
 """Accuracy and calibration of `classify` on a file that `prepare.py` wrote.
 
-python experiments/classification/calibration.py RUN FILE [--limit N] [--modes diffusion ar]
+python experiments/classification/calibration.py RUN FILE [--ar_limit N]
 
 """
 
@@ -15,6 +15,7 @@ import diffusiongemma_jax as dg
 from diffusiongemma_jax.evaluation.intervals import wilson_interval
 
 BINS = 15
+TIMED = 32
 
 
 def scores(probabilities: np.ndarray, truth: np.ndarray) -> dict[str, object]:
@@ -37,24 +38,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run")
     parser.add_argument("file", type=Path)
-    parser.add_argument("--modes", nargs="+", default=["diffusion", "ar"])
-    parser.add_argument("--limit", type=int, help="scores the file's first records")
+    parser.add_argument("--ar_limit", type=int, default=500, help="AR mode is slower, and scores only the first")
     args = parser.parse_args()
 
     def read(path: Path) -> list[dict[str, str]]:
         return list(map(json.loads, path.read_text(encoding="utf-8").splitlines()))
 
     labels = sorted({record["response"] for record in read(args.file.with_name("train.jsonl"))})
-    records = read(args.file)[: args.limit]
+    records = read(args.file)
     prompts = [record["prompt"] for record in records]
     truth = np.array([labels.index(record["response"]) for record in records])
     lm = dg.load(args.run, dtype="float32")
-    for mode in args.modes:
-        probabilities = lm.classify(prompts, labels, mode=mode)
+    for mode, limits in {"diffusion": [len(prompts), args.ar_limit], "ar": [args.ar_limit]}.items():
+        probabilities = lm.classify(prompts[: limits[0]], labels, mode=mode)
         began = time.process_time()
-        lm.classify(prompts[:32], labels, mode=mode)  # Everything is compiled by now.
-        seconds = (time.process_time() - began) / len(prompts[:32])
-        print(json.dumps({"mode": mode, **scores(probabilities, truth), "cpu_seconds_a_prompt": seconds}), flush=True)
+        lm.classify(prompts[:TIMED], labels, mode=mode)  # Everything is compiled by now.
+        speed = {"cpu_seconds_a_prompt": (time.process_time() - began) / TIMED}
+        for limit in limits:
+            print(json.dumps({"mode": mode, **scores(probabilities[:limit], truth[:limit]), **speed}), flush=True)
 
 
 if __name__ == "__main__":
