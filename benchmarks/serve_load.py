@@ -84,6 +84,7 @@ async def load(url: str, prompts: list[Any], clients: int, seconds: float, pid: 
         await asyncio.sleep(seconds / MEMORY_READINGS)
         memory.append(int(Path(f"/proc/{pid}/status").read_text().partition("VmRSS:")[2].split()[0]) // 1024)
     await asking
+    await client.close()
     return tally, time.perf_counter() - began, memory
 
 

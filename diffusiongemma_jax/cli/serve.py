@@ -72,7 +72,7 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
             timeout_keep_alive=75,  # Longer than clients keep an idle connection, or one may send as it closes.
             timeout_graceful_shutdown=_SECONDS_TO_FINISH,
         )
-        log.info(f"Serving the model {name} at {url}, in {model.sampler.mode} mode. Ctrl-C stops it.")
+        log.info(f"Serving {name!r} at {url}, in {model.sampler.mode} mode. Ctrl-C stops it.")
         if values.json:
             print(json.dumps({"url": url, "model": name}), flush=True)
         with engine, contextlib.suppress(KeyboardInterrupt):

@@ -20,8 +20,8 @@ from diffusiongemma_jax.text.prompts import Encoded
 
 _Tree = TypeVar("_Tree")
 
-SHORT_CHUNK = 32
 LONG_CHUNK = 256
+_CHUNKS = (16, 32, LONG_CHUNK)
 # A chat template may end a prompt in a way that it does not repeat in the next turn's, such as with an empty thought.
 _PROMPT_ENDING = 16
 
@@ -41,7 +41,7 @@ class Prefilled(NamedTuple):
 
 
 class Prefiller:
-    """Encodes sequences one at a time, in chunks of two sizes, so that few programs serve every length."""
+    """Encodes sequences one at a time, in chunks of three sizes, so that few programs serve every length."""
 
     def __init__(self, model: Transformer, params: Params, load_vision: LoadVision, cache_tokens: int) -> None:
         self.prefixes = PrefixCache(model.config, cache_tokens)
@@ -97,13 +97,13 @@ class Prefiller:
                 return image.rows * image.columns, soft.embeddings.shape[2], soft
         left = min([stop, *(image.start for image in images if image.start > start)]) - start
         widths = _widths(capacity)
-        width = widths[-1] if left > widths[-1] // 2 else widths[0]
+        width = max((width for width in widths if left > width // 2), default=widths[0])  # over half full
         return min(left, width), width, None
 
 
 def _widths(capacity: int) -> list[int]:
-    """A small cache has only short prompts, for which a second program is not worth compiling."""
-    return [SHORT_CHUNK, LONG_CHUNK] if capacity > LONG_CHUNK else [SHORT_CHUNK]
+    """A small cache has only short prompts, for which the longest chunk is not worth compiling."""
+    return [width for width in _CHUNKS if width < max(capacity, LONG_CHUNK)]
 
 
 def fitted(tree: _Tree, blank: _Tree) -> _Tree:

@@ -53,6 +53,7 @@ def main() -> None:
     parser.add_argument("test_file", type=Path)
     parser.add_argument("--modes", nargs="+", default=["ar", "diffusion", "hybrid"])
     parser.add_argument("--limit", type=int, help="scores this many problems, drawn at random")
+    parser.add_argument("--confidence", type=float, help="of diffusion mode, instead of the one that the run chose")
     args = parser.parse_args()
 
     schema = schema_of([record["response"] for record in read(args.training_file)])
@@ -61,8 +62,9 @@ def main() -> None:
     prompts = [record["prompt"] for record in records]
     lm = dg.load(args.run, dtype="float32")
     for mode in args.modes:
+        options: dict[str, Any] = {"mode": mode, "confidence": args.confidence if mode == "diffusion" else None}
         for given in (None, schema):
-            outputs, timing = lm.generate_timed(prompts, mode=mode, json_schema=given, max_new_tokens=128)
+            outputs, timing = lm.generate_timed(prompts, json_schema=given, max_new_tokens=128, **options)
             forwards = sum(output.forwards for output in outputs)
             tokens = sum(len(output.tokens) for output in outputs)
             row = {
