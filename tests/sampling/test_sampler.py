@@ -258,7 +258,7 @@ def test_ar_options_reach_the_loop(lm):
         ([[1], [1] * 197], {}, "Prompt 2 is too long"),
         ([[MOE.vocab_size]], {}, "outside the vocabulary"),
         ([[]], {}, "empty"),
-        ([1, 2], {}, "list of whole-number"),
+        ([1, 2], {}, "must be text, messages or a list of token ids"),
         ("text", {}, r"pass \[prompt\]"),
     ],
 )
