@@ -24,6 +24,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "no_decay": {"convert.decay": 1.0},
     "no_decoder_adapters": {"model.decoder_rank": 0},
     "another_seed": {"seed": 1},
+    "another_seed_long_warmup": {"seed": 1, "optimizer.warmup_fraction": 0.4},  # 20 steps, as in a default run
 }
 
 
