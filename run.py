@@ -31,7 +31,7 @@ COMPILER_TESTS = ["tests/profiling/test_cost.py", "tests/profiling/test_full_siz
 JOBS = {
     "quickstart": ("", [["diffusiongemma_jax", "train", "--config=sudoku6", "--workdir=runs/sudoku6"]]),
     "test": ("[test,oracle]", [[*PYTEST, "-m", "not extended and not compiler"]]),
-    "extended-test": ("[test,oracle,lm-eval,notebooks,datasets]", [[*PYTEST, "-m", "extended"]]),
+    "extended-test": ("[test,oracle,lm-eval,notebooks,datasets,wandb,mlflow]", [[*PYTEST, "-m", "extended"]]),
     "fast-test": ("[test]", [[*PYTEST, "-m", "not slow and not extended", "--ignore=tests/parity"]]),
     "compile-test": ("[test,cuda]", [[*PYTEST, "-m", "compiler", *COMPILER_TESTS]]),
     "lint": ("[lint]", [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]),

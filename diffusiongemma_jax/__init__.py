@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from diffusiongemma_jax.evaluation.benchmarks import evaluate
     from diffusiongemma_jax.lm import LanguageModel, load
     from diffusiongemma_jax.sampling.outputs import Chunk, Output
+    from diffusiongemma_jax.studies.stored import figure
     from diffusiongemma_jax.studies.sweep import sweep
     from diffusiongemma_jax.training.loop import train
 
@@ -24,6 +25,7 @@ __all__ = [
     "UsageError",
     "evaluate",
     "export",
+    "figure",
     "load",
     "load_config",
     "register",
@@ -38,6 +40,7 @@ _LAZY = {
     "Output": "sampling.outputs",
     "evaluate": "evaluation.benchmarks",
     "export": "checkpoints.export",
+    "figure": "studies.stored",
     "load": "lm",
     "load_config": "core.config",
     "sweep": "studies.sweep",

@@ -11,6 +11,7 @@ import pytest
 from diffusiongemma_jax import LanguageModel
 from diffusiongemma_jax.core.settings import MeshSettings
 from diffusiongemma_jax.model import Backend, ModelConfig, Transformer, abstract_params
+from diffusiongemma_jax.training.speed import TIMED
 
 # The canvas is longer than the window, and no two sizes that could be confused are equal.
 MOE = ModelConfig(
@@ -144,8 +145,10 @@ def tuning_flags(workdir, init, changes=None):
     return ["train", "--config=sft", f"--workdir={workdir}", *config_flags(keys | (changes or {}))]
 
 
-def metrics_of(workdir):
-    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+def metrics_of(workdir, timed=False):
+    """By default without the speeds, which leaves what must be the same at every launch."""
+    lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if timed or key not in TIMED} for line in lines]
 
 
 def snapshot(folder):

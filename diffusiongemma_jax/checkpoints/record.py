@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import os
 import platform
 import uuid
 from collections.abc import Callable
@@ -27,7 +28,15 @@ FORMAT_VERSION = 2
 
 _OWN_KEYS = (  # of config.json, beside the settings
     *("format", "format_version", "versions", "id", "tokenizer", "stop_tokens", "fingerprints"),
-    *("parameter_bytes_per_device", "lora_base", "started_from", "checksum"),
+    *(
+        "parameter_bytes_per_device",
+        "lora_base",
+        "started_from",
+        "set_sampler_keys",
+        "launched_in",
+        "hardware",
+        "checksum",
+    ),
 )
 _UPGRADE = "Upgrade diffusiongemma-jax."
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
@@ -57,6 +66,9 @@ class RunRecord:
     format_version: int = FORMAT_VERSION  # that the fingerprints were taken in
     code: str = ""  # the fingerprint of the package that last trained it; resuming does not compare it
     version_1_fingerprints: Callable[[], dict[str, str]] = dict  # to compare a new record with a stored one
+    set_sampler_keys: tuple[str, ...] = ()  # those that the config sets, which the objective may not choose
+    launched_in: str = dataclasses.field(default_factory=os.getcwd)  # where its relative paths start
+    hardware: str = ""  # of its last launch
 
     @property
     def base(self) -> Base | None:
@@ -72,8 +84,8 @@ def holds_a_run(folder: Path) -> bool:
     return read_optional(folder / "config.json").get("format") == FORMAT
 
 
-def read_record(folder: Path) -> RunRecord:
-    path = folder / "config.json"
+def read_record(folder: Path, name: str = "config.json") -> RunRecord:
+    path = folder / name
     saved = read_json_object(path)
     if saved.get("format") != FORMAT:
         raise UsageError(f"{folder} is not a run directory, and is not empty. Choose another --workdir.")
@@ -112,6 +124,9 @@ def read_record(folder: Path) -> RunRecord:
             id=saved.get("id", ""),
             format_version=version,
             code=saved.get("versions", {}).get("code", ""),
+            set_sampler_keys=tuple(saved.get("set_sampler_keys", ())),
+            launched_in=saved.get("launched_in", ""),
+            hardware=saved.get("hardware", ""),
         )
     except (KeyError, TypeError, UsageError) as error:
         if "checksum" in saved:  # It is as it was written, so what wrote it knew other keys or values.
@@ -134,5 +149,8 @@ def write_record(folder: Path, record: RunRecord) -> None:
         "parameter_bytes_per_device": record.parameter_bytes_per_device,
         "lora_base": record.base and dataclasses.asdict(record.base),
         "started_from": record.start and dataclasses.asdict(record.start),
+        "set_sampler_keys": record.set_sampler_keys,
+        "launched_in": record.launched_in,
+        "hardware": record.hardware,
     }
     write_atomically(folder / "config.json", checksums.sealed_json(saved))

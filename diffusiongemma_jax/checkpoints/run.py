@@ -21,7 +21,7 @@ from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 
 KEPT_INIT = "init"  # the folder of a run that holds the step that it began from
 
-_PATHS = ("init", "data.path", "data.encoding", "data.exclude", "data.sources", "data.cache", "base")
+_PATHS = ("init", "fork", "data.path", "data.encoding", "data.exclude", "data.sources", "data.cache", "base")
 _COPIES = ("tokenizer", "origin")
 # What may differ on resuming: it leaves the updates alone, or a fingerprint stands for it.
 _MAY_CHANGE = (
@@ -199,11 +199,21 @@ def _may_change(key: str, record: RunRecord) -> bool:
 
 def differences(old: RunRecord, new: RunRecord) -> list[str]:
     """What keeps the stored run `old` from going on as `new`."""
+    found = differences_in(old, new)
+    steps = old.settings.train.steps
+    return [*found, f"train.steps was {steps} and may only grow"] if new.settings.train.steps < steps else found
+
+
+def differences_in(
+    old: RunRecord, new: RunRecord, keys: tuple[str, ...] = ("",), contents: tuple[str, ...] = ("",)
+) -> list[str]:
+    """Among the config keys and the fingerprints that start so, and that may not change on resuming."""
     before = _flat_settings(old)
     after = _flat_settings(new)
-    keys = [key for key in _changed(before, after) if not _may_change(key, new)]
-    found = [f"{key} was {before.get(key)!r} and is now {after.get(key)!r}" for key in keys]
-    if after["train.steps"] < before["train.steps"]:
-        found.append(f"train.steps was {before['train.steps']} and may only grow")
+    changed = [key for key in _changed(before, after) if key.startswith(keys) and not _may_change(key, new)]
     fingerprints = new.version_1_fingerprints() if old.format_version == 1 else new.fingerprints
-    return [*found, *(f"the content of {key} has changed" for key in _changed(old.fingerprints, fingerprints))]
+    edited = [name for name in _changed(old.fingerprints, fingerprints) if name.startswith(contents)]
+    return [
+        *(f"{key} was {before.get(key)!r} and is now {after.get(key)!r}" for key in changed),
+        *(f"the content of {name} has changed" for name in edited),
+    ]

@@ -13,10 +13,11 @@ from pathlib import Path
 
 from absl import flags
 
-from diffusiongemma_jax.core.config import apply_overrides, config_names, load_config, to_settings
-from diffusiongemma_jax.core.errors import UsageError, unknown
+from diffusiongemma_jax.core.config import apply_overrides, config_keys, config_names, load_config, to_settings
+from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.registry import run_user_file
 from diffusiongemma_jax.core.settings import Settings
+from diffusiongemma_jax.core.suggestions import meant
 
 Overrides = list[tuple[str, str]]
 
@@ -33,6 +34,7 @@ class Command:
     run: Callable[[flags.FlagValues, Overrides], None]
     required: Sequence[str]
     on_a_mesh: bool = False  # so that a launcher may start it as several processes
+    notes: str = ""  # for its help, after the flags
 
     def help(self, name: str) -> str:
         """What `--help` prints."""
@@ -43,7 +45,7 @@ class Command:
             text = (values[flag].help or "").partition(";\n")[0]
             lines.append(textwrap.fill(text, 100, initial_indent=f"  --{flag:19} ", subsequent_indent=" " * 24))
         examples = [f"  diffusiongemma {name} {example}" for example in self.examples]
-        return "\n".join([*lines, "", "examples:", *examples])
+        return "\n".join([*lines, *(["", self.notes] if self.notes else []), "", "examples:", *examples])
 
     def execute(self, arguments: list[str]) -> None:
         """Parses the flags, loads the plugins, and runs the command."""
@@ -52,7 +54,7 @@ class Command:
         try:
             _, *extra = values(["diffusiongemma", *arguments])
         except flags.UnrecognizedFlagError as error:
-            raise unknown("flag", f"--{error.flagname}", (f"--{flag}" for flag in values)) from error
+            raise _unknown_flag(error.flagname, list(values)) from error
         except flags.Error as error:
             raise UsageError(f"{error}. See --help.") from error
         if extra:
@@ -76,6 +78,14 @@ class Command:
         only_json = "Print only JSON on standard output, one object a line."
         flags.DEFINE_boolean("json", False, only_json, flag_values=values)
         return values
+
+
+def _unknown_flag(name: str, known: list[str]) -> UsageError:
+    """A config key may have been given as a flag, or a flag as a config key."""
+    keys = [f"config.{key}" for key in config_keys()] if "config" in known else []
+    likely = meant(name.removeprefix("config."), [*known, *keys])
+    advice = f"Did you mean '--{likely}'?" if likely else "--help lists the flags."
+    return UsageError(f"Unknown flag '--{name}'. {advice}")
 
 
 def _join_processes() -> None:
@@ -123,8 +133,16 @@ def command_line(*arguments: str) -> str:
 
 def define_config(values: flags.FlagValues) -> None:
     """The `--config` flag that `train`, `data` and `plan` share."""
-    text = f"{', '.join(config_names())}, or FILE.py. Change any of its keys with --config.KEY=VALUE."
+    text = (
+        f"{', '.join(config_names())}, FILE.py, or a run's config.json. Change any of its keys with --config.KEY=VALUE."
+    )
     flags.DEFINE_string("config", None, text, flag_values=values)
+
+
+def define_log_to(values: flags.FlagValues) -> None:
+    """The flag that `train` and `sweep` share."""
+    text = "Also send the metrics to wandb, mlflow or a writer of your own. May be repeated."
+    flags.DEFINE_multi_string("log_to", [], text, flag_values=values)
 
 
 def configured_settings(values: flags.FlagValues, overrides: Overrides) -> Settings:

@@ -59,11 +59,10 @@ def scores_table(scores: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def print_columns(lines: Sequence[Sequence[str]]) -> None:
+def columns(lines: Sequence[Sequence[str]]) -> str:
     cells = [[printable(" ".join(cell.split())) for cell in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
 def print_sudoku_steps(puzzle: str, grids: Sequence[tuple[str, str]]) -> None:

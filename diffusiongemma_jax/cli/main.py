@@ -7,7 +7,20 @@ import sys
 from collections.abc import Sequence
 
 from diffusiongemma_jax import __version__
-from diffusiongemma_jax.cli import bench, chat, classify, data, evaluate, export, plan, sample, serve, sweep, train
+from diffusiongemma_jax.cli import (
+    bench,
+    chat,
+    classify,
+    data,
+    evaluate,
+    export,
+    plan,
+    report,
+    sample,
+    serve,
+    sweep,
+    train,
+)
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.cli.arguments import Command
 from diffusiongemma_jax.core.errors import NonFiniteError, PointsFailed, UsageError, brief, printable, unknown
@@ -23,6 +36,7 @@ COMMANDS: dict[str, Command] = {
     "data": data.COMMAND,
     "export": export.COMMAND,
     "sweep": sweep.COMMAND,
+    "report": report.COMMAND,
     "plan": plan.COMMAND,
     "bench": bench.COMMAND,
 }

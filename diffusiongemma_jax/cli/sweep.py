@@ -1,16 +1,20 @@
 """`diffusiongemma sweep`."""
 
-import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from absl import flags
 
-from diffusiongemma_jax.cli.arguments import Command, Overrides
-from diffusiongemma_jax.cli.display import print_columns
+from diffusiongemma_jax.cli.arguments import Command, Overrides, define_log_to
+from diffusiongemma_jax.cli.display import columns
+from diffusiongemma_jax.cli.report import print_findings
 from diffusiongemma_jax.core.config import apply_overrides, load_config
 from diffusiongemma_jax.core.errors import PointsFailed, UsageError, printable
 from diffusiongemma_jax.core.files import json_lines, user_path
 from diffusiongemma_jax.core.settings import StudySettings
+
+if TYPE_CHECKING:
+    from diffusiongemma_jax.studies.sweep import Study
 
 
 def _define(values: flags.FlagValues) -> None:
@@ -18,42 +22,49 @@ def _define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("config", None, text, flag_values=values)
     text = "The study's folder (default runs/NAME). The same command resumes, and several at once share the points."
     flags.DEFINE_string("workdir", None, text, flag_values=values)
-    flags.DEFINE_boolean("dry_run", False, "List the points, and run none.", flag_values=values)
+    flags.DEFINE_boolean("dry_run", False, "Check every point, say which are cached, and run none.", flag_values=values)
+    define_log_to(values)
 
 
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
-    from diffusiongemma_jax.studies.points import expand
-
     config = load_config(values.config)
     apply_overrides(config, overrides, StudySettings)
     if values.workdir == "":
         raise UsageError("--workdir is empty. Give a path, or leave the flag out.")
     workdir = user_path(values.workdir or Path("runs") / Path(values.config.partition(".py:")[0]).stem)
-    points = expand(config)
+
+    from diffusiongemma_jax.studies.sweep import Study
+
+    study = Study(config, workdir, values.log_to, may_exit=True)
     if values.dry_run:
-        listed = [{"name": point.name, "seed": point.seed, **point.changes} for point in points]
-        if values.json:
-            print(json_lines(listed), end="")
-        else:
-            print_columns([["name", "seed"], *([point.name, str(point.seed)] for point in points)])
+        _dry_run(study, values.json)
         return
-
-    from diffusiongemma_jax.studies import tables
-    from diffusiongemma_jax.studies.sweep import run_study
-
-    results = run_study(config, workdir)
-    if values.json:
-        print("\n".join(map(json.dumps, tables.result_rows(results))))
-    else:
-        pooled = tables.pool(results)
-        print_columns(tables.for_reading(pooled))
-        for caution in tables.cautions(pooled):
-            print(f"\n{caution}")
-        print(f"\nThe report is {workdir / 'report.html'}.")
+    findings, on_test = study.run()
+    print_findings(findings, on_test, workdir, values.json)
+    results = [*findings.results, *on_test.results]
     failed = [result for result in results if result.error]
     if failed:
         first = f"{failed[0].point}: {printable(failed[0].error)}"
         raise PointsFailed(f"{len(failed)} of {len(results)} points failed, and results.csv lists them. First, {first}")
+
+
+def _dry_run(study: "Study", as_json: bool) -> None:
+    rehearsed = study.rehearse()
+    if as_json:
+        rows = (
+            {"name": point.name, "seed": point.seed, **point.changes, "status": need, "error": error}
+            for point, need, error in rehearsed
+        )
+        print(json_lines(rows), end="")
+    else:
+        print(
+            columns(
+                [["name", "seed", "status"], *([point.name, str(point.seed), need] for point, need, _ in rehearsed)]
+            )
+        )
+    errors = [f"{point}: {error}" for point, _, error in rehearsed if error]
+    if errors:
+        raise UsageError(f"{len(errors)} of {len(rehearsed)} points cannot run. First, {errors[0]}")
 
 
 COMMAND = Command(

@@ -15,9 +15,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diffusiongemma_jax.core.errors import UsageError, unknown
+from diffusiongemma_jax.core.files import read_json_object, run_path
 from diffusiongemma_jax.core.registry import call_user_code, note_config_call, run_user_file
 from diffusiongemma_jax.core.schema import check, flatten, parse
 from diffusiongemma_jax.core.settings import Settings
+from diffusiongemma_jax.core.suggestions import meant
 
 if typing.TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -40,13 +42,18 @@ def config_names() -> list[str]:
 
 
 def load_config(name: str) -> ConfigDict:
-    """A built-in config by name, or what `get_config()` returns in `FILE.py`. `FILE.py:TEXT` passes it `TEXT`."""
+    """A built-in config by name, a run's `config.json`, or what `get_config()` returns in `FILE.py`.
+
+    `FILE.py:TEXT` passes `TEXT` to that function.
+    """
     from ml_collections import ConfigDict
 
+    if name.endswith(".json") and ".py:" not in name:
+        return ConfigDict(_read_config(name))
     file, has_argument, argument = name.partition(".py:")
     if not has_argument and not name.endswith(".py"):
         if name not in config_names():
-            raise unknown("config", name, config_names(), "A config of your own is a path that ends in .py.")
+            raise unknown("config", name, config_names(), "A config of your own is a path that ends in .py or .json.")
         return importlib.import_module(f"{_PACKAGE}.{name}").get_config()
     file = f"{file}.py" if has_argument else name
     arguments = [argument] if has_argument else []
@@ -56,6 +63,18 @@ def load_config(name: str) -> ConfigDict:
         raise UsageError(f"{file} must define get_config(), returning an ml_collections.ConfigDict.")
     note_config_call(module, arguments)
     return config
+
+
+def _read_config(name: str) -> dict[str, Any]:
+    path = run_path(name)
+    if not path.exists():
+        raise UsageError(f"There is no config at {name}.")
+    values = read_json_object(path)
+    if "format" not in values:  # plain keys, as `train --dry_run` prints them
+        return values
+    from diffusiongemma_jax.training.rerun import config_of  # It opens the run's `init`, which needs JAX.
+
+    return config_of(path)
 
 
 def apply_overrides(config: ConfigDict, overrides: Sequence[tuple[str, str]], schema: type = Settings) -> None:
@@ -132,13 +151,17 @@ def type_of(key: str, schema: type) -> Any:
     return hint
 
 
+def config_keys(schema: type = Settings) -> list[str]:
+    """The dotted keys that have a default. Those of a run's own length and batch come first, as the likeliest meant."""
+    return sorted(flatten(dataclasses.asdict(schema())), key=lambda key: not key.startswith(("train.", "optimizer.")))
+
+
 def _unknown_key(key: str, schema: type) -> UsageError:
-    keys = list(flatten(dataclasses.asdict(schema())))
-    group, _, leaf = key.rpartition(".")
-    misplaced = [known for known in keys if known.rpartition(".")[2] == leaf]
-    if len(misplaced) == 1:
-        return UsageError(f"Unknown config key {key!r}. Did you mean {misplaced[0]!r}?")
-    siblings = [known for known in keys if known.startswith(group + ".")]
+    keys = config_keys(schema)
+    likely = meant(key, keys)
+    if likely:
+        return UsageError(f"Unknown config key {key!r}. Did you mean {likely!r}?")
+    siblings = [known for known in keys if known.startswith(key.rpartition(".")[0] + ".")]
     groups = [field.name for field in dataclasses.fields(schema)]
     return unknown("config key", key, siblings or groups)
 

@@ -1,8 +1,9 @@
 """The errors that the command line reports without a traceback, and how any text is made safe to show."""
 
-import difflib
 import re
 from collections.abc import Iterable
+
+from diffusiongemma_jax.core.suggestions import meant
 
 # Control characters but for tab and newline, lone surrogates, and the two non-characters that XML forbids.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -21,10 +22,10 @@ class PointsFailed(Exception):
 
 
 def unknown(what: str, name: str, known: Iterable[str], hint: str = "") -> UsageError:
-    """The error for a name that is not among `known`, with the nearest spelling if one is near."""
+    """The error for a name that is not among `known`, with the one that was likely meant."""
     choices = sorted(known)
-    close = difflib.get_close_matches(name, choices, n=1, cutoff=0.75)
-    advice = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices) or '(none)'}."
+    close = meant(name, choices)
+    advice = f"Did you mean {close!r}?" if close else f"Choose from: {', '.join(choices) or '(none)'}."
     return UsageError(f"Unknown {what} {name!r}. {advice} {hint}".rstrip())
 
 

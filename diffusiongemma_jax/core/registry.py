@@ -20,7 +20,7 @@ Component = TypeVar("Component", bound=Callable[..., Any])
 Named = Iterable[tuple[str, str | None]]  # components, each as its kind and its name
 
 _KINDS = "objective advantage policy_loss sampler accept stop family"
-_KINDS += " schedule times corruption loss optimizer task reward"
+_KINDS += " schedule times corruption loss optimizer task reward writer"
 _COMPONENTS: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS.split()}
 _REPLACEABLE = {("task", "math")}  # A stored run may have a user's own component under this built-in name.
 _DEFINED_IN: dict[tuple[str, str], list[Mapping[str, Any]]] = {}  # the globals of the modules that made a user's
@@ -41,8 +41,8 @@ def register(kind: str, name: str) -> Callable[[Component], Component]:
     """A decorator that lets configs and flags choose a component by `name`.
 
     `kind` is `objective`, `advantage`, `policy_loss`, `sampler`, `accept`, `stop`, `family`, `schedule`, `times`,
-    `corruption`, `loss`, `optimizer`, `task` or `reward`. A reward is a function. Any other component is a dataclass,
-    whose fields are its arguments.
+    `corruption`, `loss`, `optimizer`, `task`, `reward` or `writer`. A reward is a function. Any other component is a
+    dataclass, whose fields are its arguments.
     """
     if kind not in _COMPONENTS:
         raise unknown("kind of component", kind, _COMPONENTS)
@@ -54,10 +54,10 @@ def register(kind: str, name: str) -> Callable[[Component], Component]:
         elif not dataclasses.is_dataclass(component):
             raise UsageError(f"The {kind} {name!r} must be a dataclass. Put @register above its dataclass decorator.")
         # A user may define their own again, as in a notebook, but a built-in name keeps its meaning.
-        is_taken = name in _COMPONENTS[kind] and (_is_built_in(component) or _is_built_in(_COMPONENTS[kind][name]))
+        is_taken = name in _COMPONENTS[kind] and (is_built_in(component) or is_built_in(_COMPONENTS[kind][name]))
         if is_taken and (kind, name) not in _REPLACEABLE:
             raise UsageError(f"The {kind} name {name!r} is built in. Register yours under another.")
-        if not _is_built_in(component):
+        if not is_built_in(component):
             namespaces = _defining_namespaces(component, caller=sys._getframe(1).f_globals)
             user_modules.import_from_source()
             identity.fingerprint(component, namespaces)  # This reads its sources before they can be edited.
@@ -92,7 +92,7 @@ def source_fingerprint(kind: str, name: str, alone: bool = False) -> str | None:
     `alone` leaves out those modules, as runs of format version 1 did.
     """
     component = lookup(kind, name)
-    if _is_built_in(component):
+    if is_built_in(component):
         return None
     namespaces = _defined_in(kind, name)
     return identity.own_fingerprint(component, namespaces[0]) if alone else identity.fingerprint(component, namespaces)
@@ -116,7 +116,7 @@ def reach(components: Named) -> Reach:
     paths: set[str] = set()
     namespaces: list[Mapping[str, Any]] = []
     for kind, name in components:
-        if name and not _is_built_in(lookup(kind, name)):
+        if name and not is_built_in(lookup(kind, name)):
             modules, _ = identity.reached_by(lookup(kind, name), _defined_in(kind, name))
             paths.update(os.path.realpath(str(module.spec.origin)) for module in modules)
             namespaces += _defined_in(kind, name)
@@ -133,7 +133,8 @@ def _defined_in(kind: str, name: str) -> list[Mapping[str, Any]]:
     return _DEFINED_IN[kind if name in _COMPONENTS[kind] else "task", name]
 
 
-def _is_built_in(component: Any) -> bool:
+def is_built_in(component: Any) -> bool:
+    """Whether this package defines it. An instance counts as its class does."""
     return _module_of(component).startswith("diffusiongemma_jax.")
 
 

@@ -187,6 +187,7 @@ class OptimizerSettings:
     final_fraction: float = bounded(0.1, at_least=0, at_most=1)
     weight_decay: float = bounded(0.0, at_least=0)
     clip_norm: float = bounded(1.0, at_least=0)
+    decay_from: int = bounded(0, at_least=0)  # the step until which the rate stays at its peak
 
 
 @dataclass(frozen=True)
@@ -233,6 +234,7 @@ class Settings:
     speed: SpeedSettings = field(default_factory=SpeedSettings)
     vision: dict[str, Any] = field(default_factory=dict)  # keys of VisionConfig; empty in a run without images
     convert: ConvertSettings = field(default_factory=ConvertSettings)
+    fork: str = ""  # a run's checkpoint to go on from, with its optimiser and its place in the data
 
 
 @dataclass(frozen=True)
@@ -260,6 +262,15 @@ class EvalSettings:
 
 
 @dataclass(frozen=True)
+class ReportSettings:
+    """What a study's tables and figures show. Changing it runs nothing again."""
+
+    measure: str = ""  # by default the task's own score, or else the held-out loss
+    goal: Literal["auto", "max", "min"] = "auto"
+    speed: Literal["tokens_per_forward", "tokens_per_second", "mean_forwards"] = "tokens_per_forward"
+
+
+@dataclass(frozen=True)
 class StudySettings(Settings):
     """A training config, with what to vary and what to score. With `checkpoint`, nothing is trained."""
 
@@ -270,3 +281,6 @@ class StudySettings(Settings):
     ar: bool = False  # Also scores each model in AR mode.
     eval: EvalSettings = field(default_factory=EvalSettings)
     hybrid: bool = False  # And in hybrid mode.
+    report: ReportSettings = field(default_factory=ReportSettings)
+    choose: bool = False  # Scores the points on validation problems, and then the best one on the test problems.
+    test_data: str = ""  # with `choose`, where `eval.data` is the validation file

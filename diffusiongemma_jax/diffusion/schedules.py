@@ -7,17 +7,43 @@ sampler's grid. It does not change the default sampler.
 from typing import Protocol
 
 import flax.struct
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
+from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.registry import register
 from diffusiongemma_jax.core.schema import bounded
+
+TIMES = np.linspace(0, 1, 101, dtype=np.float32)
+_SLACK = 0.01  # Published schedules often stop just short of an end, as at α = 0.001.
 
 
 class Schedule(Protocol):
     """A noise schedule α(t): the chance that a token is still clean at time t."""
 
     def __call__(self, t: Float[Array, "..."]) -> Float[Array, "..."]: ...
+
+
+def curve(schedule: Schedule) -> np.ndarray:
+    """α at each of `TIMES`."""
+    with jax.ensure_compile_time_eval():
+        return np.asarray(jax.vmap(schedule)(jnp.asarray(TIMES)), float)
+
+
+def check_schedule(name: str, schedule: Schedule) -> None:
+    """Refuses one that does not fall from 1 to 0."""
+    alpha = curve(schedule)
+    ends_well = abs(alpha[0] - 1) <= _SLACK and abs(alpha[-1]) <= _SLACK
+    if not ends_well:
+        raise UsageError(
+            f"The schedule {name!r} goes from {alpha[0]:.3g} at t = 0 to {alpha[-1]:.3g} at t = 1. "
+            "It is the chance that a token is kept, and must fall from 1 to 0."
+        )
+    falls = np.diff(alpha) <= 1e-6  # False for NaN too
+    if not falls.all():
+        raise UsageError(f"The schedule {name!r} rises or is not a number after t = {TIMES[falls.argmin()]:.2f}.")
 
 
 @register("schedule", "linear")

@@ -155,7 +155,7 @@ class ProblemBenchmark:
 def open_problems(settings: EvalSettings, training: DataSettings, task: Task | None = None) -> ProblemBenchmark:
     """A `task` object takes the place of the one that `settings` name."""
     if task is None:
-        name, task = _task(settings, training)
+        name, task = task_of(settings, training)
     elif settings.task_args or settings.verifier:
         raise UsageError("task_args and verifier do not apply to a task that is given as an object. Register it.")
     elif isinstance(task, type) or not hasattr(task, "is_correct"):
@@ -174,7 +174,8 @@ def open_problems(settings: EvalSettings, training: DataSettings, task: Task | N
     return ProblemBenchmark(name, task, cases, settings.samples, verifier)
 
 
-def _task(settings: EvalSettings, training: DataSettings) -> tuple[str, Task | None]:
+def task_of(settings: EvalSettings, training: DataSettings) -> tuple[str, Task | None]:
+    """The one that `settings` name, or else the run's own. A verifier on a file needs none."""
     name = settings.task or training.task
     arguments = settings.task_args
     if settings.verifier and settings.data and not (settings.task or arguments):

@@ -20,7 +20,7 @@ from diffusiongemma_jax.objectives.rl.groups import Groups
 from diffusiongemma_jax.objectives.rl.objective import RolloutObjective
 from diffusiongemma_jax.objectives.rl.policy_losses import PolicyLoss, Ppo, Reinforce
 from diffusiongemma_jax.objectives.rl.rewards import Rewards
-from diffusiongemma_jax.objectives.workload import Workload
+from diffusiongemma_jax.objectives.workload import Passes, Workload
 
 __all__ = [
     "Advantage",
@@ -36,6 +36,7 @@ __all__ = [
     "LeaveOneOut",
     "Loss",
     "Objective",
+    "Passes",
     "PolicyLoss",
     "Ppo",
     "Prediction",

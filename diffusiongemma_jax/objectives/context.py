@@ -21,8 +21,10 @@ from diffusiongemma_jax.data.datasets import DatasetBuilder
 from diffusiongemma_jax.diffusion import Corruption
 from diffusiongemma_jax.diffusion.corruptions import build_corruption
 from diffusiongemma_jax.diffusion.keys import fold
+from diffusiongemma_jax.diffusion.schedules import check_schedule
 from diffusiongemma_jax.model import ModelConfig, Params, Transformer
 from diffusiongemma_jax.objectives.elbo import Elbo
+from diffusiongemma_jax.objectives.workload import Passes
 
 
 @dataclass(eq=False)
@@ -59,7 +61,10 @@ class Context:
         `key` is the config key that `arguments` came from, for error messages.
         """
         self.components.append((kind, name))
-        return registry.build(kind, name, arguments or {}, key or name)
+        component = registry.build(kind, name, arguments or {}, key or name)
+        if kind == "schedule" and not self.resuming:
+            check_schedule(name, component)
+        return component
 
     def refuse_idle(self, where: str, *prefixes: str) -> None:
         """Refuses a config key that starts with one of `prefixes` and was changed: it "does not apply `where`".
@@ -73,7 +78,7 @@ class Context:
 
 @dataclass(eq=False)
 class TrainStep:
-    """One step of a run, as `Objective.batches` sees it. The objective may add to `metrics`, `texts` and `files`."""
+    """One step of a run, as `Objective.batches` sees it. The objective may add to its last four fields."""
 
     number: int  # from 1
     total: int  # the run's last step
@@ -85,6 +90,7 @@ class TrainStep:
     metrics: dict[str, float] = field(default_factory=dict)  # logged beside those of the loss
     texts: dict[str, Sequence[Any]] = field(default_factory=dict)  # JSON values for TensorBoard's text tab, by tag
     files: dict[str, Sequence[Any]] = field(default_factory=dict)  # JSON values to save as `NAME/STEP.jsonl`
+    passes: list[Passes] = field(default_factory=list)  # the step's work, without recomputation, for its MFU
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jaxtyping import Array, PRNGKeyArray
 
-from diffusiongemma_jax.core.registry import register
+from diffusiongemma_jax.core.registry import is_built_in, register
 from diffusiongemma_jax.data.batches import Batch
 from diffusiongemma_jax.data.packing import Repacked, repack
 from diffusiongemma_jax.diffusion.pytrees import build_traced
@@ -46,7 +46,10 @@ class SftObjective(Objective):
 
     def batches(self, items: Batch, step: TrainStep) -> list[Batch | Repacked]:
         step.metrics["tokens"] = int(items.lengths.sum())
-        return [repack(items) if self._repacks else items]
+        batch = repack(items) if self._repacks else items
+        computed = batch.packed if isinstance(batch, Repacked) else batch
+        step.passes += self._passes(computed, layers=3, head=3, first_pass=self.sft.self_conditioning_rate)
+        return [batch]
 
     def totals(self, batch: Batch | Repacked) -> Totals:
         return self.sft.totals(batch.whole if isinstance(batch, Repacked) else batch)
@@ -61,19 +64,32 @@ class SftObjective(Objective):
         train = self.context.settings.train
         rows, length = batch.tokens.shape
         reply = batch.canvases.size // rows
-        trained = 3 + train.remat
-        first_pass = bool(self.sft.self_conditioning_rate)
         logits = rows * reply * model.config.vocab_size // model.backend.shards("batch")
         keeps_logits = not train.remat and logits <= MOST_KEPT_LOGITS * train.microbatches
-        head = (3 if keeps_logits else 4) * (1 + bool(self.sft.encoder_weight)) + 2 * first_pass
         return Workload(
             f"SFT on {rows} × ({length - reply:,} + {reply:,} tokens)",
-            passes=[
-                Passes(rows * length, length, trained, 0),
-                Passes(rows * reply, length + reply, trained + first_pass, head),
-            ],
+            passes=self._passes(
+                batch, 3 + train.remat, 3 if keeps_logits else 4, bool(self.sft.self_conditioning_rate)
+            ),
             advice=["Lower data.max_prompt_tokens or data.max_canvases."],
         )
+
+    def _passes(self, batch: Batch, layers: int, head: int, first_pass: float) -> list[Passes]:
+        """`first_pass` is the share of the canvases that are also read for self-conditioning."""
+        rows, length = batch.tokens.shape
+        noisy = batch.canvases.size
+        context = length + noisy // rows
+        return [
+            Passes(rows * length, length, layers, 0),
+            Passes(noisy, context, layers, head * (1 + bool(self.sft.encoder_weight))),
+            Passes(round(first_pass * noisy), context, 1, 2),
+        ]
+
+    @property
+    def _traced_loss(self) -> Sft | None:
+        """The whole loss as a pytree, if all of it is ours, and so is known to take traced numbers."""
+        parts = (self, self.sft.schedule, self.sft.times, self.sft.corruption, self.sft.denoising_loss)
+        return self.sft if all(map(is_built_in, parts)) else None
 
     @functools.cached_property
     def _repacks(self) -> bool:

@@ -1,11 +1,15 @@
-"""What a job asks of the devices, in shapes alone, for `plan` to compile and count."""
+"""What a job asks of the devices, in shapes alone, for `plan` to compile and for its FLOPs to be counted."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from diffusiongemma_jax.model import Transformer
+from diffusiongemma_jax.model import ModelConfig, Transformer, abstract_params
+from diffusiongemma_jax.model.weights import count_values, select
 from diffusiongemma_jax.sampling import Requests, State, init
 from diffusiongemma_jax.sampling.state import layout_of
 
@@ -22,7 +26,7 @@ class Program(NamedTuple):
 
 
 class Passes(NamedTuple):
-    """Forward passes of one shape. A backward pass counts as two, and rematerialisation as one more."""
+    """Forward passes of one shape, to count FLOPs from. A backward pass counts as two."""
 
     tokens: int
     context: int  # the tokens that each may attend to
@@ -37,6 +41,26 @@ class Workload(NamedTuple):
     programs: Mapping[str, Program] = {}  # others to compile, each a jitted function, its arguments and its keywords
     passes: Sequence[Passes] = ()  # to count FLOPs from; without them, none are reported
     advice: Sequence[str] = ()  # shown if the step does not fit in memory
+
+
+def flops(config: ModelConfig, passes: Iterable[Passes]) -> int:
+    """Of the matrix products, over all devices, by formula: XLA's own count takes each loop's body once."""
+    active = _active_weights(config)
+    shapes = Counter(map(config.attention, range(config.num_layers)))
+
+    def for_a_token(work: Passes) -> int:
+        keys = sum(count * one.head_dim * min(work.context, one.window or math.inf) for one, count in shapes.items())
+        return int(work.layers * (active + 2 * config.num_heads * keys) + work.head * config.vocab_size * config.width)
+
+    return sum(2 * work.tokens * for_a_token(work) for work in passes)
+
+
+@functools.cache
+def _active_weights(config: ModelConfig) -> int:
+    """Those of the layers that one token meets."""
+    layers = select(abstract_params(Transformer(config)), lambda path: path[0].startswith("layer_"))
+    experts = count_values(select(layers, lambda path: "experts" in path))
+    return count_values(layers) - experts + experts * config.experts_per_token // max(config.num_experts, 1)
 
 
 def abstract_sampler_state(model: Transformer, rows: int, capacity: int) -> State:

@@ -30,6 +30,7 @@ from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.text.images import to_patches
 from diffusiongemma_jax.training.experiment import build_trainer, carry_vision_encoder, training_model
 from diffusiongemma_jax.training.optimizers import with_default_rate
+from diffusiongemma_jax.training.programs import numbers_of
 from diffusiongemma_jax.training.tuning import Tuning
 
 # The programs that hold a step.
@@ -144,7 +145,7 @@ def train_job(subject: Subject, backend: Backend, settings: Settings) -> Job:
     params = join_params(frozen, state.weights)
     batch, totals = _first_batch(objective, params)
     workload = objective.workload(params, batch)
-    update = Program(trainer.update, (state, frozen, reference, batch, totals, 0, 1, rate), {})
+    update = Program(trainer.update, (state, frozen, reference, batch, totals, 0, 1, numbers_of(trainer, rate)), {})
     others = {name: Program(*program) for name, program in workload.programs.items()}
     tokens = max(leaf.size for leaf in jax.tree.leaves(batch))
     return Job(

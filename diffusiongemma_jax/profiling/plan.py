@@ -3,11 +3,9 @@
 import dataclasses
 import functools
 import logging
-import math
 import re
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +13,12 @@ import jax
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.memory import USABLE
 from diffusiongemma_jax.core.settings import MeshSettings
-from diffusiongemma_jax.model import ModelConfig, Transformer, abstract_params
-from diffusiongemma_jax.model.weights import bytes_per_device, count_values, select
+from diffusiongemma_jax.model.weights import bytes_per_device
+from diffusiongemma_jax.objectives.workload import flops
 from diffusiongemma_jax.parallel.mesh import Backend, Dimension, dividing_meshes
 from diffusiongemma_jax.profiling import hlo
 from diffusiongemma_jax.profiling.cost import Cost, count_unknown_loops, program_cost, turn_cost
-from diffusiongemma_jax.profiling.jobs import SAMPLER_LOOP, UPDATE, Job, Passes, Program
+from diffusiongemma_jax.profiling.jobs import SAMPLER_LOOP, UPDATE, Job, Program
 from diffusiongemma_jax.profiling.traffic import Routing
 
 _ROOMY = 2 / 3  # of the usable memory. Resident arrays below this usually leave enough for a step.
@@ -170,17 +168,3 @@ def choose_mesh(
         if sizes[backend] <= _ROOMY * USABLE * device_bytes:
             return backend
     return next(backend for backend, size in sizes.items() if size <= 1.02 * min(sizes.values()))
-
-
-def flops(config: ModelConfig, passes: Iterable[Passes]) -> int:
-    """Of the matrix products, over all devices, by formula: XLA's own count takes each loop's body once."""
-    layers = select(abstract_params(Transformer(config)), lambda path: path[0].startswith("layer_"))
-    experts = count_values(select(layers, lambda path: "experts" in path))
-    active = count_values(layers) - experts + experts * config.experts_per_token // max(config.num_experts, 1)
-    shapes = Counter(map(config.attention, range(config.num_layers)))
-
-    def for_a_token(work: Passes) -> int:
-        keys = sum(count * one.head_dim * min(work.context, one.window or math.inf) for one, count in shapes.items())
-        return int(work.layers * (active + 2 * config.num_heads * keys) + work.head * config.vocab_size * config.width)
-
-    return sum(2 * work.tokens * for_a_token(work) for work in passes)

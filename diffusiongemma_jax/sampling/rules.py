@@ -15,6 +15,7 @@ from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.core.schema import check
 from diffusiongemma_jax.diffusion import Corruption, Uniform
 from diffusiongemma_jax.diffusion.pytrees import build_traced
+from diffusiongemma_jax.diffusion.schedules import check_schedule
 from diffusiongemma_jax.kernels.belief import Belief
 
 # By the kind of rule: the setting that it is given, if it has a field of that name.
@@ -84,6 +85,7 @@ def build_rule(kind: str, settings: SamplerSettings) -> Any:
         key = f"{kind}_args.schedule_args"
         its_own = check(key, arguments.pop("schedule_args", {}), dict[str, Any])
         arguments["schedule"] = build_traced("schedule", schedule, its_own, key)
+        check_schedule(schedule, arguments["schedule"])
     return build_traced(kind, name, arguments, f"{kind}_args")
 
 

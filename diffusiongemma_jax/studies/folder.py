@@ -6,7 +6,7 @@ import datetime
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,36 +16,15 @@ from diffusiongemma_jax.core import checksums
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import json_lines, read_optional, write_atomically
 from diffusiongemma_jax.studies.points import Point
+from diffusiongemma_jax.studies.results import Measurement, Problems, Result, Training
 
 FORMAT = "diffusiongemma-jax-study"
 FORMAT_VERSION = 2
 
+# The keys that only say which points there are, or how they are shown.
+_OF_NO_POINT = ("grid", "points", "seeds", "ar", "hybrid", "report")
+
 log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class Measurement:
-    scores: dict[str, Any]
-    metric: str  # the score that measures quality; empty if there is none
-    each: list[float]  # one value a problem, whose mean is that score
-    problems: str  # Measurements that agree on this met the same ones.
-    budget: int | None  # max_steps; None in AR mode
-    steps: dict[str, int]  # how many canvases took each number
-    replay: dict[str, Any] | None
-    is_hybrid: bool = False
-    weights: str = ""  # their fingerprint; a run that is trained again keeps its name
-    inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # the files that the user's components read
-
-
-@dataclasses.dataclass(frozen=True)
-class Result:
-    """With neither a measurement nor an error, another process is still at work on the point."""
-
-    point: Point
-    id: str = ""
-    measurement: Measurement | None = None
-    error: str = ""
-    curves: Sequence[Mapping[str, float]] = ()  # the metrics of the run that trained its model
 
 
 def digest(identity: Any) -> str:
@@ -72,12 +51,18 @@ class StudyFolder:
                 )
         # For chat templates that write one. It is the day of the first sweep, so that the next day repeats nothing.
         self.date: str = saved.get("date") or datetime.date.today().isoformat()
+        self._config: Mapping[str, Any] = saved.get("config", {})
 
-    def begin(self, config: Mapping[str, Any]) -> None:
+    def config(self) -> dict[str, Any]:
+        """The last one that was swept."""
+        return dict(self._config)
+
+    def begin(self, config: Mapping[str, Any], points: Sequence[Point] = ()) -> None:
+        self._config = config
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             with self.alone():
-                self._update(config=config, published=self.published_config())
+                self._update(config=config, listed=[one._asdict() for one in points], published=self.published_config())
         except OSError as error:
             raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Choose another --workdir.") from error
 
@@ -128,7 +113,8 @@ class StudyFolder:
         return found if weights in (None, found.weights) else None
 
     def save(self, id: str, measurement: Measurement, replies: Sequence[Mapping[str, Any]]) -> None:
-        write_atomically(self._file("replies", f"{id}.jsonl"), json_lines(replies))
+        if replies:
+            write_atomically(self._file("replies", f"{id}.jsonl"), json_lines(replies))
         text = checksums.sealed_json(dataclasses.asdict(measurement), indent=None)
         write_atomically(self._file("points", f"{id}.json"), text)
 
@@ -139,22 +125,38 @@ class StudyFolder:
     def was_written(self, key: str) -> bool:
         return (self.path / ".written" / key).exists()
 
-    def failure(self, point: Point) -> str:
-        """Call it while `alone`."""
-        path = self._failure_file(point)
-        return json.loads(path.read_bytes()) if path.exists() else ""
-
-    def note_failures(self, results: Iterable[Result]) -> None:
-        """For the report, which another process may be the last to write."""
+    def note(self, result: Result) -> None:
+        """Records how a point ended, for any process that writes the report."""
+        outcome = dataclasses.asdict(dataclasses.replace(result, measurement=None))
+        text = json.dumps({key: value for key, value in outcome.items() if key not in ("point", "measurement")})
+        path = self._outcome_file(result.point)
         with self.alone():
-            for result in results:
-                if result.error:
-                    write_atomically(self._failure_file(result.point), json.dumps(result.error))
-                elif result.measurement:
-                    self._failure_file(result.point).unlink(missing_ok=True)
+            if not path.exists() or path.read_bytes() != text.encode():
+                path.parent.mkdir(exist_ok=True)
+                write_atomically(path, text)
 
-    def _failure_file(self, point: Point) -> Path:
-        return self._file(".failures", digest([point.changes, point.seed]))
+    def failure(self, point: Point) -> str:
+        return read_optional(self._outcome_file(point)).get("error", "")
+
+    def results(self) -> list[Result]:
+        """The last sweep's points, each as it was last measured."""
+        listed = read_optional(self._marker).get("listed")
+        if not listed:
+            cause = "was swept by an earlier release. Sweep it again" if self._config else "holds no study. Sweep one"
+            raise UsageError(f"{self.path} {cause} first.")
+        return [self._result(Point(**point)) for point in listed]
+
+    def _result(self, point: Point) -> Result:
+        saved = read_optional(self._outcome_file(point))
+        measurement = self.measurement(saved["id"]) if saved.get("id") else None
+        if measurement is None:
+            return Result(point, error=saved.get("error", ""))
+        training = saved["training"] and Training(**saved["training"])
+        return Result(point, saved["id"], measurement, "", Problems(**saved["problems"]), saved["checkpoint"], training)
+
+    def _outcome_file(self, point: Point) -> Path:
+        shared = {key: value for key, value in self._config.items() if key not in _OF_NO_POINT}
+        return self.path / "outcomes" / f"{digest([shared, point.changes, point.seed])}.json"
 
     def _file(self, folder: str, name: str) -> Path:
         (self.path / folder).mkdir(exist_ok=True)

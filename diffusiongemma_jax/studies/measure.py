@@ -15,19 +15,24 @@ from diffusiongemma_jax.core.files import run_path
 from diffusiongemma_jax.core.identity import package_fingerprint
 from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.core.schema import flatten
-from diffusiongemma_jax.core.settings import Settings, StudySettings
+from diffusiongemma_jax.core.settings import DataSettings, Settings, StudySettings
 from diffusiongemma_jax.evaluation.benchmarks import Benchmark, open_benchmark
-from diffusiongemma_jax.evaluation.problems import ProblemBenchmark
+from diffusiongemma_jax.evaluation.problems import ProblemBenchmark, task_of
 from diffusiongemma_jax.lm import LanguageModel, from_source, prepare
 from diffusiongemma_jax.model import ModelConfig
+from diffusiongemma_jax.parallel.capacity import describe_devices
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
 from diffusiongemma_jax.sampling.generation import bucket
 from diffusiongemma_jax.sampling.options import apply_options, build_sampler, components_of, refuse_idle_options
-from diffusiongemma_jax.studies.folder import Measurement, digest
+from diffusiongemma_jax.studies.folder import digest
+from diffusiongemma_jax.studies.logged import read_training
 from diffusiongemma_jax.studies.points import Point
+from diffusiongemma_jax.studies.problem_sets import problem_keys
+from diffusiongemma_jax.studies.results import Measurement, Problems, Training
 from diffusiongemma_jax.tasks import Sudoku
 from diffusiongemma_jax.text.messages import as_messages, text_of
-from diffusiongemma_jax.training.writers import read_metrics
+
+NO_TASK = "none"
 
 
 class Scoring(NamedTuple):
@@ -57,20 +62,50 @@ def _defaults() -> dict[str, str]:
     return {key: digest(value) for key, value in flatten(dataclasses.asdict(usual)).items()}
 
 
+def problems_of(settings: StudySettings, trained_on: DataSettings) -> Problems:
+    """Empty if the point is only trained: because it asks for that, or has no task. No problem is read."""
+    asked = settings.eval
+    has_any = asked.task or asked.data or asked.verifier or trained_on.task or settings.checkpoint
+    if asked.task == NO_TASK or not has_any:
+        return Problems()
+    name, task = ("text", None) if asked.task == "text" else task_of(asked, trained_on)
+    arguments = dataclasses.asdict(task) if task else asked.task_args  # type: ignore[call-overload]
+    # `sudoku4`, and `sudoku` of size 4, are one task.
+    kind = type(task).is_correct.__qualname__ if task else name
+    id = digest([kind, arguments, problem_keys(asked) | {"task": "", "task_args": {}}])
+    words = ", ".join(f"{key}={value}" for key, value in arguments.items())
+    described = (name or f"the verifier {asked.verifier}") + (f" ({words})" if words else "")
+    return Problems(id, described, asked.data or f"the {asked.split} split")
+
+
+def sampler_of(
+    point: Point, given: dict[str, Any], usual: SamplerSettings, stop_tokens: tuple[int, ...], config: ModelConfig
+) -> SamplerSettings:
+    """A model's `usual` settings under those that are `given`, checked."""
+    sampler = apply_options(usual, given, "sampler.")
+    # Only the point's own: the study's may be meant for another mode or rule.
+    own = {key.split(".")[1] for key in point.changes if key.startswith("sampler.")}
+    refuse_idle_options(sampler, {name: getattr(sampler, name) for name in own}, config)
+    build_sampler(sampler, stop_tokens, config)
+    return sampler
+
+
 class ScoredModel:
     """Its weights are read at the first point that needs them, and once."""
 
-    def __init__(self, id: str, source: Source) -> None:
+    def __init__(self, id: str, source: Source, name: str) -> None:
         self.id = id
+        self.name = name
+        self.data = source.data
         self._source = source
         self.weights = source.fingerprint()
         self._benchmarks: dict[str, tuple[Benchmark, str]] = {}
         self._loaded: dict[tuple[str, str | None], LanguageModel] = {}
 
     @functools.cached_property
-    def curves(self) -> list[dict[str, float]]:
+    def training(self) -> Training | None:
         source = self._source
-        return read_metrics(run_path(source.id), int(source.revision)) if source.is_run else []
+        return read_training(run_path(source.id), int(source.revision)) if source.is_run else None
 
     def scoring(self, point: Point, settings: StudySettings) -> Scoring:
         key = repr(settings.eval)
@@ -78,11 +113,9 @@ class ScoredModel:
             benchmark = open_benchmark(settings.eval, self._source)
             self._benchmarks[key] = benchmark, digest(benchmark.identity())
         benchmark, problems = self._benchmarks[key]
-        sampler = apply_options(self._source.sampler, benchmark.sampler_defaults | settings.sampler, "sampler.")
-        # Only the point's own: the study's may be meant for another mode or rule.
-        own = {key.split(".")[1] for key in point.changes if key.startswith("sampler.")}
-        refuse_idle_options(sampler, {name: getattr(sampler, name) for name in own}, self._source.config)
-        build_sampler(sampler, self._source.stop_tokens, self._source.config)
+        source = self._source
+        given = benchmark.sampler_defaults | settings.sampler
+        sampler = sampler_of(point, given, source.sampler, source.stop_tokens, source.config)
         options = unusual(flatten(dataclasses.asdict(sampler), "sampler."))
         code = registry.source_fingerprints(components_of(sampler))
         dtype = resolve_dtype(settings.eval.dtype, jax.default_backend()).name
@@ -111,6 +144,7 @@ class ScoredModel:
             replay=_replay(lm, scoring, found.replies) if sampler.denoises else None,
             is_hybrid=sampler.denoises and sampler.matches_ar,
             weights=self.weights,
+            hardware=describe_devices(lm.model.backend),
         )
         return measurement, found.replies
 

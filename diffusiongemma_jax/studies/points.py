@@ -19,8 +19,13 @@ from diffusiongemma_jax.core.settings import Settings, StudySettings
 MAX_POINTS = 10_000
 POINT = "point:"  # With `init` set to this and a name, a point trains on from the run of the point of that name.
 _SCORING = ("sampler", "eval")  # A point's changes in these groups train nothing again.
-_STUDY_WIDE = ("seed", "seeds", "grid", "points", "ar", "hybrid")
+_STUDY_WIDE = ("seed", "seeds", "grid", "points", "ar", "hybrid", "report", "choose", "test_data")
 _WITH_A_CHECKPOINT = (*_SCORING, *_STUDY_WIDE, "checkpoint", "base", "mesh")
+
+# A factor is something that a study varies: a key of its grid, or one of these.
+LISTED = "point"  # which of `points` it is
+REFERENCE = "reference"  # the mode of a point that `ar` or `hybrid` added
+BUDGET = "sampler.max_steps"
 
 Changes = dict[str, Any]
 
@@ -30,10 +35,13 @@ class Point(NamedTuple):
     seed: int
     model_name: str  # says how its weights differ from the other points'
     scoring_name: str  # and how its sampler and its problems do
+    factors: Mapping[str, str] = {}  # its level of each
+    is_test: bool = False  # whether `choose` added it
 
     @property
     def name(self) -> str:
-        return ", ".join(filter(None, (self.model_name, self.scoring_name))) or "as configured"
+        name = ", ".join(filter(None, (self.model_name, self.scoring_name))) or "as configured"
+        return f"{name}, on test" if self.is_test else name
 
     @property
     def model_changes(self) -> Changes:
@@ -62,8 +70,8 @@ def expand(config: ConfigDict) -> list[Point]:
     for _, changes in named:
         _check_keys(study, changes)
     every = [changes for _, changes in named]
-    labels = _labels([key for key in axes if len(axes[key]) > 1] + [key for _, own in listed for key in own])
-    variants = [_variant(name, changes, axes, labels) for name, changes in named]
+    labels = labels_of([key for key in axes if len(axes[key]) > 1] + [key for _, own in listed for key in own])
+    variants = [_variant(name, changes, axes, labels, len(listed) > 1) for name, changes in named]
     references = _in_mode(variants, "ar", "AR") if study.ar else []
     references += _in_mode(variants, "hybrid", "hybrid") if study.hybrid else []
     variants += references
@@ -76,7 +84,18 @@ def settings_of(config: ConfigDict, changes: Changes, seed: int) -> StudySetting
     """Changes are made in the config, so that its references follow them."""
     changed = copy.deepcopy(config)
     apply_changes(changed, [*changes.items(), ("seed", seed)], StudySettings)
-    return parse(StudySettings, plain_values(changed))
+    settings = parse(StudySettings, plain_values(changed))
+    if settings.choose and not settings.eval.data and "eval.split" not in changes:
+        return dataclasses.replace(settings, eval=dataclasses.replace(settings.eval, split="validation"))
+    return settings
+
+
+def point_of(changes: Changes, factors: list[str], seed: int) -> Point:
+    """For a run that no study trained."""
+    labels = labels_of(factors)
+    levels = {key: _level(value) for key, value in changes.items()}
+    name = ", ".join(level if key == "checkpoint" else f"{labels[key]}={level}" for key, level in levels.items())
+    return Point(changes, seed, name, "", levels)
 
 
 def parent_of(point: Point, points: Sequence[Point], config: ConfigDict) -> Point:
@@ -132,6 +151,10 @@ def _check_keys(study: StudySettings, changes: Changes) -> None:
             raise UsageError(f"{key} cannot vary from point to point. For several seeds, list them in seeds.")
         if _group(key) == "sampler" and key.split(".")[1] not in options:
             raise unknown("config key", key, (f"sampler.{name}" for name in options))
+    if study.choose and changes.keys() & {"eval.split", "eval.data"}:
+        raise UsageError(
+            "With choose, every point is scored on the validation problems. Do not vary the split or file."
+        )
     if changes.get("checkpoint", study.checkpoint):
         usual, given = (flatten(dataclasses.asdict(one)) for one in (StudySettings(), study))
         for key in (*changes, *(key for key in given if given[key] != usual.get(key))):
@@ -141,32 +164,51 @@ def _check_keys(study: StudySettings, changes: Changes) -> None:
         raise UsageError("This study needs a model to score: --config.checkpoint=SRC. Or give it data to train on.")
 
 
-def _labels(keys: list[str]) -> dict[str, str]:
+def labels_of(keys: list[str]) -> dict[str, str]:
     """A key's last word, unless another has the same."""
     lasts = {key: key.rpartition(".")[2] for key in keys}
     return {key: last if list(lasts.values()).count(last) == 1 else key for key, last in lasts.items()}
 
 
-def _variant(name: str, changes: Changes, axes: Changes, labels: dict[str, str]) -> Point:
-    def words(scoring: bool) -> Iterator[str]:
-        own = [key for key in changes if key not in axes]
-        if name and scoring == (bool(own) and all(_group(key) in _SCORING for key in own)):
-            yield name
-        for key, value in changes.items():
-            if key in labels and (_group(key) in _SCORING) == scoring and not (name and key in own):
-                text = value if isinstance(value, str) else json.dumps(value)
-                yield text if key == "checkpoint" else f"{labels[key]}={text}"
+def _level(value: Any) -> str:
+    return printable(value if isinstance(value, str) else json.dumps(value))
 
-    return Point(changes, 0, printable(", ".join(words(False))), printable(", ".join(words(True))))
+
+def _variant(name: str, changes: Changes, axes: Changes, labels: dict[str, str], is_one_of_several: bool) -> Point:
+    own = [key for key in changes if key not in axes]
+
+    def word(key: str) -> str:
+        return _level(changes[key]) if key == "checkpoint" else f"{labels[key]}={_level(changes[key])}"
+
+    def words(scoring: bool) -> Iterator[str]:
+        if name and scoring == (bool(own) and all(_group(key) in _SCORING for key in own)):
+            yield printable(name)
+        for key in changes:
+            if key in labels and (_group(key) in _SCORING) == scoring and not (name and key in own):
+                yield word(key)
+
+    listed = printable(name) or ", ".join(map(word, own)) or "as configured"
+    factors = {LISTED: listed} if is_one_of_several else {}
+    factors |= {key: _level(changes[key]) for key in axes if len(axes[key]) > 1}
+    return Point(changes, 0, ", ".join(words(False)), ", ".join(words(True)), factors)
 
 
 def _in_mode(variants: list[Point], mode: str, label: str) -> list[Point]:
     """One for each model and each set of problems."""
     found: dict[str, Point] = {}
+    lists_models = len({json.dumps(_own_model_changes(one), sort_keys=True) for one in variants}) > 1
     for variant in variants:
+        factors = {key: level for key, level in variant.factors.items() if _group(key) != "sampler"}
+        if not lists_models:
+            factors.pop(LISTED, None)
         kept = {key: value for key, value in variant.changes.items() if _group(key) != "sampler"}
         problems = [f"{key}={value}" for key, value in kept.items() if _group(key) == "eval"]
         name = printable(", ".join([label, *problems]))
-        point = Point(kept | {"sampler.mode": mode}, 0, variant.model_name, name)
+        point = Point(kept | {"sampler.mode": mode}, 0, variant.model_name, name, factors | {REFERENCE: label})
         found.setdefault(json.dumps(kept, sort_keys=True), point)
     return list(found.values())
+
+
+def _own_model_changes(variant: Point) -> Changes:
+    """Those that come from its entry in `points`, and are not the sampler's."""
+    return {key: one for key, one in variant.changes.items() if key not in variant.factors and _group(key) != "sampler"}

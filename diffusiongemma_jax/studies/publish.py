@@ -12,22 +12,29 @@ from typing import Any
 
 from diffusiongemma_jax.core import buckets
 from diffusiongemma_jax.core.files import write_atomically
+from diffusiongemma_jax.core.schema import parse
+from diffusiongemma_jax.core.settings import ReportSettings
 from diffusiongemma_jax.studies import tables
-from diffusiongemma_jax.studies.folder import Result, StudyFolder
+from diffusiongemma_jax.studies.comparisons import Findings, split_off_test
+from diffusiongemma_jax.studies.folder import StudyFolder
+from diffusiongemma_jax.studies.results import Result
+from diffusiongemma_jax.studies.table_files import as_csv, as_latex
 
 _RESULTS = "results.csv"
-_OTHERS = ("summary.csv", "report.html", "plots")
+_OTHERS = ("summary.csv", "differences.csv", "summary.tex", "report.html", "plots")
 
 log = logging.getLogger(__name__)
 
 
-def publish(results: Sequence[Result], folder: StudyFolder, config: Mapping[str, Any]) -> None:
+def publish(results: Sequence[Result], folder: StudyFolder, config: Mapping[str, Any]) -> tuple[Findings, Findings]:
     """Call it while `alone`. `results.csv` comes last: if it already says the same, so does the rest."""
-    text = tables.as_csv(tables.result_rows(results))
+    findings, on_test = split_off_test(results, parse(ReportSettings, config.get("report", {}), "report."))
+    text = as_csv(tables.result_rows(results))
     path = folder.path / _RESULTS
     earlier = path.read_bytes().decode(errors="replace") if path.exists() else None
-    if earlier == text and all((folder.path / name).exists() for name in _OTHERS):
-        return
+    is_shown_alike = (folder.published_config() or {}).get("report") == config.get("report")
+    if earlier == text and is_shown_alike and all((folder.path / name).exists() for name in _OTHERS):
+        return findings, on_test
 
     from diffusiongemma_jax.studies.report import write_report
 
@@ -38,9 +45,13 @@ def publish(results: Sequence[Result], folder: StudyFolder, config: Mapping[str,
             log.warning(f"The earlier tables and report have other points, and are kept in {_set_aside(folder)}.")
     path.unlink(missing_ok=True)
     folder.note_published(config)
-    write_atomically(folder.path / "summary.csv", tables.as_csv(tables.summary_rows(tables.pool(results))))
-    write_report(results, folder.path)
+    parts = [findings, on_test] if on_test.results else [findings]
+    for name, rows_of in (("summary.csv", tables.summary_rows), ("differences.csv", tables.difference_rows)):
+        write_atomically(folder.path / name, as_csv([row for part in parts for row in rows_of(part)]))
+    write_atomically(folder.path / "summary.tex", "\n".join(as_latex(tables.for_reading(part)) for part in parts))
+    write_report(findings, on_test, folder.path)
     write_atomically(path, text)
+    return findings, on_test
 
 
 def _holds_all_of(new: str, old: str) -> bool:

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from diffusiongemma_jax.checkpoints import orbax_store, run, version_1
@@ -14,14 +15,30 @@ from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import Settings
 from diffusiongemma_jax.studies.folder import StudyFolder, digest
 from diffusiongemma_jax.studies.measure import unusual
+from diffusiongemma_jax.studies.points import Point
 from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
 from diffusiongemma_jax.training.experiment import Experiment, build_experiment
+from diffusiongemma_jax.training.launch import Launch
+from diffusiongemma_jax.training.loop import run_experiment
 from diffusiongemma_jax.training.resuming import places_of_init
+from diffusiongemma_jax.training.trackers import Writer
+
+log = logging.getLogger(__name__)
 
 
 class StudyRuns:
-    def __init__(self, folder: StudyFolder) -> None:
+    def __init__(self, folder: StudyFolder, writers: Sequence[Writer] = (), may_exit: bool = False) -> None:
         self._folder = folder
+        self._launch = Launch(writers, may_exit=may_exit)  # Its compiled programs serve every run.
+
+    def train(self, point: Point, experiment: Experiment, workdir: Path) -> bool:
+        """False if another process has the run."""
+        with self._folder.claim(workdir.name) as claimed:
+            if claimed:
+                name = f"{point.model_name or 'the model'}, seed {point.seed}"
+                log.info(f"Training {name}, in {workdir}")
+                run_experiment(experiment, workdir, dataclasses.replace(self._launch, name=name))
+        return claimed
 
     def find(self, settings: Settings, chosen: Collection[str]) -> tuple[Experiment, Path]:
         """The experiment of a point that has `chosen` some keys itself, and its workdir."""

@@ -1,1 +1,5 @@
-"""The one training loop, and what it is made of."""
+"""The one training loop, and what it is made of. These names are for [tracking](training.md#track-a-run) a run."""
+
+from diffusiongemma_jax.training.trackers import MLflow, RunInfo, WeightsAndBiases, Writer
+
+__all__ = ["MLflow", "RunInfo", "WeightsAndBiases", "Writer"]

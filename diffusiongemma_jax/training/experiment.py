@@ -1,5 +1,6 @@
 """Builds everything that a run needs from its settings, and refuses what is wrong before anything is written."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -17,6 +18,7 @@ from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.core.settings import Settings
+from diffusiongemma_jax.data.preview import preview
 from diffusiongemma_jax.lm import LanguageModel
 from diffusiongemma_jax.model import Backend, ModelConfig, Params, Transformer, VisionConfig, init_params
 from diffusiongemma_jax.model.decoder import DECODER
@@ -26,10 +28,12 @@ from diffusiongemma_jax.model.vision import VISION
 from diffusiongemma_jax.model.weights import bytes_per_device, join_params, weight_dimensions
 from diffusiongemma_jax.objectives import Context, Objective
 from diffusiongemma_jax.objectives.objective import attach, build_objective
+from diffusiongemma_jax.parallel.capacity import describe_devices
 from diffusiongemma_jax.parallel.mesh import Dimension
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
 from diffusiongemma_jax.sampling.options import build_sampler, components_of
 from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
+from diffusiongemma_jax.training.forking import Fork, open_fork
 from diffusiongemma_jax.training.idle_keys import refuse_idle_keys, refuse_others_keys
 from diffusiongemma_jax.training.length import steps_for
 from diffusiongemma_jax.training.optimizers import LearningRate, build_optimizer, learning_rate, with_default_rate
@@ -51,7 +55,7 @@ class Experiment(NamedTuple):
     rate: LearningRate  # by the update
     sampler: SamplerSettings
     source: Source | None
-    set_sampler_keys: frozenset[str] = frozenset()  # those that the config sets, which the objective may not choose
+    fork: Fork | None = None
 
     @property
     def converts(self) -> bool:
@@ -104,25 +108,16 @@ class Experiment(NamedTuple):
 
 def build_experiment(settings: Settings, workdir: Path | None = None, resuming: bool = False) -> Experiment:
     """If `workdir` holds a run, the experiment has what that run fixed at its start. `resuming` lets idle keys pass."""
-    set_sampler_keys = frozenset(settings.sampler)
-    objective = build_objective(settings)
-    context = _context(objective, objective.configure(settings), workdir, resuming)
-    settings = context.settings
+    fork = open_fork(settings.fork, workdir)
+    objective, tuning = _set_up(settings, workdir, resuming, fork)
+    context = objective.context
     pretrained = context.init if settings.init_weights else None
-    tuning = _tuning(context, pretrained)
-    attach(objective, context)
-    objective.setup()
-
-    # So that a mistake is refused now, and not after a corpus has been tokenised.
-    tuning.check(context.model.config)
-    build_sampler(context.sampler, context.builder.tokenizer.stop_tokens, context.model.config)
-    check_mask(context.sampler, context.builder)
-    build_trainer(objective, tuning)
-    tuning.abstract(context.model)
 
     objective.data.load()
-    train = dataclasses.replace(settings.train, steps=steps_for(settings.train, objective.data.size))
-    context.settings = dataclasses.replace(settings, train=train)
+    train = dataclasses.replace(context.settings.train, steps=steps_for(context.settings.train, objective.data.size))
+    context.settings = dataclasses.replace(context.settings, train=train)
+    if settings.optimizer.decay_from >= train.steps:
+        raise UsageError(f"optimizer.decay_from must be below train.steps ({train.steps}), or the rate never decays.")
     if objective.data.vision:
         context.model = context.model.clone(vision=objective.data.vision)
     elif settings.vision or VISION in settings.train.freeze:
@@ -131,14 +126,52 @@ def build_experiment(settings: Settings, workdir: Path | None = None, resuming: 
         tuning = carry_vision_encoder(context, tuning, pretrained.own_vision())
     trainer, rate = build_trainer(objective, tuning)
     record = _record(objective, trainer, pretrained)
-    return Experiment(record, objective, trainer, rate, context.sampler, context.init, set_sampler_keys)
+    fingerprints = record.fingerprints | _fork_fingerprint(settings, fork, workdir)
+    record = dataclasses.replace(record, fingerprints=fingerprints, set_sampler_keys=tuple(settings.sampler))
+    if fork:
+        fork.check(record)
+    return Experiment(record, objective, trainer, rate, context.sampler, context.init, fork)
+
+
+def rehearse(settings: Settings, workdir: Path | None = None) -> tuple[Settings, Trainer]:
+    """The resolved settings and the trainer, with every check that needs no file tokenised. Nothing is written."""
+    objective, tuning = _set_up(settings, workdir, False, open_fork(settings.fork, workdir))
+    with contextlib.closing(objective):
+        builder = objective.context.builder
+        if objective.data.reads and builder.sources:
+            preview(builder, 1, prompts_only=objective.data.reads == "prompts")
+        else:
+            objective.data.load()
+        return _resolved(objective.context), build_trainer(objective, tuning)[0]
+
+
+def _set_up(settings: Settings, workdir: Path | None, resuming: bool, fork: Fork | None) -> tuple[Objective, Tuning]:
+    """Comes before the data is read, so that a mistake is not refused only after a corpus has been tokenised."""
+    objective = build_objective(settings)
+    context = _context(objective, objective.configure(settings), workdir, resuming, fork)
+    tuning = _tuning(context, context.init if settings.init_weights else None)
+    attach(objective, context)
+    objective.setup()
+    tuning.check(context.model.config)
+    build_sampler(context.sampler, context.builder.tokenizer.stop_tokens, context.model.config)
+    check_mask(context.sampler, context.builder)
+    build_trainer(objective, tuning)
+    tuning.abstract(context.model)
+    return objective, tuning
+
+
+def _fork_fingerprint(settings: Settings, fork: Fork | None, workdir: Path | None) -> dict[str, str]:
+    if fork:
+        return {"fork": fork.fingerprint()}
+    stored = stored_work(workdir) if settings.fork and workdir else None  # The parent's checkpoint has gone.
+    return {"fork": stored.fingerprints.get("fork", "")} if stored else {}
 
 
 def build_trainer(objective: Objective, tuning: Tuning) -> tuple[Trainer, LearningRate]:
     """The update of a run, and the schedule that it takes."""
     settings = objective.context.settings
     train = settings.train
-    rate = learning_rate(settings.optimizer, train.steps * objective.updates)
+    rate = learning_rate(settings.optimizer, train.steps, objective.updates)
     optimizer = build_optimizer(settings.optimizer, rate)
     return Trainer(objective.context.model, objective, optimizer, train.microbatches, train.average_decay, tuning), rate
 
@@ -169,10 +202,17 @@ def training_model(objective: Objective, settings: Settings, config: ModelConfig
     return Transformer(config, backend, resolve_dtype(train.dtype, backend.platform), train.remat)
 
 
-def _context(objective: Objective, settings: Settings, workdir: Path | None, resuming: bool) -> Context:
+def _context(
+    objective: Objective, settings: Settings, workdir: Path | None, resuming: bool, fork: Fork | None
+) -> Context:
     """Opens `init`, and resolves the settings that do not depend on the data."""
     stored = stored_work(workdir) if workdir else None
     resuming = resuming or stored is not None
+    if fork:
+        settings = dataclasses.replace(settings, fork=str(fork))
+    if fork and not stored:  # It keeps what its parent fixed, as if that were resuming.
+        workdir = fork.folder
+        stored = fork.record
     source = open_same_init(settings, workdir, stored) if workdir and stored else open_init(settings)
     settings = fix_keys(settings, stored, source)
     builder = dataset_builder(settings, source)
@@ -225,18 +265,23 @@ def _record(objective: Objective, trainer: Trainer, pretrained: Source | None) -
             found["init's tokenizer"] = tokenizer.fingerprint()
         return found | registry.source_fingerprints(components, alone=format_version == 1)
 
-    resolved = dataclasses.replace(
-        settings,
-        model=dataclasses.asdict(context.model.config),
-        sampler=dataclasses.asdict(context.sampler),
-        vision=dataclasses.asdict(context.model.vision) if context.model.vision else {},
-    )
     return RunRecord(
-        settings=resolved,
+        settings=_resolved(context),
         tokenizer=objective.data.tokenizer,
         stop_tokens=tokenizer.stop_tokens,
         fingerprints=fingerprints(FORMAT_VERSION),
         parameter_bytes_per_device=bytes_per_device((trainer.abstract_state.weights, trainer.abstract_frozen)),
         start=Base(pretrained.id, pretrained.revision, pretrained.fingerprint()) if pretrained else None,
         version_1_fingerprints=lambda: fingerprints(1),
+        hardware=describe_devices(context.model.backend),
+    )
+
+
+def _resolved(context: Context) -> Settings:
+    """With every key of the model and of the sampler."""
+    return dataclasses.replace(
+        context.settings,
+        model=dataclasses.asdict(context.model.config),
+        sampler=dataclasses.asdict(context.sampler),
+        vision=dataclasses.asdict(context.model.vision) if context.model.vision else {},
     )

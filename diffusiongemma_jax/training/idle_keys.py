@@ -32,7 +32,7 @@ def refuse_idle_keys(settings: Settings, model: ModelConfig) -> None:
 
 def _training_rules(settings: Settings, model: ModelConfig) -> Iterator[Rule]:
     if settings.optimizer.schedule == "constant":
-        yield "to a constant learning rate", ["optimizer.final_fraction"]
+        yield "to a constant learning rate", ["optimizer.final_fraction", "optimizer.decay_from"]
     if not model.num_experts and settings.mesh.expert > 1:
         yield "to a dense model", ["mesh.expert"]
 

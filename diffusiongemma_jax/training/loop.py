@@ -5,9 +5,8 @@ import dataclasses
 import json
 import logging
 import os
-import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +25,15 @@ from diffusiongemma_jax.objectives import Batch, RecoverableError, TrainStep
 from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.parallel.runtime import cache_compilations, start_jax
 from diffusiongemma_jax.sampling.options import apply_options
-from diffusiongemma_jax.training import length, recovery
+from diffusiongemma_jax.training import length, placement, recovery
 from diffusiongemma_jax.training.experiment import Experiment, build_experiment
-from diffusiongemma_jax.training.pace import ProgressBar
+from diffusiongemma_jax.training.interruptions import interruptions
+from diffusiongemma_jax.training.launch import Launch, Profiler, tracking
 from diffusiongemma_jax.training.reporting import Reporter, StepMetrics
+from diffusiongemma_jax.training.speed import Stopwatch
 from diffusiongemma_jax.training.step import TrainState
 from diffusiongemma_jax.training.stepper import Stepper
+from diffusiongemma_jax.training.trackers import Trackers, Writer, build_writers
 from diffusiongemma_jax.training.writers import open_writer, read_metrics
 
 _ALL_SAVED = "All the training is saved. The same command finishes the run."
@@ -39,17 +41,25 @@ _ALL_SAVED = "All the training is saved. The same command finishes the run."
 log = logging.getLogger(__name__)
 
 
-def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str]) -> dict[str, float]:
+def train(
+    config: ConfigDict | Mapping[str, Any],
+    workdir: str | os.PathLike[str],
+    *,
+    log_to: Sequence[str | Writer] = (),
+    profile: range = range(0),
+) -> dict[str, float]:
     """Trains into `workdir`, resuming if it holds this run, and returns the last line of its metrics.
 
+    `log_to` has writers that get the metrics too, by name or as objects. `profile` is the steps to trace, from 1.
     Ctrl-C and SIGTERM save a checkpoint and then raise KeyboardInterrupt.
     """
     start_jax()
     folder = run_path(workdir)
-    return run_experiment(build_experiment(to_settings(config), folder), folder)
+    launch = Launch(build_writers(log_to), profile)
+    return run_experiment(build_experiment(to_settings(config), folder), folder, launch)
 
 
-def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
+def run_experiment(experiment: Experiment, workdir: Path, launch: Launch) -> dict[str, float]:
     """Claims `workdir`, and does whatever is left of the run."""
     cache_compilations()
     record = experiment.record
@@ -64,11 +74,18 @@ def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
         if step < steps:
             processes.on_each(lambda: run.check_shared(workdir))
             length.announce(record.settings.train, experiment.objective.data.size, experiment.converts)
-            beginning = recovery.restore(experiment, workdir, step) if step else recovery.start(experiment)
+            log.info(placement.describe(experiment.trainer))
+            state, frozen, progress = recovery.begin(
+                experiment, workdir, step, launch.programs.like(experiment.trainer)
+            )
+            profiler = Profiler(launch.profile, workdir)
+            profiler.check(range(progress.step + 1, steps + 1))
             processes.on_first(lambda: run.begin(workdir, record, step, experiment.origin))
             processes.on_first(lambda: run.keep_init(workdir, experiment.copy_init_to))
             processes.on_first(lambda: experiment.objective.data.trained_on.save(workdir))
-            _finish(experiment, workdir, check_held, _Loop(experiment, *beginning).run(workdir, check_held))
+            loop = _Loop(experiment, state, frozen, progress, launch, profiler)
+            with tracking(launch, workdir, progress.step) as trackers:
+                _finish(experiment, workdir, check_held, loop.run(workdir, check_held, trackers))
         elif processes.on_first(lambda: run.is_unfinished(workdir)):
             _finish(experiment, workdir, check_held, recovery.final_weights(experiment, workdir, step))
         else:
@@ -78,33 +95,47 @@ def run_experiment(experiment: Experiment, workdir: Path) -> dict[str, float]:
 
 
 class _Loop:
-    def __init__(self, experiment: Experiment, state: TrainState, frozen: Params, progress: Progress) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        state: TrainState,
+        frozen: Params,
+        progress: Progress,
+        launch: Launch,
+        profiler: Profiler,
+    ) -> None:
+        self.launch = launch
+        self.profiler = profiler
         self.experiment = experiment
         self.objective = experiment.objective
         self.options = experiment.record.settings.train
         self.frozen = frozen
         self.progress = progress
         self.reference = experiment.reference()
-        self.stepper = Stepper(experiment.trainer, experiment.rate, state, frozen, self.reference)
+        self.stepper = Stepper(experiment.trainer, experiment.rate, state, frozen, self.reference, launch.programs)
         self.unread: StepMetrics | None = None
 
-    def run(self, workdir: Path, check_held: Callable[[], None]) -> Params:
+    def run(self, workdir: Path, check_held: Callable[[], None], trackers: Trackers) -> Params:
         """Trains to the last step and saves it. Returns the weights that sampling would load."""
         start = self.progress.step
         with (
-            _interruptions() as interrupted,
+            interruptions(self.launch.may_exit) as interrupted,
             contextlib.closing(CheckpointWriter(workdir, self.options.keep_last)) as self.saver,
             contextlib.closing(open_writer(workdir, start, check_held)) as self.writer,
-            contextlib.closing(ProgressBar(start, self.options.steps, self.objective.progress_metrics)) as bar,
+            contextlib.closing(Reporter(self.experiment, self.frozen, self.writer, trackers, start)) as self.reporter,
+            contextlib.closing(Stopwatch(self.experiment.trainer.model)) as self.stopwatch,
+            contextlib.closing(self.profiler),
         ):
-            self.reporter = Reporter(self.experiment, self.frozen, self.writer, bar, start)
-            if not start and self.objective.data.heldout and self.options.eval_every:
-                self.reporter.note_start(self.stepper.state.weights)
+            with self.stopwatch.aside():
+                if not start and self.objective.data.heldout and self.options.eval_every:
+                    self.reporter.note_start(self.stepper.state.weights)
+                self.profiler.after(start)
             numbers = range(start + 1, self.options.steps + 1)
             try:
                 for number, items in zip(numbers, self.objective.data.stream(self.progress.examples), strict=False):
                     step = self._begin(number)
-                    self._learn(step, items)
+                    with jax.profiler.StepTraceAnnotation("train", step_num=number):
+                        self._learn(step, items)
                     stopping = _in_any_process(interrupted)
                     self._evaluate_and_save(step, stopping)
                     if stopping and number < step.total:
@@ -137,14 +168,16 @@ class _Loop:
             self.stepper.update(batch, self.objective.totals(batch), step.seed, number)
             for batch, number in zip(batches, step.update_numbers, strict=True)
         ]
-        tokens = self.progress.tokens + step.metrics.pop("tokens", _reply_tokens(batches[0]))
+        new_tokens = step.metrics.pop("tokens", _reply_tokens(batches[0]))
+        lap = self.stopwatch.time(step, float(new_tokens), losses)
+        tokens = self.progress.tokens + new_tokens
         step.metrics = {"tokens": tokens} | {name: np.asarray(value).item() for name, value in step.metrics.items()}
         examples = self.progress.examples + self.options.batch_size
         self._note(step=step.number, examples=examples, tokens=tokens, stage=_as_json(self.objective.state))
 
         # The last step's metrics are read while this one runs, so the device never waits for the host.
         self._report()
-        self.unread = StepMetrics(step, losses)
+        self.unread = StepMetrics(step, losses, lap)
         for tag, values in step.texts.items():
             self.writer.write_text(step.number, tag, values)
         for folder, values in step.files.items():
@@ -157,11 +190,16 @@ class _Loop:
         if is_kept:
             self._note(kept_steps=(*self.progress.kept_steps, step.number))
         saving = stopping or is_kept or step.is_due(options.checkpoint_every)
-        if not (saving or step.is_evaluated or step.number == 1):
-            return
+        if saving or step.is_evaluated or step.number == 1 or self.profiler.is_edge(step.number):
+            with self.stopwatch.aside():
+                self._pause(step, saving)
+                self.profiler.after(step.number)
+
+    def _pause(self, step: TrainStep, saving: bool) -> None:
+        """Waits for `step`, scores it if that is due, and saves it if that is due or it is the best."""
         scores = self._report()
         self._note(stage=_as_json(self.objective.state))  # Evaluating may have changed it.
-        if step.is_evaluated and options.keep_best:
+        if step.is_evaluated and self.options.keep_best:
             rank = tuple(self.objective.rank(scores))
             if rank > self.progress.best_score:
                 self._note(best_step=step.number, best_score=rank)
@@ -218,7 +256,7 @@ def _finish(experiment: Experiment, workdir: Path, check_held: Callable[[], None
     except KeyboardInterrupt:
         log.info(_ALL_SAVED)
         raise
-    chosen = {key: value for key, value in proposed.items() if key not in experiment.set_sampler_keys}
+    chosen = {key: value for key, value in proposed.items() if key not in experiment.record.set_sampler_keys}
     checked = dataclasses.asdict(apply_options(experiment.sampler, chosen, "sampler."))
     last_step = experiment.record.settings.train.steps
 
@@ -251,27 +289,3 @@ def _as_json(state: dict[str, Any]) -> dict[str, Any]:
 def _in_any_process(flag: threading.Event) -> bool:
     """A signal may reach only some."""
     return bool(processes.gather(np.array(flag.is_set())).any())
-
-
-@contextlib.contextmanager
-def _interruptions() -> Iterator[threading.Event]:
-    """Turns the first Ctrl-C or SIGTERM into a flag, so that the step can be saved. A second acts as usual."""
-    flag = threading.Event()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    usual = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
-    def notice(number: int, frame: Any) -> None:
-        flag.set()
-        restore()
-        os.write(2, b"\nStopping after this step, which will be saved. A second Ctrl-C stops at once.\n")
-
-    for number in numbers:
-        signal.signal(number, notice)
-    try:
-        yield flag
-    finally:
-        restore()

@@ -1,7 +1,6 @@
 """Optimisers and learning-rate schedules. An optimiser is a component: `(schedule, weight_decay) → optax transform`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import flax.struct
@@ -78,53 +77,81 @@ def with_default_rate(settings: OptimizerSettings, pretrained: bool, lora: bool)
 
 @flax.struct.dataclass
 class LearningRate:
-    """A schedule of linear warm-up and then decay. Its numbers are traced, so new ones compile nothing."""
+    """Linear warm-up, the peak until `decay_from`, and then decay. New numbers compile nothing."""
 
     peak: float
     final_fraction: float
     warmup: int
     steps: int
     decay: str = flax.struct.field(pytree_node=False)
+    decay_from: int = 0
 
     def __call__(self, count: Any) -> jax.Array:
         """The rate after `count` updates. The first update already has a rate above 0."""
         rising = (1 + count) / (1 + self.warmup)
-        progress = jnp.clip((count - self.warmup) / jnp.maximum(self.steps - self.warmup, 1), 0, 1)
+        start = jnp.maximum(self.warmup, self.decay_from)
+        progress = jnp.clip((count - start) / jnp.maximum(self.steps - start, 1), 0, 1)
         left: Any = {"cosine": (1 + jnp.cos(jnp.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[self.decay]
         falling = self.final_fraction + (1 - self.final_fraction) * left
         return self.peak * jnp.where(count < self.warmup, rising, falling)
 
 
-def learning_rate(settings: OptimizerSettings, steps: int) -> LearningRate:
-    """Warm-up and decay are fractions of `steps`."""
+def learning_rate(settings: OptimizerSettings, steps: int, updates: int = 1) -> LearningRate:
+    """For a run of so many `steps`, each of so many `updates`."""
     assert settings.learning_rate is not None
-    warmup = int(settings.warmup_fraction * steps)
-    return LearningRate(float(settings.learning_rate), float(settings.final_fraction), warmup, steps, settings.schedule)
+    total = steps * updates
+    return LearningRate(
+        peak=float(settings.learning_rate),
+        final_fraction=float(settings.final_fraction),
+        warmup=int(settings.warmup_fraction * total),
+        steps=total,
+        decay=settings.schedule,
+        decay_from=settings.decay_from * updates,
+    )
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    """An optax transformation that can be made again with another schedule, such as a traced one."""
+    """An optax transformation that can be made again with another schedule and other numbers, such as traced ones."""
 
-    build: Callable[[optax.Schedule], optax.GradientTransformation]
+    component: Any
     rate: optax.Schedule
-    takes_stacks: bool  # Stacking the layers' weights does not change their updates.
+    weight_decay: float
+    clip_norm: float | None
+
+    @property
+    def kind(self) -> Any:
+        return type(self.component)
+
+    @property
+    def takes_stacks(self) -> bool:
+        """Whether stacking the layers' weights leaves their updates as they were."""
+        return self.kind is AdamW
+
+    @property
+    def numbers(self) -> dict[str, Any] | None:
+        """What `with_numbers` takes. A user's optimiser has none, since it may branch on them in Python."""
+        if not registry.is_built_in(self.component):
+            return None
+        return {"args": asdict(self.component), "weight_decay": self.weight_decay, "clip_norm": self.clip_norm}
+
+    def with_numbers(self, args: dict[str, Any], weight_decay: Any, clip_norm: Any) -> "Optimizer":
+        return replace(self, component=replace(self.component, **args), weight_decay=weight_decay, clip_norm=clip_norm)
 
     def init(self, params: optax.Params) -> optax.OptState:
-        return self.build(self.rate).init(params)
+        return self._build().init(params)
 
     def update(self, gradients: optax.Updates, state: optax.OptState, params: optax.Params) -> tuple[Any, Any]:
-        return self.build(self.rate).update(gradients, state, params)
+        return self._build().update(gradients, state, params)
+
+    def _build(self) -> optax.GradientTransformation:
+        unclipped = self.component(self.rate, self.weight_decay)
+        if self.clip_norm is None:
+            return unclipped
+        return optax.chain(optax.clip_by_global_norm(self.clip_norm), unclipped)
 
 
 def build_optimizer(settings: OptimizerSettings, rate: optax.Schedule) -> Optimizer:
     """The optimiser that `settings` name, after clipping by the global norm."""
     component = registry.build("optimizer", settings.name, settings.args, "optimizer.args")
-
-    def build(rate: optax.Schedule) -> optax.GradientTransformation:
-        unclipped = component(rate, settings.weight_decay)
-        if not settings.clip_norm:
-            return unclipped
-        return optax.chain(optax.clip_by_global_norm(settings.clip_norm), unclipped)
-
-    return Optimizer(build, rate, takes_stacks=type(component) is AdamW)
+    return Optimizer(component, rate, settings.weight_decay, settings.clip_norm or None)

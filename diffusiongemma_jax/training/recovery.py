@@ -1,6 +1,7 @@
 """Where a run goes on from, whatever ended it, and what it says when the disk is full."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Iterator
@@ -11,9 +12,9 @@ from diffusiongemma_jax.checkpoints.orbax_store import Progress
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.files import lack_of_room
 from diffusiongemma_jax.model import Params
-from diffusiongemma_jax.model.weights import count_values
+from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.training.experiment import Experiment
-from diffusiongemma_jax.training.step import TrainState
+from diffusiongemma_jax.training.step import Trainer, TrainState
 from diffusiongemma_jax.training.writers import read_metrics
 
 log = logging.getLogger(__name__)
@@ -26,9 +27,8 @@ def last_good_step(experiment: Experiment, workdir: Path) -> int:
     logged = max((row["step"] for row in read_metrics(workdir, steps)), default=0)
     if not saved:
         _check_none_were_taken(workdir, logged, steps)
-    items = [name for name, shapes in experiment.trainer.abstract_state._asdict().items() if shapes]
     damaged = {}
-    while saved and (damage := orbax_store.find_damage(workdir, saved[-1], items)):
+    while saved and (damage := orbax_store.find_damage(workdir, saved[-1], _items(experiment))):
         damaged[saved.pop()] = damage
     if damaged and not saved:
         raise UsageError(f"{damaged[max(damaged)]} No other checkpoint is whole. Restore one, or use a new --workdir.")
@@ -52,18 +52,29 @@ def _check_none_were_taken(workdir: Path, logged: float, steps: int) -> None:
         )
 
 
-def start(experiment: Experiment) -> tuple[TrainState, Params, Progress]:
-    """The state, the frozen weights and the progress of a new run."""
-    backend = experiment.trainer.model.backend
-    weights, frozen = experiment.starting_weights()
-    devices = backend.mesh.size if backend.mesh else 1
-    beside = f", beside {count_values(frozen):,} frozen," if frozen else ""
-    log.info(f"Training {count_values(weights):,} parameters{beside} on {devices} × {backend.platform}.")
-    return experiment.trainer.init(weights), frozen, Progress()
+def begin(experiment: Experiment, workdir: Path, step: int, trainer: Trainer) -> tuple[TrainState, Params, Progress]:
+    """The state, the frozen weights and the progress that a launch starts from. `step` is `last_good_step`."""
+    if step:
+        log.info(f"Resuming {workdir} from step {step}.")
+        return _restore(experiment, workdir, step)
+    fork = experiment.fork
+    if fork is None:
+        weights, frozen = experiment.starting_weights()
+        return trainer.init(weights), frozen, Progress()
+    damage = processes.on_first(lambda: orbax_store.find_damage(fork.folder, fork.step, _items(experiment)))
+    if damage:
+        raise UsageError(f"{damage} Fork from another step.")
+    log.info(f"Forking from step {fork.step} of {fork.folder}.")
+    state, frozen, progress = _restore(experiment, fork.folder, fork.step)
+    return state, frozen, dataclasses.replace(progress, best_step=None, best_score=(), kept_steps=())
 
 
-def restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainState, Params, Progress]:
-    """What `start` gives, from a step that `last_good_step` has checked. The objective gets its state back too."""
+def _items(experiment: Experiment) -> list[str]:
+    return [name for name, shapes in experiment.trainer.abstract_state._asdict().items() if shapes]
+
+
+def _restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainState, Params, Progress]:
+    """From a step that is known to be whole. The objective gets its state back too."""
     templates = experiment.trainer.abstract_state._asdict()
     frozen = experiment.trainer.abstract_frozen
     read = functools.partial(orbax_store.read_item, workdir, step, check=False)
@@ -72,7 +83,6 @@ def restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainStat
         frozen = experiment.read_init(frozen)
     elif frozen:
         frozen = read("weights", frozen)
-    log.info(f"Resuming {workdir} from step {step}.")
     progress = orbax_store.read_progress(workdir, step)
     experiment.objective.state.update(progress.stage)
     return TrainState(**items), frozen, progress
@@ -80,7 +90,7 @@ def restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainStat
 
 def final_weights(experiment: Experiment, workdir: Path, step: int) -> Params:
     """Of a run that was cut short after its last save."""
-    state, frozen, _ = restore(experiment, workdir, step)
+    state, frozen, _ = _restore(experiment, workdir, step)
     return experiment.trainer.tuning.params(state.averaged or state.weights, frozen)
 
 

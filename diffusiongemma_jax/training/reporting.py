@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,9 @@ from diffusiongemma_jax.objectives.denoising import EXPERT_TOKENS
 from diffusiongemma_jax.objectives.objective import RecoverableError
 from diffusiongemma_jax.training.experiment import Experiment
 from diffusiongemma_jax.training.pace import ProgressBar
-from diffusiongemma_jax.training.writers import Writer, describe_heldout
+from diffusiongemma_jax.training.speed import Lap, Speedometer
+from diffusiongemma_jax.training.trackers import Trackers
+from diffusiongemma_jax.training.writers import RunLog, describe_heldout
 
 log = logging.getLogger(__name__)
 
@@ -26,19 +29,27 @@ class StepMetrics(NamedTuple):
 
     step: TrainStep
     on_device: Sequence[Mapping[str, Any]]  # one for each update
+    lap: Future[Lap]
 
 
 class Reporter:
     """Reads metrics from the device, scores held-out data, and writes both."""
 
-    def __init__(self, experiment: Experiment, frozen: Params, writer: Writer, bar: ProgressBar, step: int) -> None:
+    def __init__(self, experiment: Experiment, frozen: Params, writer: RunLog, trackers: Trackers, step: int) -> None:
         self._experiment = experiment
         self._frozen = frozen
         self._writer = writer
-        self._bar = bar
+        self._trackers = trackers
+        self._speedometer = Speedometer(experiment.trainer.model)
+        steps = experiment.record.settings.train.steps
+        self._bar = ProgressBar(step, steps, self._speedometer, experiment.objective.progress_metrics)
+        self._laps: list[Lap] = []  # since the last line
         self._starting_weights: Params | None = None
         self._starting_scores: dict[str, float] = {}
         self.last_saved = step
+
+    def close(self) -> None:
+        self._bar.close()
 
     def note_start(self, weights: Params) -> None:
         """Takes the trainable weights of step 0, before the first update overwrites them.
@@ -57,19 +68,26 @@ class Reporter:
         each = [_scalars(update) for update in jax.device_get(done.on_device)]
         metrics = {name: sum(update[name] for update in each) / len(each) for name in each[0]} | step.metrics
         self._check_finite(metrics, step.number)
-        self._bar.advance(step.number, metrics)
+        self._laps.append(done.lap.result())
+        self._bar.advance(step.number, metrics, self._laps[-1])
         if not step.is_logged:
             return {}
+        metrics |= self._speedometer.read(self._laps)
+        self._laps = []
         rate = {"learning_rate": float(self._experiment.rate(step.update_numbers[0] - 1))}
         try:
             scores = self._score(step.number, weights) if step.is_evaluated else {}
         except RecoverableError:
-            self._writer.write(step.number, metrics | rate)  # The step is about to be saved, and will not run again.
+            self._write(step.number, metrics | rate)  # The step is about to be saved, and will not run again.
             raise
-        self._writer.write(step.number, metrics | _as_logged(scores) | rate)
+        self._write(step.number, metrics | _as_logged(scores) | rate)
         if step.number == 1:
             self._report_start(metrics)
         return scores
+
+    def _write(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._writer.write(step, metrics)
+        self._trackers.write(step, metrics)
 
     def _report_start(self, first_step: dict[str, float]) -> None:
         if self._starting_weights is not None:
@@ -79,13 +97,13 @@ class Reporter:
             # Every line has the training keys. Those of step 1 were measured before its update, on these weights.
             untrained = first_step | {"tokens": 0.0, "learning_rate": 0.0}
             self._writer.write_start(untrained, _as_logged(self._starting_scores))
+            self._trackers.write(0, _as_logged(self._starting_scores))
 
     def _score(self, step: int, weights: Params) -> dict[str, float]:
         experiment = self._experiment
         lm = experiment.language_model(experiment.trainer.tuning.params(weights, self._frozen))
         log.info(f"Scoring step {step} on held-out data.")
-        with self._bar.aside():
-            scores = {name: float(value) for name, value in experiment.objective.evaluate(lm).items()}
+        scores = {name: float(value) for name, value in experiment.objective.evaluate(lm).items()}
         self._check_finite(_as_logged(scores), step)
         log.info(f"step {step}: {describe_heldout(_as_logged(scores))}")
         return scores

@@ -29,6 +29,14 @@ class TrainState(NamedTuple):
     averaged: Params | None  # their exponential moving average (EMA)
 
 
+class Numbers(NamedTuple):
+    """What an update takes as an argument, so that new values compile nothing. None leaves the trainer's own."""
+
+    rate: LearningRate | None = None
+    optimizer: dict[str, Any] | None = None  # `Optimizer.numbers`
+    loss: Any = None  # a pytree with the objective's `loss`
+
+
 @dataclass(frozen=True)
 class Trainer:
     """A model, a loss and an optimiser, and the one jitted update that they make."""
@@ -82,18 +90,22 @@ class Trainer:
         return jax.tree.unflatten(jax.tree.structure(self._abstract_optimizer), state.optimizer)
 
     def init(self, weights: Params) -> TrainState:
+        return TrainState(weights, *self._init_others(weights))
+
+    @functools.cached_property
+    def _init_others(self) -> Callable[[Params], Any]:
         def others(weights: Params) -> tuple[list[Array], Params | None]:
             averaged = jax.tree.map(jnp.zeros_like, weights) if self.average_decay else None
             return jax.tree.leaves(self.optimizer.init(weights)), averaged
 
-        return TrainState(weights, *jax.jit(others, out_shardings=shardings_of(self.abstract_state[1:]))(weights))
+        return jax.jit(others, out_shardings=shardings_of(self.abstract_state[1:]))
 
     @functools.cached_property
     def update(self) -> Callable[..., tuple[TrainState, Metrics]]:
-        """`(state, frozen, reference, batch, totals, seed, number, rate) → (state, metrics)`, in the state's buffers.
+        """`(state, frozen, reference, batch, totals, seed, number, numbers) → (state, metrics)`, in place.
 
         Updates are numbered from 1. `reference` is None, or what stood for the trainable weights when the run began.
-        `rate` is a `LearningRate`, traced so that one program serves every schedule, or None for the optimiser's own.
+        `numbers` is a `Numbers`, or None for the trainer's own.
         """
         state = shardings_of(self.abstract_state)
         replicated = self.model.backend.sharding()
@@ -142,13 +154,15 @@ class Trainer:
         totals: Totals,
         seed: Array,
         step: Array,
-        rate: LearningRate | None,
+        numbers: Numbers | None,
     ) -> tuple[TrainState, Metrics]:
+        numbers = numbers or Numbers()
         key = fold(jax.random.key(seed), step)
-        gradients, metrics = self.gradients(state.weights, frozen, batch, totals, key, reference)
+        traced = self if numbers.loss is None else replace(self, objective=numbers.loss)
+        gradients, metrics = traced.gradients(state.weights, frozen, batch, totals, key, reference)
         ties = find_ties(state.weights)
         gradients = tie_gradients(gradients, ties)
-        weights, buffers, grad_norm = self._descend(state, gradients, rate)
+        weights, buffers, grad_norm = self._descend(state, gradients, numbers)
         weights = tie_weights(weights, ties)
         averaged: Any = None
         if state.averaged is not None:
@@ -160,13 +174,13 @@ class Trainer:
         norms = {"grad_norm": grad_norm, "weight_norm": optax.tree.norm(weights)}
         return TrainState(weights, buffers, averaged), metrics | norms
 
-    def _descend(
-        self, state: TrainState, gradients: Params, rate: LearningRate | None
-    ) -> tuple[Params, list[Array], Array]:
+    def _descend(self, state: TrainState, gradients: Params, numbers: Numbers) -> tuple[Params, list[Array], Array]:
         """The optimiser's step: the new weights, its new state, and the norm of the gradients."""
         optimizer: Any = self.optimizer
-        if rate is not None:
-            optimizer = replace(optimizer, rate=rate)
+        if numbers.rate is not None:
+            optimizer = replace(optimizer, rate=numbers.rate)
+        if numbers.optimizer is not None:
+            optimizer = optimizer.with_numbers(**numbers.optimizer)
         updates, buffers = optimizer.update(gradients, self.optimizer_state(state), state.weights)
         # A batch can have no signal at all. Muon would turn the fading momentum into full steps, without end.
         grad_norm = optax.tree.norm(gradients)

@@ -17,6 +17,7 @@ from diffusiongemma_jax.model.stacking import Stacking
 from diffusiongemma_jax.model.weights import bytes_per_device
 from diffusiongemma_jax.objectives.denoising import Metrics, Totals
 from diffusiongemma_jax.training.optimizers import LearningRate, Optimizer
+from diffusiongemma_jax.training.programs import SharedPrograms, numbers_of
 from diffusiongemma_jax.training.step import Trainer, TrainState
 
 log = logging.getLogger(__name__)
@@ -45,10 +46,19 @@ class Stepper:
     """Holds the training state, in whichever form the next update takes it."""
 
     def __init__(
-        self, trainer: Trainer, rate: LearningRate, state: TrainState, frozen: Params, reference: Params | None
+        self,
+        trainer: Trainer,
+        rate: LearningRate,
+        state: TrainState,
+        frozen: Params,
+        reference: Params | None,
+        programs: SharedPrograms | None = None,
     ) -> None:
-        self._unrolled = trainer
-        self._scanned = dataclasses.replace(trainer, scan=True) if can_scan(trainer) else None
+        programs = programs or SharedPrograms()
+        self._unrolled = programs.like(trainer)
+        self._scanned = programs.like(dataclasses.replace(trainer, scan=True)) if can_scan(trainer) else None
+        self._is_compiled = self._unrolled is not trainer
+        self._numbers = numbers_of(trainer, rate)
         self._stacking = Stacking.of(trainer.model.config)
         self._rate = rate
         self._state = state
@@ -70,16 +80,14 @@ class Stepper:
             trainer = self._scanned
         if trainer is not self._trainer:
             self._change_to(trainer)
-        arguments = (*self._constants, batch, totals, seed, number, self._rate)
+        arguments = (*self._constants, batch, totals, seed, number, self._numbers)
         self._state, metrics = trainer.update(self._state, *arguments)
         return metrics
 
     def _change_to(self, trainer: Trainer) -> None:
-        log.info(
-            "Compiling a faster training step for the rest of the run…"
-            if self._trainer
-            else "Compiling the training step…"
-        )
+        if not self._is_compiled:
+            step = "a faster training step for the rest of the run" if self._trainer else "the training step"
+            log.info(f"Compiling {step}…")
         self._state = self.state
         self._constants = self._given
         if trainer.scan:

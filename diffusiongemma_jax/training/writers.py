@@ -116,8 +116,8 @@ class _NoWriter:
     write = write_start = write_text = write_file = flush = close = _ignore
 
 
-Writer = MetricWriter | _NoWriter
+RunLog = MetricWriter | _NoWriter
 
 
-def open_writer(run: Path, step: int, check_held: Callable[[], None]) -> Writer:
+def open_writer(run: Path, step: int, check_held: Callable[[], None]) -> RunLog:
     return MetricWriter(run, step, check_held) if processes.is_first() else _NoWriter()

@@ -15,7 +15,7 @@ from diffusiongemma_jax.checkpoints.sources import open_source
 from diffusiongemma_jax.core import buckets
 from diffusiongemma_jax.core.files import run_path
 from tests.bucket_server import BucketServer
-from tests.support import assert_trees_close, snapshot, tiny_train_flags, tuning_flags
+from tests.support import assert_trees_close, metrics_of, snapshot, tiny_train_flags, tuning_flags
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -40,7 +40,7 @@ def copy_up(server, folder, to):
 
 
 def assert_same_run(server, folder, on_disk):
-    assert server.files(folder)["metrics.jsonl"] == (on_disk / "metrics.jsonl").read_bytes()
+    assert metrics_of(run_path(f"gs://bucket/{folder}")) == metrics_of(on_disk)
     assert_trees_close(*(jax.device_get(dg.load(one).params) for one in (f"gs://bucket/{folder}", on_disk)), 0)
 
 

@@ -11,7 +11,7 @@ from diffusiongemma_jax.model.stacking import Stacking
 from diffusiongemma_jax.objectives import Sft
 from diffusiongemma_jax.training import stepper
 from diffusiongemma_jax.training.optimizers import build_optimizer, learning_rate
-from diffusiongemma_jax.training.step import Trainer
+from diffusiongemma_jax.training.step import Numbers, Trainer
 from diffusiongemma_jax.training.tuning import Tuning
 from tests.support import DENSE, MOE, assert_trees_close, backend, random_params, random_tokens
 
@@ -71,7 +71,7 @@ def test_a_run_that_changes_from_the_scan_ends_as_an_unrolled_one(monkeypatch, c
     steps = stepper.Stepper(trainer, rate, trainer.init(random_params(trainer.model)), {}, None)
     with caplog.at_level("INFO", "diffusiongemma_jax"):
         for number in (1, 2, 3):
-            expected, metrics = trainer.update(expected, {}, None, BATCH, totals, 0, number, rate)
+            expected, metrics = trainer.update(expected, {}, None, BATCH, totals, 0, number, Numbers(rate))
             assert_trees_close(steps.update(BATCH, totals, 0, number), metrics)
             assert_trees_close(steps.state, expected)
     assert caplog.text.count("Compiling") == 2
@@ -80,7 +80,16 @@ def test_a_run_that_changes_from_the_scan_ends_as_an_unrolled_one(monkeypatch, c
 def lowered_step(config, rate):
     trainer, schedule = trainer_for(config, rate)
     trainer = dataclasses.replace(trainer, tuning=Tuning(LoraSettings(2)), scan=True)
-    arguments = (trainer.abstract_state, trainer.abstract_frozen, None, BATCH, OBJECTIVE.totals(BATCH), 0, 1, schedule)
+    arguments = (
+        trainer.abstract_state,
+        trainer.abstract_frozen,
+        None,
+        BATCH,
+        OBJECTIVE.totals(BATCH),
+        0,
+        1,
+        Numbers(schedule),
+    )
     return trainer.update.lower(*arguments).as_text()
 
 

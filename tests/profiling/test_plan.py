@@ -12,10 +12,10 @@ from diffusiongemma_jax.checkpoints.hub.config import model_config
 from diffusiongemma_jax.checkpoints.hub.released import CONFIG_26B
 from diffusiongemma_jax.core.config import apply_overrides, to_settings
 from diffusiongemma_jax.objectives import TrainStep
+from diffusiongemma_jax.objectives.workload import flops
 from diffusiongemma_jax.profiling import hlo
 from diffusiongemma_jax.profiling.hardware import KINDS, Hardware
 from diffusiongemma_jax.profiling.jobs import Passes, Subject, train_job
-from diffusiongemma_jax.profiling.plan import flops
 from diffusiongemma_jax.training.experiment import build_experiment
 from tests.support import TINY_MODEL, TINY_RUN, config_flags
 

@@ -1,28 +1,24 @@
 import csv
-import dataclasses
-import html.parser
 import json
 import shutil
 import signal
 import subprocess
 import sys
 import time
-import xml.etree.ElementTree
 
 import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.configs import study
 from diffusiongemma_jax.core import registry
-from diffusiongemma_jax.studies import measure, plots, tables
-from diffusiongemma_jax.studies.folder import Measurement, Result, StudyFolder
-from diffusiongemma_jax.studies.points import Point, expand, settings_of, training_part
-from diffusiongemma_jax.studies.publish import publish
-from diffusiongemma_jax.studies.report import write_report
+from diffusiongemma_jax.core.config import apply_changes
+from diffusiongemma_jax.core.settings import StudySettings
+from diffusiongemma_jax.studies import measure
+from diffusiongemma_jax.studies.folder import StudyFolder
+from diffusiongemma_jax.studies.points import expand, settings_of, training_part
 from diffusiongemma_jax.studies.runs import StudyRuns
-from tests.support import TINY_RUN, config_flags, snapshot
+from tests.support import TINY_RUN, config_flags, metrics_of, snapshot
 
-HOSTILE = '=1+1 $\\bad$ </script><img src=x onerror="alert(1)">'
 OWN_PARTS = """
 import flax.struct
 import diffusiongemma_jax as dg
@@ -70,7 +66,7 @@ def measured(monkeypatch):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr("diffusiongemma_jax.studies.report.write_report", lambda results, workdir: None)
+    monkeypatch.setattr("diffusiongemma_jax.studies.report.write_report", lambda findings, on_test, workdir: None)
 
 
 def budgets_of(checkpoint, budgets, **sampler):
@@ -82,15 +78,6 @@ def budgets_of(checkpoint, budgets, **sampler):
 
 def rows_of(path):
     return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines(keepends=True)))
-
-
-def result(name, each, seed=0, budget=4, speed=5.0):
-    scores = {"n": len(each), "accuracy": sum(each) / len(each), "effective_steps": 2.0, "tokens_per_forward": speed}
-    scores |= {"loop_rate": 0.0, "length_rate": 0.0, "tokens_per_second": 1.0}
-    replay = {"prompt": HOSTILE, "columns": 0, "frames": [[(HOSTILE, True)]]}
-    point = Point({"checkpoint": name, "sampler.max_steps": budget}, seed, name, f"max_steps={budget}")
-    curves = [{"step": 1, "loss": 2.0}, {"step": 2, "loss": 1.0}]
-    return Result(point, "id", Measurement(scores, "accuracy", each, "same", budget, {"2": 3}, replay), curves=curves)
 
 
 def test_points_cross_the_grid_and_the_seeds_and_references_follow():
@@ -118,6 +105,18 @@ def test_points_cross_the_grid_and_the_seeds_and_references_follow():
         (["--config.grid.noise.schedule=['cosine']"], "does not apply with checkpoint"),
         (["--config.train.steps=5"], "does not apply with checkpoint"),
         ([f"--config.seeds={list(range(200))}"], "the limit is 10,000"),
+        (["--config.test_data=a.csv"], "only with choose"),
+        (["--config.choose", "--config.eval.data=a.csv"], "another file as test_data"),
+        (["--config.choose", "--config.grid.eval.split=['test','validation']"], "Do not vary the split"),
+        (["--config.report.speed=fast"], "tokens_per_second"),
+        (
+            ["--config=noise_schedules", "--config.checkpoint=", "--config.grid.data.task_args.max_blanks=[24,25]"],
+            "max_blanks=24",
+        ),
+        (
+            ["--config=noise_schedules", "--config.checkpoint=", "--config.report.measure=heldout/loss"],
+            "differ in noise.corruption",
+        ),
         (["--config.eval.limt=3"], "Did you mean 'eval.limit'"),
         (["--config=noise_schedules", "--config.checkpoint=", "--config.eval.data=missing.csv"], "missing.csv"),
     ],
@@ -134,98 +133,6 @@ def test_a_folder_of_something_else_is_left_alone(cli, tmp_path):
     (tmp_path / "results.csv").write_text("mine")
     cli.refuses("sweep", "--config=noise_schedules", f"--workdir={tmp_path}", saying="is not a study's folder")
     cli.refuses("train", "--config=noise_schedules", saying="Run it with `sweep`")
-
-
-def test_differences_are_paired_within_a_budget_and_a_seed():
-    first = [result("a", [1, 0, 0, 0], 0), result("a", [1, 1, 1, 0], 1), result("a", [1, 1, 1, 1], budget=8)]
-    rows = tables.summary_rows(tables.pool([*first, result("b", [1, 1, 1, 1], 1)]))
-    assert [(row["accuracy"], row.get("difference")) for row in rows] == [(0.5, None), (1, None), (1, 0.25)]
-
-
-def test_hybrid_mode_is_neither_featured_nor_paired_with_diffusion():
-    diffusion, hybrid = result("a", [1, 0], budget=48), result("b", [1, 1], budget=48)
-    hybrid = dataclasses.replace(hybrid, measurement=dataclasses.replace(hybrid.measurement, is_hybrid=True))
-    rows = tables.pool([diffusion, hybrid])
-    assert plots.featured(rows) == rows[:1] and rows[1].baseline is None
-
-
-def test_the_frontier_keeps_what_nothing_beats():
-    cases = {"slow and best": (4, 1), "slow": (3, 1), "tied": (3, 2), "fast": (3, 4), "fastest": (0, 8)}
-    rows = tables.pool([result(name, [1] * won + [0] * (4 - won), speed=speed) for name, (won, speed) in cases.items()])
-    assert [row.point.model_name for row in plots.frontier(rows)] == ["slow and best", "fast", "fastest"]
-
-
-def test_text_stays_text_in_the_page_and_in_a_spreadsheet(tmp_path):
-    results = [result(name, [1, 0], budget=budget) for name in (HOSTILE, "_b") for budget in (1, 4)]
-    results.append(Result(Point({}, 0, "c", ""), error=HOSTILE))
-    write_report(results, tmp_path)
-    tags, texts, parser = [], [], html.parser.HTMLParser()
-    parser.handle_starttag, parser.handle_data = (
-        lambda tag, attributes: tags.append((tag, dict(attributes))),
-        texts.append,
-    )
-    parser.feed((tmp_path / "report.html").read_text(encoding="utf-8"))
-    sources = [attributes.get("src") or attributes.get("href") for _, attributes in tags]
-    assert [source[:14] for source in sources if source] == ["data:image/png"] * 5 and texts.count(HOSTILE) == 4
-    assert [tag for tag, _ in tags].count("script") == 1 and len(list(tmp_path.glob("plots/*"))) == 10
-    rows = list(csv.DictReader(tables.as_csv(tables.result_rows(results)).splitlines()))
-    assert (rows[0]["checkpoint"], rows[-1]["error"], rows[0]["accuracy"]) == ("'" + HOSTILE, "'" + HOSTILE, "0.5")
-
-
-def test_an_escape_code_stays_text_everywhere(cli, tmp_path):
-    name = "\x1b[31mred\x07\uffff"
-    flags = ["--config=step_budget", "--config.checkpoint=x", f"--config.points={json.dumps([{'name': name}])}"]
-    out = cli("sweep", *flags, "--dry_run")[1]
-    write_report(results := [result(name, [1, 0]), Result(Point({}, 0, "c", ""), error=name)], tmp_path)
-    drawing = "".join(xml.etree.ElementTree.canonicalize(from_file=tmp_path / "plots/pareto.svg", with_comments=True))
-    for text in (out, (tmp_path / "report.html").read_text(), tables.as_csv(tables.result_rows(results)), drawing):
-        assert "\\x1b[31mred\\x07" in text and not {"\x1b", "\x07"} & set(text)
-
-
-def test_cut_replies_and_problems_that_were_trained_on_are_shown(tmp_path):
-    results = [result("a", [1, 0, 0, 0]), result("b", [1, 1, 0, 0])]
-    assert "trained on" not in tables.for_reading(tables.pool(results))[0] and not tables.cautions(tables.pool(results))
-    results[1].measurement.scores.update(length_rate=0.25, trained_on=3)
-    header, _, line = tables.for_reading(tables.pool(results))
-    assert (line[header.index("cut")], line[header.index("trained on")]) == ("25.0%", "3 of 4")
-    assert {"length_rate": 0.25, "trained_on": 3}.items() <= tables.summary_rows(tables.pool(results))[1].items()
-    write_report(results[1:], tmp_path)
-    assert all(words in (tmp_path / "report.html").read_text() for words in ("up to 25.0%", "<td>3 of 4</td>"))
-
-
-def test_tables_are_kept_whenever_the_next_ones_lack_a_score(tmp_path, monkeypatch):
-    def write(results, workdir):
-        (workdir / "plots").mkdir(exist_ok=True)
-        for name in ("report.html", "plots/pareto.svg"):
-            (workdir / name).write_text(str(len(results)))
-
-    def sweep(*results):
-        folder.begin(config := {"count": len(results)})
-        publish(results, folder, config)
-        return {path: data for path, data in snapshot(tmp_path).items() if path.parts[0] in published}
-
-    monkeypatch.setattr("diffusiongemma_jax.studies.report.write_report", write)
-    folder, published = StudyFolder(tmp_path), ("results.csv", "summary.csv", "report.html", "plots")
-    first, second = (dataclasses.replace(result(name, [1, 0]), id=name) for name in "ab")
-    sweep(first, Result(second.point, error="oh"))
-    both = sweep(first, second)
-    assert not (tmp_path / "earlier").exists()
-    sweep(second)
-    assert len(both) == 4 and both.items() <= snapshot(tmp_path / "earlier/1").items()
-    assert json.loads((tmp_path / "earlier/1/config.json").read_text()) == {"count": 2}
-    sweep(dataclasses.replace(result("b", [1, 1]), id="b"))
-    assert [row["accuracy"] for row in rows_of(tmp_path / "earlier/2/results.csv")] == ["0.5"]
-
-
-def test_no_changed_byte_of_a_point_is_served(tmp_path):
-    folder, measurement = StudyFolder(tmp_path), result("a", [1, 0]).measurement
-    folder.save("id", measurement, [])
-    path = tmp_path / "points/id.json"
-    assert folder.measurement("id").scores == measurement.scores and folder.measurement("id", "other weights") is None
-    whole = path.read_bytes()
-    for place in range(len(whole)):
-        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
-        assert folder.measurement("id") is None
 
 
 @pytest.mark.slow
@@ -344,3 +251,74 @@ def test_a_killed_sweep_resumes_in_two_processes_and_an_edit_repeats_only_what_i
     config.write_text(OWN_PARTS.replace("t**2", "t**3"))
     cli.json(*flags, f"--workdir={whole}")
     assert measured[6:] == [1, 3] and len(list(whole.glob("runs/*"))) == 3
+
+
+@pytest.mark.slow
+def test_the_winner_on_validation_is_scored_on_test_and_a_dry_run_knows_what_is_cached(
+    cli, tiny_run, tmp_path, measured
+):
+    keys = {"checkpoint": tiny_run, "eval.limit": 8, "choose": True, "ar": False, "report.measure": "effective_steps"}
+    keys |= {"grid.sampler.stop": [], "grid.sampler.entropy_bound": []}
+    flags = ["sweep", "--config=step_budget", f"--workdir={tmp_path}/a", *config_flags(keys)]
+    budgets = "--config.grid.sampler.max_steps="
+    assert [row["status"] for row in cli.json(*flags, budgets + "[3,1,2]", "--dry_run")] == ["to score"] * 3
+    assert not list(tmp_path.iterdir())
+
+    rows = cli.json(*flags, budgets + "[3,1,2]")
+    assert [row["name"] for row in rows[3:]] == ["max_steps=3, on test", "max_steps=1, on test"]
+    assert measured == [3, 1, 2, 3, 1] and all(row["heldout_loss"] > 0 for row in rows)
+    for row, split in ((rows[1], "validation"), (rows[4], "test")):
+        saved = (tmp_path / f"a/replies/{row['id']}.jsonl").read_text().splitlines()
+        assert list(map(json.loads, saved)) == dg.evaluate(tiny_run, limit=8, max_steps=1, split=split)["replies"]
+    page = (tmp_path / "a/report.html").read_text()
+    assert all(
+        words in page for words in ("8 of sudoku (size=4", "the validation split", f"{tiny_run}@6", "The winner")
+    )
+    assert all(float(row["tokens_per_second"]) > 0 for row in rows_of(tmp_path / "a/summary.csv"))
+    assert cli.json("report", f"--workdir={tmp_path}/a") == rows
+
+    code, out, err = cli(*flags, budgets + "[1,4,0]", "--dry_run")
+    assert code == 2 and "1 of 3 points cannot run" in err
+    assert [line.split(None, 2)[2] for line in out.splitlines()[1:]] == ["cached", "to score", "error"]
+
+
+@pytest.mark.slow
+def test_runs_that_differ_in_numbers_compile_once_and_can_be_reported_before_the_end(
+    cli, tmp_path, monkeypatch, compilations
+):
+    points = [
+        {"name": "first"},
+        {"name": "second", "optimizer.learning_rate": 0.003, "optimizer.weight_decay": 0.5, "optimizer.args.b2": 0.9},
+        {"name": "third", "noise.schedule_args.power": 3.0, "noise.times_args.skew": 2.0, "optimizer.clip_norm": 0.01},
+    ]
+    keys = TINY_RUN | {"model.num_experts": 0, "train.eval_examples": 0, "train.steps": 3, "eval.task": "none"}
+    config = study.get_config(dg.load_config("sudoku4"))
+    apply_changes(config, [*keys.items(), ("noise.schedule", "polynomial"), ("points", points)], StudySettings)
+    seen = []
+
+    class Interrupting:
+        write = close = staticmethod(lambda *arguments: None)
+
+        def open(self, run):
+            seen.append((run.name, len(compilations)))
+            if len(seen) == 3:
+                found = cli.json("report", f"--workdir={tmp_path}/a")
+                seen.append([row["status"] for row in found])
+
+    rows = dg.sweep(config, tmp_path / "a", log_to=[Interrupting()])
+    _, (name, after_the_first), _, statuses = seen
+    assert name == "second, seed 0" and len(compilations) == after_the_first and compilations.count("jit(_update)") == 1
+    assert statuses == ["done", "done", "pending"] and [row["status"] for row in rows] == ["done"] * 3
+    assert all(float(row["train_tokens_per_second"]) > 0 for row in rows_of(tmp_path / "a/summary.csv"))
+
+    # The shared program gave the third run its own numbers: alone, it has the same log.
+    runs = [tmp_path / "a" / one.checkpoint.partition("@")[0] for one in StudyFolder(tmp_path / "a").results()]
+    cli.json("train", f"--config={runs[2]}/config.json", f"--workdir={tmp_path}/alone")
+    assert metrics_of(tmp_path / "alone") == metrics_of(runs[2]) != metrics_of(runs[0])
+    assert metrics_of(runs[1])[1]["loss"] != metrics_of(runs[0])[1]["loss"]
+
+    found = cli.json("report", f"--runs={runs[0]}", f"--runs={tmp_path}/al*", f"--workdir={tmp_path}/apart")
+    assert [row["name"] for row in found] == ["skew=4.0, clip_norm=1.0", "skew=2.0, clip_norm=0.01, power=3.0"]
+    assert len(dg.figure(tmp_path / "apart", "schedules").axes[0].lines) == 2
+    cli.refuses("report", f"--runs={runs[0]}", f"--workdir={tmp_path}/a", saying="holds a sweep")
+    cli.refuses("report", f"--workdir={tmp_path}/a", "--measure=train_los", saying="Did you mean 'train_loss'")

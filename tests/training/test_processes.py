@@ -22,10 +22,10 @@ from diffusiongemma_jax.training.pace import ProgressBar
 
 me, advance, nth_problem = os.environ["JAX_PROCESS_ID"], ProgressBar.advance, rows.nth_problem
 
-def stopping(self, step, metrics):
+def stopping(self, step, *rest):
     if me == "1" and str(step) == os.environ.get("STOP_AT"):
         signal.raise_signal(signal.SIGTERM)
-    advance(self, step, metrics)
+    advance(self, step, *rest)
 
 def noting(task, split, index, *rest):
     with pathlib.Path(__file__).with_name(f"read_by_{me}").open("a") as notes:

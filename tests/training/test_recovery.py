@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 
 def assert_same_bits(run, unbroken):
-    assert (run / "metrics.jsonl").read_text() == (unbroken / "metrics.jsonl").read_text()
+    assert metrics_of(run) == metrics_of(unbroken)
     assert_trees_close(*(jax.device_get(dg.load(one, averaged=False).params) for one in (run, unbroken)), 0)
 
 

@@ -1,9 +1,7 @@
 """What a run says of itself: its length, its pace, its starting scores and its replies."""
 
 import logging
-from types import SimpleNamespace
 
-import jax
 import pytest
 
 import diffusiongemma_jax as dg
@@ -12,7 +10,8 @@ from diffusiongemma_jax.core.settings import TrainSettings
 from diffusiongemma_jax.objectives import DataSize, Objective, heldout
 from diffusiongemma_jax.training import length, pace
 from diffusiongemma_jax.training.experiment import build_experiment
-from tests.support import metrics_of, tiny_train_flags, tuning_flags
+from diffusiongemma_jax.training.speed import Lap, Speedometer
+from tests.support import metrics_of, random_lm, tiny_train_flags, tuning_flags
 from tests.tiny_checkpoints import LLAMA_CONFIG, write_model
 
 
@@ -61,34 +60,19 @@ def test_a_run_says_how_long_it_is_and_warns_of_too_little_data(said, steps, siz
     assert all(part in message for part, message in zip(words, said.messages, strict=True))
 
 
-def test_the_time_left_leaves_out_compiling_and_scoring(said, monkeypatch):
-    clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    bar = pace.ProgressBar(0, 97)
+def test_no_time_left_is_shown_until_a_step_has_run_without_compiling(said, monkeypatch):
+    monkeypatch.setattr("diffusiongemma_jax.core.progress._SECONDS_BETWEEN_LINES", 0)
+    bar = pace.ProgressBar(0, 97, Speedometer(random_lm().model))
     for step in range(1, 10):
-        clock.now += 2
-        if step == 3:
-            jax.jit(lambda x: x + 1).lower(1)
-            clock.now += 50
-        if step == 4:
-            with bar.aside():
-                clock.now += 70
-        bar.advance(step, {"loss": 1})
+        has_compiled = step in (1, 3)
+        bar.advance(step, {"loss": 1}, Lap(50 if has_compiled else 2, has_compiled, tokens=100, flops=0))
     bar.close()
     (estimate,) = (message for message in said.messages if "will take" in message)
     assert "2 s a step" in estimate and "0:03:00" in estimate
-
-
-def test_no_time_left_is_shown_until_a_step_has_run_without_compiling(said, monkeypatch):
-    monkeypatch.setattr("diffusiongemma_jax.core.progress._SECONDS_BETWEEN_LINES", 0)
-    bar = pace.ProgressBar(0, 400)
-    bar.advance(1, {"loss": 1})
-    with bar.aside():  # as in scoring step 0
-        jax.jit(lambda x: x + 2).lower(1)
-    for step in (2, 3):
-        bar.advance(step, {"loss": 1})
-    bar.close()
-    assert [message.endswith(" left") for message in said.messages] == [False, False, True]
+    assert [" 50 tokens/s  2 s/step" in message and " left" in message for message in said.messages[:2]] == [
+        False,
+        True,
+    ]
 
 
 @pytest.mark.slow

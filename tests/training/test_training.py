@@ -49,7 +49,7 @@ def test_a_run_directory_holds_what_it_promises(tiny_run):
 def test_an_interrupted_run_resumes_to_the_same_bits(cli, tiny_run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(
-            ProgressBar, "advance", lambda self, step, loss: step == 1 and signal.raise_signal(signal.SIGTERM)
+            ProgressBar, "advance", lambda self, step, *rest: step == 1 and signal.raise_signal(signal.SIGTERM)
         )
         assert cli(*tiny_train_flags(tmp_path))[0] == 130
     assert saved_steps(tmp_path) == [2]

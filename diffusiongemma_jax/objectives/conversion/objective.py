@@ -82,6 +82,7 @@ class ConvertObjective(Objective):
         rows = list(itertools.islice(self._rows, settings.train.batch_size))
         batch = self._pack(rows, self.data.packing, step)
         step.metrics |= {"tokens": int(batch.is_predictor.sum()), "canvas_length": self._canvas_length(step)}
+        step.passes += self._passes(batch, remat=False)
         return [batch]
 
     def totals(self, batch: PackedBatch) -> Totals:
@@ -148,16 +149,21 @@ class ConvertObjective(Objective):
     def workload(self, params: Params, batch: PackedBatch) -> Workload:
         rows, length = batch.tokens.shape
         noisy = batch.canvas_places.shape[1]
-        trained = 2 + self.context.settings.train.remat  # The matrices are frozen, so a backward pass costs one more.
         return Workload(
             f"conversion on {rows} × ({length:,} + {noisy:,} tokens)",
-            passes=[
-                Passes(rows * length, length, trained if self._trains_encoder else 1, 2 * self._trains_encoder),
-                Passes(rows * noisy, length + noisy, trained, 2),
-                Passes(batch.parent_text.size, batch.parent_text.shape[1], trained + 1, 3),
-            ],
+            passes=self._passes(batch, self.context.settings.train.remat),
             advice=["Lower convert.row_tokens or convert.canvas_tokens."],
         )
+
+    def _passes(self, batch: PackedBatch, remat: bool) -> list[Passes]:
+        rows, length = batch.tokens.shape
+        noisy = batch.canvas_places.shape[1]
+        trained = 2 + remat  # The matrices are frozen, so a backward pass costs one more.
+        return [
+            Passes(rows * length, length, trained if self._trains_encoder else 1, 2 * self._trains_encoder),
+            Passes(rows * noisy, length + noisy, trained, 2),
+            Passes(batch.parent_text.size, batch.parent_text.shape[1], trained + 1, 3),
+        ]
 
     def _check_settings(self) -> None:
         context = self.context

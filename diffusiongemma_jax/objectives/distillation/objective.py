@@ -64,7 +64,10 @@ class SdRlObjective(RolloutObjective):
         self._is_logged = step.is_logged
         fill = self.data.tokenizer.stop_tokens[0]
         credit = Credit(settings, groups, ramp, fill, self.advantage, self.has_rl, self.has_distillation)
-        for batch in credit.batches(step.rng):
+        forwards = sum(output.forwards for output in groups.outputs)
+        for number, batch in enumerate(credit.batches(step.rng)):
+            if not number:
+                step.passes += self._passes(batch, forwards, remat=False)
             yield with_old_log_probs(self.context.model, teacher, batch)
 
     def totals(self, batch: StateBatch) -> Totals:
@@ -82,24 +85,30 @@ class SdRlObjective(RolloutObjective):
         scored = batch._replace(tokens=None, replies=None, old_log_probs=None, transitions=with_hidden)
         old = Program(old_log_probs, (self.context.model, params, scored), {})
 
+        canvases = -(-self.data.reply_tokens // self.context.model.config.canvas_length)
+        passes = self._passes(batch, len(batch.tokens) * canvases * self.sampler.max_steps, settings.train.remat)
+        advice = ["Lower rollout.slots, rollout.states or sampler.max_new_tokens."]
+        if self.uses_reference and not settings.lora.rank:
+            advice.append("Do without the reference: rl.kl_weight=0, rollout.encoder_weight=0, measure_kl=False.")
+        return Workload(rollouts.description, {**rollouts.programs, "old probabilities": old}, passes, advice)
+
+    def _passes(self, batch: StateBatch, forwards: int, remat: bool) -> list[Passes]:
+        """Of a step whose rollouts take so many `forwards` in all."""
+        settings = self.context.settings
         rows, text = batch.tokens.shape
         _, states, length = batch.transitions.canvas.shape
         reply = -(-self.data.reply_tokens // length) * length
         context = self.data.prompt_limit + reply
         has_kl = bool(settings.rl.kl_weight)
         has_encoder_loss = bool(settings.rollout.encoder_weight)
-        trained = 3 + settings.train.remat
+        trained = 3 + remat
         # The reference takes one more pass: in the decoder for a KL term, and in the encoder for that or its own loss.
-        passes = [
-            Passes(rows * reply * self.sampler.max_steps, context, 1, 2),
+        return [
+            Passes(forwards * length, context, 1, 2),
             Passes(rows * text, text, (trained + (has_kl or has_encoder_loss)) * self.updates, 0),
             Passes(rows * states * length, context, (trained + has_kl) * self.updates, 5 * self.updates),
             Passes(rows * reply, 0, 0, 6 * self.updates * has_encoder_loss),
         ]
-        advice = ["Lower rollout.slots, rollout.states or sampler.max_new_tokens."]
-        if self.uses_reference and not settings.lora.rank:
-            advice.append("Do without the reference: rl.kl_weight=0, rollout.encoder_weight=0, measure_kl=False.")
-        return Workload(rollouts.description, {**rollouts.programs, "old probabilities": old}, passes, advice)
 
     def _monitor_state(self) -> dict[str, Any]:
         return self.state  # The stored format has it at the top.

@@ -2,8 +2,6 @@
 
 import dataclasses
 import logging
-import resource
-import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -14,6 +12,7 @@ from diffusiongemma_jax.checkpoints.hub.released import USUAL_EXPERTS
 from diffusiongemma_jax.core.settings import LoraSettings
 from diffusiongemma_jax.model.quantization import formats_of
 from diffusiongemma_jax.model.weights import bytes_per_device
+from diffusiongemma_jax.parallel.capacity import peak_bytes
 from diffusiongemma_jax.profiling.bench.subject import with_experts
 from diffusiongemma_jax.profiling.bench.timings import Clock, Training, Workload, roofline
 
@@ -54,7 +53,7 @@ def measure(
     if "ar" in jobs:
         log.info("Timing AR mode…")
         found["ar_token_ms"] = work.ar_token_ms(clock)
-    found |= {"experts_touched": work.experts_touched(), "peak_bytes": None if rival else _peak_bytes(device)}
+    found |= {"experts_touched": work.experts_touched(), "peak_bytes": None if rival else peak_bytes(device)}
     if "roofline" in jobs:
         flops, read = work.cost()
         flop_rate, byte_rate = roofline(model)
@@ -66,7 +65,7 @@ def measure(
         work.save_profile(profile)
     training = Training(model, lora, rows, formats_of(work.params))
     if "train" in jobs and (train := _train(training, work, clock)):
-        found["train"] = train | {"peak_bytes": None if rival else _peak_bytes(device)}
+        found["train"] = train | {"peak_bytes": None if rival else peak_bytes(device)}
         if rival:
             log.info("Timing it in PyTorch…")
             found["transformers"] |= {"loss_difference": rival.loss_difference(training.batch)}
@@ -88,11 +87,3 @@ def _train(training: Training, work: Workload, clock: Clock) -> dict[str, Any] |
         return None
     rate = 1e3 * training.batch.tokens.size / taken
     return {"step_ms": taken, "tokens_per_second": rate, "lora_rank": training.lora.rank}
-
-
-def _peak_bytes(device: Any) -> int:
-    """So far: an accelerator's own, or on a CPU the process's."""
-    statistics = device.memory_stats()
-    if statistics:
-        return statistics["peak_bytes_in_use"]
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

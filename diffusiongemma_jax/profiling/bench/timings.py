@@ -23,8 +23,8 @@ from diffusiongemma_jax.model.layers import Attention, Experts
 from diffusiongemma_jax.model.quantization import Formats
 from diffusiongemma_jax.model.weights import bytes_per_device, select
 from diffusiongemma_jax.objectives import Sft
+from diffusiongemma_jax.objectives.workload import flops
 from diffusiongemma_jax.profiling.jobs import Passes
-from diffusiongemma_jax.profiling.plan import flops
 from diffusiongemma_jax.sampling.generation import read_outputs
 from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK, Sampler
 from diffusiongemma_jax.training.step import Trainer
