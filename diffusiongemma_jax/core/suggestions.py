@@ -41,8 +41,8 @@ def meant(name: str, known: Iterable[str]) -> str | None:
     searches = (
         lambda: [one for one in names if f".{one}".endswith(f".{group}.{word}" if group else f".{word}")],
         lambda: [one for ours in _SYNONYMS.get(word, ()) for one in siblings if _last(one) == ours],
-        lambda: [one for one in siblings if len(word) > 1 and _initials(_last(one)) == word],
         lambda: _ending_in(word, names),
+        lambda: [one for one in (*siblings, *names) if len(word) > 1 and _initials(_last(one)) == word],
         lambda: [one for one in siblings if len(word) > 3 and _last(one).startswith(word)],
         # By the last word alone, or a shared group would make any two keys look alike.
         lambda: [one for close in _spelt_like(word, map(_last, siblings)) for one in _ending_in(close, siblings)],

@@ -68,14 +68,19 @@ def abstract_params(model: Transformer, dtype: DTypeLike = jnp.float32) -> Param
 
 def init_params(model: Transformer, key: PRNGKeyArray) -> Params:
     """Fresh float32 weights on the model's mesh. They do not depend on the mesh."""
+    params = _initializer(model)(key)
+    decoder = abstract_params(model).get(DECODER)
+    return params if decoder is None else params | {DECODER: init_factors(decoder, jax.random.fold_in(key, 2))}
 
+
+@functools.lru_cache(maxsize=8)  # A study starts many runs of one model.
+def _initializer(model: Transformer) -> Callable[[PRNGKeyArray], Params]:
     def init(key: PRNGKeyArray) -> Params:
         return jax.tree.map(lambda weight: weight.value, _labelled_params(model, key), is_leaf=_is_labelled)
 
     template = abstract_params(model)
-    decoder = template.pop(DECODER, None)
-    params = jax.jit(init, out_shardings=shardings_of(template))(key)
-    return params if decoder is None else params | {DECODER: init_factors(decoder, jax.random.fold_in(key, 2))}
+    template.pop(DECODER, None)
+    return jax.jit(init, out_shardings=shardings_of(template))
 
 
 def is_self_conditioning(path: tuple[str, ...]) -> bool:

@@ -88,6 +88,6 @@ class Speedometer:
 
 
 def describe_speed(speed: dict[str, float]) -> str:
-    mfu = f"  MFU {speed['mfu']:.0%}" if "mfu" in speed else ""
+    mfu = f"  MFU {speed['mfu']:.1%}" if "mfu" in speed else ""
     memory = speed["peak_memory_bytes"] / 1e9
     return f"{speed['tokens_per_second']:,.0f} tokens/s  {speed['step_seconds']:.3g} s/step{mfu}  {memory:.1f} GB"
