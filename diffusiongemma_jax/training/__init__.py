@@ -1,4 +1,4 @@
-"""The one training loop, and what it is made of. These names are for [tracking](training.md#track-a-run) a run."""
+"""The one training loop, and what it is made of. These names are for tracking a run."""
 
 from diffusiongemma_jax.training.trackers import MLflow, RunInfo, WeightsAndBiases, Writer
 
