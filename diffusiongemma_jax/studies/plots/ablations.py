@@ -76,7 +76,7 @@ def heatmap(findings: Findings) -> Figure | None:
             axes.add_patch(Rectangle(corner, 0.92, 0.84, fill=False, edgecolor=style.COLOURS[4], linewidth=1.5))
     _label_cells(axes, grid, rows, columns)
     bar = figure.colorbar(image, label=style.title_case(measure.label), pad=0.02)
-    bar.ax.yaxis.set_major_formatter(lambda value, _: measure.text(value))
+    style.format_ticks(bar.ax.yaxis, measure)
     axes.set_title(style.title_case(", ".join(["outlined: the best of each row", *_held(findings, grid)])))
     return figure
 
@@ -108,12 +108,9 @@ def best(findings: Findings) -> Figure | None:
     axes.set_xticks([places[one] for one in ticks], map(style.short, ticks), parse_math=False)
     axes.set_xlabel(style.title_case(style.factor_label(grid.columns)))
     style.show_measure(axes.yaxis, measure, [one.mean(measure.name) for one in grid.cells.values()], direction=False)
-    named = [(row, look) for row, look in by_row.items() if style.stands_out(look)]
-    handles = [axes.plot([], [], **look)[0] for _, look in named]
+    entries = style.legend_entries(by_row)
     title = style.title_case(style.factor_label(grid.rows))
-    axes.legend(
-        handles, [style.short(row) for row, _ in named], title=title, loc="center left", bbox_to_anchor=(1, 0.5)
-    )
+    axes.legend(entries.values(), entries, title=title, loc="center left", bbox_to_anchor=(1, 0.5))
     axes.set_title(style.title_case(", ".join(_held(findings, grid))))
     if shown:
         factors = [grid.rows, grid.columns]
@@ -127,7 +124,8 @@ def best(findings: Findings) -> Figure | None:
 def differences(findings: Findings) -> Figure | None:
     """A panel for each factor: every setting, less the one that differs from it in that factor alone."""
     found = (comparison for one in findings.featured for comparison in findings.comparisons(one))
-    by_factor = list(grouped((one.factor, one) for one in found).items())[:_MOST_PANELS]
+    groups = grouped((one.factor, one) for one in found)
+    by_factor = [(factor, groups[factor]) for factor in findings.levels if factor in groups][:_MOST_PANELS]
     if not by_factor:
         return None
     heights = [min(len(comparisons), _MOST_DIFFERENCES) + 0.5 for _, comparisons in by_factor]
@@ -140,7 +138,7 @@ def differences(findings: Findings) -> Figure | None:
         factors = [factor, *(other for other in others if other != factor)]
         _draw_differences(axes, findings.measure, shown, [style.name_among(one.setting, factors) for one in shown])
         control = style.short(style.name_among(shown[0].control, [factor]))
-        remarks = "".join(f", {remark}" for remark in _held(findings))
+        remarks = ", all else the same" * bool(factors[1:]) + "".join(f", {one}" for one in _held(findings))
         axes.set_title(f"Against {control}{remarks}{_of_so_many(shown, ordered)}", loc="right")
     return figure
 

@@ -14,11 +14,17 @@ _AT_NOISE = "heldout_loss_at_noise_"
 _THIN: dict[str, Any] = {"linewidth": 0.8, "markersize": 3}
 
 
+def _tuning(findings: Findings) -> str:
+    """Words for a legend, if the study's grid tunes a key of training."""
+    grid = findings.grid
+    if grid is None or grid.columns.startswith(("sampler.", "eval.")):
+        return ""
+    return f"Each at its best {style.factor_label(grid.columns)}"
+
+
 def _models(findings: Findings) -> dict[str, Setting]:
     """One setting for each trained model, by name. In a grid that tunes training, each row's best stands for it."""
-    grid = findings.grid
-    is_tuned = grid is not None and not grid.columns.startswith(("sampler.", "eval."))
-    settings = findings.tuned.values() if is_tuned else findings.settings
+    settings = findings.tuned.values() if _tuning(findings) else findings.settings
     by_model = grouped((one.point.model_name, one) for one in settings if one.first.training)
     models = [first for first, *_ in by_model.values()]
     return dict(zip(style.names_of(models), models, strict=True))
@@ -35,7 +41,7 @@ def schedules(findings: Findings) -> Figure | None:
     looks = style.looks(list(alphas))
     for name, values in alphas.items():
         axes.plot(np.linspace(0, 1, len(values)), values, markevery=10, **looks[name])
-    axes.set(xlabel="Time t", ylabel="α(t): the chance that a token is kept", xlim=(-0.02, 1.02), ylim=(-0.03, 1.03))
+    axes.set(xlabel="Time t", ylabel="Chance of being kept, α(t)", xlim=(-0.02, 1.02), ylim=(-0.03, 1.03))
     style.add_legend(figure, looks)
     return figure
 
@@ -55,10 +61,10 @@ def noise(findings: Findings) -> Figure | None:
     for name, values in losses.items():
         for axes, heights in zip(panels, (values, np.subtract(values, losses[control])), strict=False):
             axes.plot(levels, heights, **looks[name])
-    for axes, label in zip(panels, ("Held-out loss (nats)", "Difference from the first line"), strict=False):
+    for axes, label in zip(panels, ("Held-out loss (nats)", f"Difference from\n{style.short(control)}"), strict=False):
         axes.set(xlabel="Chance that a token is corrupted", ylabel=label, xticks=levels)
     panels[0].set_ylim(bottom=0)
-    style.add_legend(figure, looks)
+    style.add_legend(figure, looks, _tuning(findings))
     return figure
 
 
@@ -93,5 +99,5 @@ def training(findings: Findings) -> Figure | None:
             axes.yaxis.set_minor_formatter(ticker.NullFormatter())
         axes.set_xlabel("Training step")
         axes.xaxis.set_major_locator(ticker.MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
-    style.add_legend(figure, looks)
+    style.add_legend(figure, looks, _tuning(findings))
     return figure

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -71,17 +72,21 @@ def stands_out(look: Mapping[str, Any]) -> bool:
     return look is not _OTHER
 
 
-def add_legend(figure: Figure, by_name: Looks, title: str = "") -> None:
-    """Below the axes, in as many columns as fit. The figure grows to make room."""
+def legend_entries(by_name: Looks) -> dict[str, Line2D]:
     entries = {short(name): look for name, look in by_name.items() if name and stands_out(look)}
     others = sum(not stands_out(look) for look in by_name.values())
     entries |= {f"{others} others": _OTHER} if others else {}
+    return {name: Line2D([], [], **look) for name, look in entries.items()}
+
+
+def add_legend(figure: Figure, by_name: Looks, title: str = "") -> None:
+    """Below the axes, in as many columns as fit. The figure grows to make room."""
+    entries = legend_entries(by_name)
     if len(entries) < 2:
         return
     columns = max(1, min(len(entries), 4, int(WIDTH / (0.6 + 0.062 * max(map(len, entries))))))
     rows = -(-len(entries) // columns)
-    handles = [Line2D([], [], **look) for look in entries.values()]
-    figure.legend(handles, list(entries), loc="outside lower center", ncols=-(-len(entries) // rows), title=title)
+    figure.legend(entries.values(), entries, loc="outside lower center", ncols=-(-len(entries) // rows), title=title)
     figure.set_figheight(figure.get_figheight() + 0.18 * (rows + bool(title)))
 
 
@@ -142,7 +147,19 @@ def show_measure(axis: Axis, measure: Measure, values: Sequence[float], directio
     axes.autoscale(False, axis="x" if axis is axes.xaxis else "y")
     axis.set_label_text(title_case(measure.label) + (", lower is better" if direction and measure.sign < 0 else ""))
     axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
-    axis.set_major_formatter(lambda value, _: f"{100 * value:.6g}%" if measure.is_share else f"{value:,.10g}")
+    format_ticks(axis, measure)
+
+
+def format_ticks(axis: Axis, measure: Measure) -> None:
+    """All with as many decimals as the finest needs."""
+    scale = 100 if measure.is_share else 1
+
+    def text(value: float, place: int) -> str:
+        ticks = scale * axis.get_majorticklocs()
+        digits = next((digits for digits in range(9) if np.allclose(ticks.round(digits), ticks, 1e-9, 1e-12)), 9)
+        return f"{scale * value:,.{digits}f}" + "%" * measure.is_share
+
+    axis.set_major_formatter(text)
 
 
 def show_amounts(axes: Axes, label: str, values: Sequence[float]) -> None:
