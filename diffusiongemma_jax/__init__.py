@@ -8,12 +8,12 @@ from diffusiongemma_jax.core.registry import register
 
 if TYPE_CHECKING:
     from diffusiongemma_jax.checkpoints.export import export
-    from diffusiongemma_jax.core.config import load_config
     from diffusiongemma_jax.evaluation.benchmarks import evaluate
     from diffusiongemma_jax.lm import LanguageModel, load
     from diffusiongemma_jax.sampling.outputs import Chunk, Output
     from diffusiongemma_jax.studies.stored import figure
     from diffusiongemma_jax.studies.sweep import sweep
+    from diffusiongemma_jax.training.config_files import load_config
     from diffusiongemma_jax.training.loop import train
 
 __version__ = "0.1.0"
@@ -42,7 +42,7 @@ _LAZY = {
     "export": "checkpoints.export",
     "figure": "studies.stored",
     "load": "lm",
-    "load_config": "core.config",
+    "load_config": "training.config_files",
     "sweep": "studies.sweep",
     "train": "training.loop",
 }

@@ -13,11 +13,12 @@ from pathlib import Path
 
 from absl import flags
 
-from diffusiongemma_jax.core.config import apply_overrides, config_keys, config_names, load_config, to_settings
+from diffusiongemma_jax.core.config import apply_overrides, config_keys, config_names, to_settings
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.registry import run_user_file
 from diffusiongemma_jax.core.settings import Settings
 from diffusiongemma_jax.core.suggestions import meant
+from diffusiongemma_jax.training.config_files import load_config
 
 Overrides = list[tuple[str, str]]
 

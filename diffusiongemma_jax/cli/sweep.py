@@ -8,10 +8,11 @@ from absl import flags
 from diffusiongemma_jax.cli.arguments import Command, Overrides, define_log_to
 from diffusiongemma_jax.cli.display import columns
 from diffusiongemma_jax.cli.report import print_findings
-from diffusiongemma_jax.core.config import apply_overrides, load_config
+from diffusiongemma_jax.core.config import apply_overrides
 from diffusiongemma_jax.core.errors import PointsFailed, UsageError, printable
 from diffusiongemma_jax.core.files import json_lines, user_path
 from diffusiongemma_jax.core.settings import StudySettings
+from diffusiongemma_jax.training.config_files import load_config
 
 if TYPE_CHECKING:
     from diffusiongemma_jax.studies.sweep import Study

@@ -15,7 +15,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diffusiongemma_jax.core.errors import UsageError, unknown
-from diffusiongemma_jax.core.files import read_json_object, run_path
 from diffusiongemma_jax.core.registry import call_user_code, note_config_call, run_user_file
 from diffusiongemma_jax.core.schema import check, flatten, parse
 from diffusiongemma_jax.core.settings import Settings
@@ -41,15 +40,10 @@ def config_names() -> list[str]:
     return sorted(module.name for module in modules if module.name not in ("base", "study"))
 
 
-def load_config(name: str) -> ConfigDict:
-    """A built-in config by name, a run's `config.json`, or what `get_config()` returns in `FILE.py`.
-
-    `FILE.py:TEXT` passes `TEXT` to that function.
-    """
+def python_config(name: str) -> ConfigDict:
+    """A built-in config by name, or what `get_config()` returns in `FILE.py`. `FILE.py:TEXT` passes it `TEXT`."""
     from ml_collections import ConfigDict
 
-    if name.endswith(".json") and ".py:" not in name:
-        return ConfigDict(_read_config(name))
     file, has_argument, argument = name.partition(".py:")
     if not has_argument and not name.endswith(".py"):
         if name not in config_names():
@@ -63,18 +57,6 @@ def load_config(name: str) -> ConfigDict:
         raise UsageError(f"{file} must define get_config(), returning an ml_collections.ConfigDict.")
     note_config_call(module, arguments)
     return config
-
-
-def _read_config(name: str) -> dict[str, Any]:
-    path = run_path(name)
-    if not path.exists():
-        raise UsageError(f"There is no config at {name}.")
-    values = read_json_object(path)
-    if "format" not in values:  # plain keys, as `train --dry_run` prints them
-        return values
-    from diffusiongemma_jax.training.rerun import config_of  # It opens the run's `init`, which needs JAX.
-
-    return config_of(path)
 
 
 def apply_overrides(config: ConfigDict, overrides: Sequence[tuple[str, str]], schema: type = Settings) -> None:

@@ -12,7 +12,7 @@ from jaxtyping import PRNGKeyArray
 
 from diffusiongemma_jax.checkpoints.stored import Source
 from diffusiongemma_jax.core import registry
-from diffusiongemma_jax.core.config import config_names, load_config
+from diffusiongemma_jax.core.config import config_names, python_config
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.core.schema import flatten
@@ -126,4 +126,4 @@ def refuse_keys(
 @functools.cache
 def built_in_values() -> tuple[tuple[str, Any], ...]:
     """Every key and value of the built-in configs."""
-    return tuple(item for name in config_names() for item in flatten(load_config(name).to_dict()).items())
+    return tuple(item for name in config_names() for item in flatten(python_config(name).to_dict()).items())
