@@ -154,7 +154,7 @@ def format_ticks(axis: Axis, measure: Measure) -> None:
     """All with as many decimals as the finest needs."""
     scale = 100 if measure.is_share else 1
 
-    def text(value: float, place: int) -> str:
+    def text(value: float, place: float) -> str:
         ticks = scale * axis.get_majorticklocs()
         digits = next((digits for digits in range(9) if np.allclose(ticks.round(digits), ticks, 1e-9, 1e-12)), 9)
         return f"{scale * value:,.{digits}f}" + "%" * measure.is_share
