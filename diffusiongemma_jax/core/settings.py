@@ -188,6 +188,7 @@ class OptimizerSettings:
     weight_decay: float = bounded(0.0, at_least=0)
     clip_norm: float = bounded(1.0, at_least=0)
     decay_from: int = bounded(0, at_least=0)  # the step until which the rate stays at its peak
+    warmup_floor: int = bounded(0, at_least=0)  # the fewest steps of warm-up, as far as a short run has room
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from diffusiongemma_jax.core.schema import bounded
 from diffusiongemma_jax.core.settings import OptimizerSettings
 from diffusiongemma_jax.model.stacking import is_stacked
 
+_MOST_FLOOR_SHARE = 0.4  # of a run, that `optimizer.warmup_floor` may take
+
 
 def _matrices(params: Any) -> Any:
     """What weight decay applies to. It would pull norm weights and scalars away from 1."""
@@ -100,10 +102,11 @@ def learning_rate(settings: OptimizerSettings, steps: int, updates: int = 1) -> 
     """For a run of so many `steps`, each of so many `updates`."""
     assert settings.learning_rate is not None
     total = steps * updates
+    floor = min(settings.warmup_floor * updates, _MOST_FLOOR_SHARE * total)
     return LearningRate(
         peak=float(settings.learning_rate),
         final_fraction=float(settings.final_fraction),
-        warmup=int(settings.warmup_fraction * total),
+        warmup=int(max(settings.warmup_fraction * total, floor)),
         steps=total,
         decay=settings.schedule,
         decay_from=settings.decay_from * updates,

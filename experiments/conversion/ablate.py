@@ -24,7 +24,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "no_decay": {"convert.decay": 1.0},
     "no_decoder_adapters": {"model.decoder_rank": 0},
     "another_seed": {"seed": 1},
-    "another_seed_long_warmup": {"seed": 1, "optimizer.warmup_fraction": 0.4},  # 20 steps, as in a default run
+    "another_seed_long_warmup": {"seed": 1, "optimizer.warmup_floor": 20},
 }
 
 
@@ -34,6 +34,7 @@ def train(changes: dict, data: Path, workdir: Path, steps: int) -> None:
     config.data.update(path=str(data), heldout_fraction=0.0)
     config.convert.kl_weight = 0.0  # So short a run forgets little, and the term is a tenth of a step.
     config.convert.update(row_tokens=96, canvas_tokens=96)
+    config.optimizer.warmup_floor = 0  # One arm shows why the config has one.
     config.train.update(steps=steps, eval_examples=0)
     config.update_from_flattened_dict(changes)
     dg.train(config, workdir)

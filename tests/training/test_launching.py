@@ -111,6 +111,11 @@ def test_the_rate_stays_at_its_peak_until_its_decay():
     np.testing.assert_allclose(rates, np.interp(np.arange(21), [-1, 2, 12, 20], [0, 2, 2, 0]), atol=1e-6)
 
 
+@pytest.mark.parametrize(("steps", "warmup"), [(10, 4), (50, 20), (400, 20), (1000, 50)])
+def test_a_short_conversion_still_warms_up(steps, warmup):
+    assert learning_rate(to_settings(dg.load_config("convert")).optimizer, steps).warmup == warmup
+
+
 def test_a_dry_run_prints_the_config_of_the_real_run_and_writes_nothing(cli, tiny_run, tmp_path):
     (printed,) = cli.json(*tiny_train_flags(tmp_path / "run"), "--dry_run")
     stored = json.loads((tiny_run / "config.json").read_text())
