@@ -5,10 +5,12 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_TOGETHER_SECONDS = 0.1
 
 
 @contextlib.contextmanager
@@ -30,7 +32,8 @@ def interruptions(may_exit: bool) -> Iterator[threading.Event]:
 
     def notice(number: int, frame: Any) -> None:
         flag.set()
-        restore()
+        if not may_exit:
+            restore()
 
     reader, writer = socket.socketpair()
     writer.setblocking(False)
@@ -51,11 +54,17 @@ def interruptions(may_exit: bool) -> Iterator[threading.Event]:
 
 
 def _answer(reader: socket.socket, may_exit: bool) -> None:
-    numbers = (byte[0] for byte in iter(lambda: reader.recv(1), b"") if byte[0] in _SIGNALS)
-    for count, number in enumerate(numbers):
+    for count, number in enumerate(_signals(reader)):
         if not count:
             os.write(2, b"\nStopping after this step, which will be saved. A second Ctrl-C stops at once.\n")
         elif may_exit:
             show_cursor = b"\x1b[?25h" if os.isatty(2) else b""  # The progress bar hid it.
             os.write(2, show_cursor + b"\nStopped. The same command resumes from the last checkpoint.\n")
             os._exit(128 + number)
+
+
+def _signals(reader: socket.socket) -> Iterator[int]:
+    """Those that come together count once: `timeout` signals its child, and then the child's whole group."""
+    while reader.recv(1, socket.MSG_PEEK):
+        time.sleep(_TOGETHER_SECONDS)
+        yield from [number for number in reader.recv(4096) if number in _SIGNALS][:1]

@@ -29,6 +29,7 @@ from diffusiongemma_jax.objectives.workload import flops
 from diffusiongemma_jax.parallel import capacity
 from diffusiongemma_jax.training import MLflow, RunInfo, WeightsAndBiases, speed
 from diffusiongemma_jax.training.experiment import build_experiment
+from diffusiongemma_jax.training.interruptions import interruptions
 from diffusiongemma_jax.training.optimizers import learning_rate
 from tests.support import assert_trees_close, metrics_of, random_lm, tiny_train_flags
 
@@ -283,6 +284,16 @@ with interruptions(may_exit=True):
     print("ready", file=sys.stderr, flush=True)
     hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)  # Like a compilation, it does not return to Python.
 """
+
+
+def test_two_signals_that_come_together_count_as_one(monkeypatch):
+    exits = []
+    monkeypatch.setattr(os, "_exit", exits.append)
+    monkeypatch.setattr("diffusiongemma_jax.training.interruptions._TOGETHER_SECONDS", 1)
+    with interruptions(may_exit=True) as flag:
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+    assert flag.is_set() and not exits
 
 
 def test_ctrl_c_is_answered_while_python_is_busy_and_a_second_exits():
