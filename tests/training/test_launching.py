@@ -59,6 +59,7 @@ def test_speed_leaves_out_compiling_and_scoring(monkeypatch):
     assert speed.Speedometer(model).read(laps[1:2])["step_seconds"] == 52
 
 
+@pytest.mark.slow
 def test_every_line_has_the_speeds(tiny_run, stage_two_run):
     for run in (tiny_run, stage_two_run):
         assert all(line[key] > 0 for line in metrics_of(run, timed=True) for key in speed.TIMED)
@@ -117,6 +118,7 @@ def test_a_short_conversion_still_warms_up(steps, warmup):
     assert learning_rate(to_settings(dg.load_config("convert")).optimizer, steps).warmup == warmup
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_the_config_of_the_real_run_and_writes_nothing(cli, tiny_run, tmp_path):
     (printed,) = cli.json(*tiny_train_flags(tmp_path / "run"), "--dry_run")
     stored = json.loads((tiny_run / "config.json").read_text())
@@ -130,6 +132,7 @@ def test_a_dry_run_prints_the_config_of_the_real_run_and_writes_nothing(cli, tin
     cli.refuses("train", "--config=sft", "--config.data.path=missing.csv", "--dry_run", saying="missing.csv")
 
 
+@pytest.mark.slow
 def test_a_runs_config_json_starts_the_same_run_and_its_workdir_resumes_it(cli, tiny_run, tmp_path):
     again = tmp_path / "again"
     cli.refuses("train", f"--config={tiny_run}/config.json", saying="Give the new run a --workdir")
@@ -148,6 +151,7 @@ def test_a_runs_config_json_starts_the_same_run_and_its_workdir_resumes_it(cli, 
     assert cli.json("train", f"--config={tiny_run}/config.json", *changed)[0]["sampler"]["corruption"] == "masked"
 
 
+@pytest.mark.slow
 def test_a_stored_config_keeps_its_files_and_its_init_from_any_folder(cli, tiny_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny_run, "parent")
@@ -167,6 +171,7 @@ def test_a_stored_config_keeps_its_files_and_its_init_from_any_folder(cli, tiny_
     assert not runs.differences(record, build_experiment(to_settings(again)).record)
 
 
+@pytest.mark.slow
 def test_a_fork_goes_on_as_its_parent_did_unless_it_is_changed(cli, tiny_run, tmp_path):
     parent = shutil.copytree(tiny_run, tmp_path / "parent")
     flags = ["train", f"--config={parent}/config.json", f"--config.fork={parent}@3"]
@@ -196,6 +201,7 @@ def test_a_fork_goes_on_as_its_parent_did_unless_it_is_changed(cli, tiny_run, tm
     assert saved_steps(tmp_path / "cool") == [5, 6]
 
 
+@pytest.mark.slow
 def test_a_writer_hears_every_line_and_one_that_fails_costs_the_run_nothing(tiny_run, tmp_path):
     @dataclasses.dataclass
     class Noting:
