@@ -1,5 +1,6 @@
 """Small random models, and other things that several test files use."""
 
+import csv
 import dataclasses
 import functools
 import json
@@ -149,6 +150,10 @@ def metrics_of(workdir, timed=False):
     """By default without the speeds, which leaves what must be the same at every launch."""
     lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
     return [{key: value for key, value in line.items() if timed or key not in TIMED} for line in lines]
+
+
+def rows_of(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines(keepends=True)))
 
 
 def snapshot(folder):

@@ -140,6 +140,13 @@ def define_config(values: flags.FlagValues) -> None:
     flags.DEFINE_string("config", None, text, flag_values=values)
 
 
+def workdir_name(values: flags.FlagValues) -> str:
+    """`--workdir`, or by default `runs/NAME`, after the config."""
+    if values.workdir == "":
+        raise UsageError("--workdir is empty. Give a path, or leave the flag out.")
+    return values.workdir or str(Path("runs") / Path(values.config.partition(".py:")[0]).stem)
+
+
 def define_log_to(values: flags.FlagValues) -> None:
     """The flag that `train` and `sweep` share."""
     text = "Also send the metrics to wandb, mlflow or a writer of your own. May be repeated."

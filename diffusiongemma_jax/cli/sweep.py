@@ -1,11 +1,10 @@
 """`diffusiongemma sweep`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from absl import flags
 
-from diffusiongemma_jax.cli.arguments import Command, Overrides, define_log_to
+from diffusiongemma_jax.cli.arguments import Command, Overrides, define_log_to, workdir_name
 from diffusiongemma_jax.cli.display import columns
 from diffusiongemma_jax.cli.report import print_findings
 from diffusiongemma_jax.core.config import apply_overrides
@@ -30,9 +29,7 @@ def _define(values: flags.FlagValues) -> None:
 def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     config = load_config(values.config)
     apply_overrides(config, overrides, StudySettings)
-    if values.workdir == "":
-        raise UsageError("--workdir is empty. Give a path, or leave the flag out.")
-    workdir = user_path(values.workdir or Path("runs") / Path(values.config.partition(".py:")[0]).stem)
+    workdir = user_path(workdir_name(values))
 
     from diffusiongemma_jax.studies.sweep import Study
 

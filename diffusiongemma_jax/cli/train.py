@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from diffusiongemma_jax.cli.arguments import Command, Overrides, configured_settings, define_config, define_log_to
+from diffusiongemma_jax.cli.arguments import (
+    Command,
+    Overrides,
+    configured_settings,
+    define_config,
+    define_log_to,
+    workdir_name,
+)
 from diffusiongemma_jax.cli.display import columns
 from diffusiongemma_jax.core.config import apply_overrides, to_settings
 from diffusiongemma_jax.core.errors import UsageError
@@ -59,13 +66,11 @@ def _settings(values: flags.FlagValues, overrides: Overrides) -> Settings:
 
 def _workdir(values: flags.FlagValues) -> Path | None:
     """None only in a dry run that names none."""
-    if values.workdir == "":
-        raise UsageError("--workdir is empty. Give a path, or leave the flag out.")
-    if values.workdir or values.dry_run:
-        return values.workdir and run_path(values.workdir)
-    if values.config.endswith("config.json"):
+    if values.workdir is None and values.dry_run:
+        return None
+    if values.workdir is None and values.config.endswith("config.json"):
         raise UsageError("Give the new run a --workdir. To resume the old one, give its --workdir and no --config.")
-    return Path("runs") / Path(values.config.partition(".py:")[0]).stem
+    return run_path(workdir_name(values))
 
 
 def _profiled_steps(text: str | None) -> range:

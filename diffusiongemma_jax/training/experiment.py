@@ -134,7 +134,7 @@ def build_experiment(settings: Settings, workdir: Path | None = None, resuming: 
 
 
 def rehearse(settings: Settings, workdir: Path | None = None) -> tuple[Settings, Trainer]:
-    """The resolved settings and the trainer, with every check that needs no file tokenised. Nothing is written."""
+    """The resolved settings and the trainer, after the checks that come before the data. Nothing is written."""
     objective, tuning = _set_up(settings, workdir, False, open_fork(settings.fork, workdir))
     with contextlib.closing(objective):
         builder = objective.context.builder

@@ -44,7 +44,8 @@ def tracking(launch: Launch, workdir: Path, step: int) -> Iterator[Trackers]:
 
     failed = True
     try:
-        processes.on_first(open_all)
+        if launch.writers:
+            processes.on_first(open_all)
         yield trackers
         failed = False
     finally:

@@ -1,6 +1,5 @@
 """Tables and figures, from made-up results."""
 
-import csv
 import dataclasses
 import html.parser
 import json
@@ -22,7 +21,7 @@ from diffusiongemma_jax.studies.publish import publish
 from diffusiongemma_jax.studies.report import by_problems
 from diffusiongemma_jax.studies.results import Measurement, Problems, Result, Training
 from diffusiongemma_jax.studies.table_files import as_latex
-from tests.support import snapshot
+from tests.support import rows_of, snapshot
 
 HOSTILE = '=1+1 $\\bad$ </script><img src=x onerror="alert(1)">'
 CROSSED = {"noise.schedule": ["linear", "cosine"], "optimizer.learning_rate": [0.001, 0.01, 0.1]}
@@ -64,10 +63,6 @@ def published(results, path):
         folder.note(result)
     publish(results, folder, folder.config())
     return path
-
-
-def rows_of(path):
-    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines(keepends=True)))
 
 
 def test_each_point_of_a_crossed_grid_is_paired_with_the_control_that_differs_in_one_factor():

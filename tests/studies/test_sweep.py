@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 import signal
@@ -17,7 +16,7 @@ from diffusiongemma_jax.studies import measure
 from diffusiongemma_jax.studies.folder import StudyFolder
 from diffusiongemma_jax.studies.points import expand, settings_of, training_part
 from diffusiongemma_jax.studies.runs import StudyRuns
-from tests.support import TINY_RUN, config_flags, metrics_of, snapshot
+from tests.support import TINY_RUN, config_flags, metrics_of, rows_of, snapshot
 
 OWN_PARTS = """
 import flax.struct
@@ -74,10 +73,6 @@ def budgets_of(checkpoint, budgets, **sampler):
     config.checkpoint, config.eval.limit = str(checkpoint), 8
     config.grid.sampler = {"max_steps": budgets, **sampler}
     return config
-
-
-def rows_of(path):
-    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines(keepends=True)))
 
 
 def test_points_cross_the_grid_and_the_seeds_and_references_follow():
