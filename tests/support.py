@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from diffusiongemma_jax import LanguageModel
+from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.settings import MeshSettings
 from diffusiongemma_jax.model import Backend, ModelConfig, Transformer, abstract_params
 from diffusiongemma_jax.training.speed import TIMED
@@ -33,6 +34,11 @@ MOE = ModelConfig(
     max_context=200,
 )
 DENSE = dataclasses.replace(MOE, num_experts=0)
+
+
+def built_in(kind):
+    """The package's own components of a kind. Other tests register theirs, some of them broken on purpose."""
+    return [name for name in registry.names(kind) if registry.is_built_in(registry.lookup(kind, name))]
 
 
 def backend(**axes):

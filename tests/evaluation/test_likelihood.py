@@ -17,7 +17,7 @@ from diffusiongemma_jax.evaluation.likelihood import likelihoods
 from diffusiongemma_jax.kernels.mixture import stream_mixture
 from diffusiongemma_jax.model import Transformer
 from diffusiongemma_jax.objectives import Bound, CrossEntropy, LeaveOneOut, Prediction
-from tests.support import DENSE, backend, random_lm, random_tokens
+from tests.support import DENSE, backend, built_in, random_lm, random_tokens
 
 SOURCE = np.array([0.7, 0.2, 0.1])
 PAIR_TABLE = np.array(
@@ -183,7 +183,7 @@ def prediction(schedule, time):
 
 def test_every_schedule_trains_on_the_same_bound():
     time, totals = (np.arange(4000) + 0.5) / 4000, []
-    for name in registry.names("schedule"):
+    for name in built_in("schedule"):
         read = prediction(registry.build("schedule", name, {}, ""), time)
         each, alpha = jax.jit(lambda read=read: (Bound()(read), read.alpha))()
         # Below the least noise, a canvas stands for the last step, whose own noise is a little higher.

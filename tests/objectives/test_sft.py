@@ -16,7 +16,17 @@ from diffusiongemma_jax.data.packing import Repacked, repack
 from diffusiongemma_jax.model import Transformer
 from diffusiongemma_jax.objectives import Sft
 from diffusiongemma_jax.training.step import Trainer
-from tests.support import DENSE, MOE, assert_trees_close, backend, exhaustive, random_lm, random_params, random_tokens
+from tests.support import (
+    DENSE,
+    MOE,
+    assert_trees_close,
+    backend,
+    built_in,
+    exhaustive,
+    random_lm,
+    random_params,
+    random_tokens,
+)
 
 C, EOS = MOE.canvas_length, 1
 # Unequal lengths, the pad id inside a prompt, and replies that end inside, at and just past a canvas's end.
@@ -30,7 +40,7 @@ BATCH = collate([[example] for example in EXAMPLES], Layout(12, 3, C, EOS))
 KEY = jax.random.key(7)
 
 
-@pytest.mark.parametrize("name", registry.names("schedule"))
+@pytest.mark.parametrize("name", built_in("schedule"))
 def test_every_schedule_falls_from_one_to_zero(name):
     alpha = np.asarray(registry.build("schedule", name, {}, "")(jnp.linspace(0, 1, 101)))
     np.testing.assert_allclose(alpha[[0, -1]], [1, 0], atol=1e-6)
@@ -49,7 +59,7 @@ def test_schedules_at_one_half():
     np.testing.assert_allclose([schedule(jnp.float32(0.5)) for schedule in schedules], expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", registry.names("times"))
+@pytest.mark.parametrize("name", built_in("times"))
 @pytest.mark.parametrize("skew", [1, 4])
 def test_every_time_sampler_has_its_density_over_its_range(name, skew):
     sampler = registry.build("times", name, {"low": 0.2, "high": 0.7, "skew": skew}, "")

@@ -13,9 +13,9 @@ from diffusiongemma_jax import UsageError, diffusion, sampling
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.lm import prepare
-from tests.support import DENSE, random_lm
+from tests.support import DENSE, built_in, random_lm
 
-RULES, CORRUPTIONS, SCHEDULES = map(registry.names, ("accept", "corruption", "schedule"))
+RULES, CORRUPTIONS, SCHEDULES = map(built_in, ("accept", "corruption", "schedule"))
 ONE_LAYER = dataclasses.replace(DENSE, num_layers=1, layer_types=("full",))
 KEY = jax.random.key(0)
 

@@ -19,7 +19,7 @@ from diffusiongemma_jax.model import Backend, Transformer, abstract_params
 from diffusiongemma_jax.objectives import Sft
 from diffusiongemma_jax.sampling import Autoregressive, Belief, Diffusion, Requests, Step, Until
 from tests import reference
-from tests.support import MOE, exhaustive, random_lm, random_tokens
+from tests.support import MOE, built_in, exhaustive, random_lm, random_tokens
 
 C = MOE.canvas_length
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 4, 13, 30)]
@@ -170,7 +170,7 @@ def test_the_entropy_bound_equals_its_definition():
     ("holder", "field", "kind"), [(Diffusion, "stop", "stop"), (Sft, "schedule", "schedule"), (Sft, "times", "times")]
 )
 def test_jit_cannot_mistake_one_part_for_another(holder, field, kind):
-    parts = [registry.build(kind, name, {}, "") for name in registry.names(kind)]
+    parts = [registry.build(kind, name, {}, "") for name in built_in(kind)]
     structures = [jax.tree.structure(holder().replace(**{field: part})) for part in parts]
     assert [[one == other for other in structures] for one in structures] == np.eye(len(parts), dtype=bool).tolist()
 

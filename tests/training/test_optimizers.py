@@ -4,13 +4,12 @@ import numpy as np
 import optax
 import pytest
 
-from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.settings import OptimizerSettings
 from diffusiongemma_jax.model import Transformer
 from diffusiongemma_jax.objectives import Sft
 from diffusiongemma_jax.training.optimizers import build_optimizer, learning_rate
 from diffusiongemma_jax.training.step import Trainer
-from tests.support import MOE, backend
+from tests.support import MOE, backend, built_in
 
 WEIGHTS = {"embedding": jnp.full((5, 4), 2.0), "norm": jnp.ones(4), "experts": {"up": jnp.full((2, 4, 3), -1.0)}}
 
@@ -19,7 +18,7 @@ def optimizer(rate=0.1, **settings):
     return build_optimizer(OptimizerSettings(**settings), optax.constant_schedule(rate))
 
 
-@pytest.mark.parametrize("name", registry.names("optimizer"))
+@pytest.mark.parametrize("name", built_in("optimizer"))
 def test_every_optimiser_descends(name):
     transform, weights = optimizer(name=name), WEIGHTS
     state, update = transform.init(weights), jax.jit(transform.update)
@@ -30,7 +29,7 @@ def test_every_optimiser_descends(name):
         assert (jnp.abs(after) < jnp.abs(before)).all()
 
 
-@pytest.mark.parametrize("name", registry.names("optimizer"))
+@pytest.mark.parametrize("name", built_in("optimizer"))
 def test_weight_decay_scales_with_the_rate_and_spares_vectors(name):
     transform = optimizer(name=name, weight_decay=0.5)
     updates, _ = jax.jit(transform.update)(optax.tree.zeros_like(WEIGHTS), transform.init(WEIGHTS), WEIGHTS)
