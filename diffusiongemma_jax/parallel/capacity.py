@@ -31,7 +31,8 @@ def devices_of(backend: Backend) -> tuple[Any, ...]:
 def describe_devices(backend: Backend) -> str:
     """Such as `8 × NVIDIA H100 80GB HBM3`."""
     devices = devices_of(backend)
-    return f"{len(devices)} × {devices[0].device_kind}"
+    is_simulated = devices[0].platform == "cpu" and len(devices) > jax.process_count()
+    return f"{len(devices)} × {devices[0].device_kind}" + " (simulated)" * is_simulated
 
 
 @functools.cache

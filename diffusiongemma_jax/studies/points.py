@@ -71,7 +71,7 @@ def expand(config: ConfigDict) -> list[Point]:
         _check_keys(study, changes)
     every = [changes for _, changes in named]
     labels = labels_of([key for key in axes if len(axes[key]) > 1] + [key for _, own in listed for key in own])
-    variants = [_variant(name, changes, axes, labels, len(listed) > 1) for name, changes in named]
+    variants = [_variant(name, changes, axes, labels, [own for _, own in listed]) for name, changes in named]
     references = _in_mode(variants, "ar", "AR") if study.ar else []
     references += _in_mode(variants, "hybrid", "hybrid") if study.hybrid else []
     variants += references
@@ -174,21 +174,26 @@ def _level(value: Any) -> str:
     return printable(value if isinstance(value, str) else json.dumps(value))
 
 
-def _variant(name: str, changes: Changes, axes: Changes, labels: dict[str, str], is_one_of_several: bool) -> Point:
+def _variant(
+    name: str, changes: Changes, axes: Changes, labels: dict[str, str], listed_changes: list[Changes]
+) -> Point:
     own = [key for key in changes if key not in axes]
+    # A point that changes nothing is the control of whatever the others change.
+    named_for = own or [key for other in listed_changes for key in other]
+    names_scoring = bool(named_for) and all(_group(key) in _SCORING for key in named_for)
 
     def word(key: str) -> str:
         return _level(changes[key]) if key == "checkpoint" else f"{labels[key]}={_level(changes[key])}"
 
     def words(scoring: bool) -> Iterator[str]:
-        if name and scoring == (bool(own) and all(_group(key) in _SCORING for key in own)):
+        if name and scoring == names_scoring:
             yield printable(name)
         for key in changes:
             if key in labels and (_group(key) in _SCORING) == scoring and not (name and key in own):
                 yield word(key)
 
     listed = printable(name) or ", ".join(map(word, own)) or "as configured"
-    factors = {LISTED: listed} if is_one_of_several else {}
+    factors = {LISTED: listed} if len(listed_changes) > 1 else {}
     factors |= {key: _level(changes[key]) for key in axes if len(axes[key]) > 1}
     return Point(changes, 0, ", ".join(words(False)), ", ".join(words(True)), factors)
 

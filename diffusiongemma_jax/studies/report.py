@@ -61,8 +61,9 @@ def _facts(findings: Findings) -> Iterator[tuple[str, str]]:
     runs = [one.training for one in done if one.training]
     if runs:
         yield "Training data", _listed(_training_data(run.heldout) for run in runs)
-    yield "Checkpoints", _listed(one.checkpoint for one in done)
-    yield "Seeds", _listed(str(one.point.seed) for one in done)
+    yield "Checkpoints, as run@step", _listed(one.checkpoint for one in done)
+    seeds = list(dict.fromkeys(str(one.point.seed) for one in done))
+    yield "Seeds", _listed(seeds) if seeds[1:] else f"only seed {seeds[0]}"
     timed = [*(run.hardware for run in runs), *(one.measurement.hardware for one in done if one.measurement)]
     if any(timed):
         yield "Timed on", _listed(timed)
@@ -75,7 +76,7 @@ def _training_data(keys: dict) -> str:
 
 def _problems(findings: Findings) -> str:
     scored = grouped((one.first.problems, one.measurement.scores.get("n")) for one in findings.settings)
-    return _listed(f"{counts[0]:,} of {one.task}, from {one.split}" for one, counts in scored.items() if counts[0])
+    return _listed(f"{one.task}: {counts[0]:,} from {one.split}" for one, counts in scored.items() if counts[0])
 
 
 def _listed(names: Iterable[str]) -> str:

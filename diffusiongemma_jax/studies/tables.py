@@ -5,6 +5,7 @@ from typing import Any
 
 from diffusiongemma_jax.evaluation.scores import TIMED
 from diffusiongemma_jax.studies.comparisons import Comparison, Estimate, Findings, Setting
+from diffusiongemma_jax.studies.curves import aup_of_curves, numbers_in
 from diffusiongemma_jax.studies.measures import Measure
 from diffusiongemma_jax.studies.results import Result
 
@@ -43,6 +44,7 @@ def summary_rows(findings: Findings) -> list[dict[str, Any]]:
     """Means over seeds. A setting's baseline is its control in the first factor that it has changed."""
     keys = dict.fromkeys(key for one in findings.settings for key in one.point.changes)
     has_overlap = any(map(_trained_on, findings.settings))
+    aups = aup_of_curves(findings)
     rows = []
     for one in findings.settings:
         row = {"name": one.point.name, **keys, **one.point.changes, "seeds": len(one.by_seed)}
@@ -52,6 +54,8 @@ def summary_rows(findings: Findings) -> list[dict[str, Any]]:
             row |= {name: estimate.mean, **_ends(name, estimate.interval)}
         row |= {name: one.mean(name) for name in _BESIDE if one.has(name)}
         row.setdefault("tokens_per_second", None)
+        if aups:
+            row["aup"] = aups.get(one)
         if has_overlap:
             row["trained_on"] = _trained_on(one)
         for comparison in findings.comparisons(one)[:1]:
@@ -73,6 +77,7 @@ def for_reading(findings: Findings) -> list[list[str]]:
     """A header, and then text. A column that no setting has is left out."""
     measure = findings.measure
     numbers = {one: number for number, one in enumerate(findings.settings, 1)}
+    aups = aup_of_curves(findings)
     rows = []
     for one, number in numbers.items():
         row = {"#": str(number), "setting": one.point.name, "seeds": str(len(one.by_seed))}
@@ -85,6 +90,7 @@ def for_reading(findings: Findings) -> list[list[str]]:
         for name, title in _BESIDE.items():
             if name != measure.name:
                 row[title] = Measure(name).text(one.mean(name)) if one.has(name) else ""
+        row["AUP"] = f"{aups[one]:,.0f}" if one in aups else ""
         rows.append(row)
     header = [title for title in (rows[0] if rows else ()) if any(row[title] for row in rows)]
     return [header or ["#", "setting"], *([row[title] for title in header] for row in rows)]
@@ -104,7 +110,7 @@ def cautions(findings: Findings) -> list[str]:
     if cut:
         found.append(
             f"In {len(cut)} of {len(settings)} settings, max_new_tokens cut replies short: up to {max(cut):.1%} of "
-            "them. Raise sampler.max_new_tokens if they were not loops."
+            "them. Unless those replies were repeating themselves, raise sampler.max_new_tokens."
         )
     leaked = sum(bool(_trained_on(one)) for one in settings)
     if leaked:
@@ -120,11 +126,27 @@ def cautions(findings: Findings) -> list[str]:
         found.append(
             f"In every setting, {measure.label} is {measure.text(min(values))}, so it tells none apart.{advice}"
         )
+    found += _best_at_an_edge(findings)
     heldout = [one.first.training.heldout for one in settings if one.first.training and one.has("heldout_loss")]
     unlike = [key for keys in heldout for key in keys if keys[key] != heldout[0][key]]
     if unlike:
         found.append(f"The runs differ in {unlike[0]}. Held-out losses can be compared only where it is the same.")
     return found
+
+
+def _best_at_an_edge(findings: Findings) -> list[str]:
+    """For a grid that tunes a number."""
+    grid = findings.grid
+    tried = numbers_in(findings.levels[grid.columns]) if grid else None
+    if not grid or not tried or len({one.mean(findings.measure.name) for one in grid.cells.values()}) == 1:
+        return []
+    ends = [
+        one
+        for one in findings.tuned.values()
+        if float(one.factors.get(grid.columns, "nan")) in (min(tried), max(tried))
+    ]
+    where = f"For {len(ends)} of {len(findings.tuned)} values of {grid.rows}"
+    return [f"{where}, the best {grid.columns} is the least or the greatest that was tried."] if ends else []
 
 
 def _trained_on(setting: Setting) -> int:

@@ -132,6 +132,38 @@ def test_each_named_sampler_has_a_line_of_its_own_against_any_speed(tmp_path):
         dg.figure(tmp_path, "schedules")
 
 
+def test_a_named_control_shares_its_model_with_the_samplers_beside_it():
+    results = made_up(points=({"name": "usual"}, {"name": "fixed steps", "sampler.stop": "never"}), ar=True)
+    assert [(one.point.model_name, one.point.name) for one in results] == [
+        ("", "usual"),
+        ("", "fixed steps"),
+        ("", "AR"),
+    ]
+    assert len(plots.PLOTS["training"](findings_of(results)).axes[0].lines) == 1
+
+
+@pytest.mark.parametrize(("best", "count"), [(0.01, 0), (0.1, 1)])
+def test_a_best_rate_at_the_edge_of_the_grid_is_pointed_out(best, count):
+    results = made_up(CROSSED, loss=lambda point: abs(point.changes["optimizer.learning_rate"] - best))
+    cautions = tables.cautions(findings_of(results, measure="heldout_loss"))
+    assert sum("2 of 2 values of noise.schedule, the best optimizer.learning_rate" in one for one in cautions) == count
+
+
+def test_aup_is_the_weighted_area_under_each_curve():
+    solved_of_100 = {(0, 8): 80, (0, 2): 76, (0, 1): 70, (1, 8): 40, (1, 2): 50, (1, 1): 50}
+
+    def solved(point):
+        right = solved_of_100.get(
+            (point.changes.get("sampler.entropy_bound"), point.changes.get("sampler.max_steps")), 0
+        )
+        return [1] * right + [0] * (100 - right)
+
+    rows = tables.summary_rows(findings_of(made_up({"sampler.entropy_bound": [0, 1], **BUDGETS}, solved, ar=True)))
+    first = 2 * 80 + 6 * (80 + 76 * np.exp(-0.15)) / 2  # At one step it has lost too much.
+    second = 2 * 40 + 6 * (40 * np.exp(-1.5) + 50 * np.exp(-1.125)) / 2 + 8 * 50 * np.exp(-1.125)
+    assert [row["aup"] for row in rows if row["aup"]] == pytest.approx([first, second])
+
+
 def test_points_on_other_problems_are_neither_paired_nor_plotted_together():
     findings = findings_of(made_up({"eval.limit": [2, 4], **BUDGETS}))
     assert not tables.difference_rows(findings)

@@ -267,7 +267,7 @@ def test_the_winner_on_validation_is_scored_on_test_and_a_dry_run_knows_what_is_
         assert list(map(json.loads, saved)) == dg.evaluate(tiny_run, limit=8, max_steps=1, split=split)["replies"]
     page = (tmp_path / "a/report.html").read_text()
     assert all(
-        words in page for words in ("8 of sudoku (size=4", "the validation split", f"{tiny_run}@6", "The winner")
+        words in page for words in ("sudoku (size=4", "8 from the validation split", f"{tiny_run}@6", "The winner")
     )
     assert all(float(row["tokens_per_second"]) > 0 for row in rows_of(tmp_path / "a/summary.csv"))
     assert cli.json("report", f"--workdir={tmp_path}/a") == rows

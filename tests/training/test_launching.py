@@ -126,7 +126,7 @@ def test_a_dry_run_prints_the_config_of_the_real_run_and_writes_nothing(cli, tin
     assert printed.items() <= stored.items() and not list(tmp_path.iterdir())
     mesh = {"mesh.fsdp": 2, "mesh.tensor": 2}
     _, _, err = cli(*tiny_train_flags(tmp_path / "run", mesh), "--dry_run", "--show_sharding")
-    assert "4 × cpu, in 1 process" in err and "data=1 × fsdp=2 × tensor=2 × expert=1" in err
+    assert "4 × cpu (simulated), in 1 process" in err and "data=1 × fsdp=2 × tensor=2 × expert=1" in err
     (row,) = (" ".join(line.split()) for line in err.splitlines() if line.startswith("embedding"))
     assert row == "embedding trained 260 × 16 tensor, fsdp 130 × 8 0.004"
     cli.refuses("train", "--config=sft", "--config.data.path=missing.csv", "--dry_run", saying="missing.csv")

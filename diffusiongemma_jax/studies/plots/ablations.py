@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from diffusiongemma_jax.studies.comparisons import Comparison, Findings, Grid, grouped, varying
+from diffusiongemma_jax.studies.curves import numbers_in
 from diffusiongemma_jax.studies.measures import Measure
 from diffusiongemma_jax.studies.plots import style
 from diffusiongemma_jax.studies.points import BUDGET, REFERENCE
@@ -45,7 +46,10 @@ def measure(findings: Findings) -> Figure | None:
     _write_beside(axes, [measure.text(estimate.mean) for estimate in estimates])
     style.show_measure(axes.xaxis, measure, [end for estimate in estimates for end in estimate.ends])
     remarks = [f"the best {len(named)} of {len(settings)} settings"] * (len(named) < len(settings))
-    axes.set_title(style.title_case(", ".join(remarks + _held(findings))))
+    held = _held(findings)
+    if held and any(one.factors.get(REFERENCE) == "AR" for _, one in named):
+        held = [f"diffusion {held[0]}"]
+    axes.set_title(style.title_case(", ".join(remarks + held)))
     return figure
 
 
@@ -94,7 +98,7 @@ def best(findings: Findings) -> Figure | None:
     panels = figure.subfigures(len(heights), squeeze=False, height_ratios=[height + 0.55 for height in heights])[:, 0]
     axes = panels[0].subplots()
     columns = _columns(grid)
-    numbers = style.numbers_in(columns)
+    numbers = numbers_in(columns)
     places = dict(zip(columns, numbers or range(len(columns)), strict=True))
     merit = {row: measure.sign * one.mean(measure.name) for row, one in findings.tuned.items()}
     by_row = style.looks(list(merit), merit)
@@ -177,7 +181,7 @@ def _held(findings: Findings, grid: Grid | None = None) -> list[str]:
 
 def _columns(grid: Grid) -> list[str]:
     columns = list(dict.fromkeys(column for _, column in grid.cells))
-    return sorted(columns, key=float) if style.numbers_in(columns) else columns
+    return sorted(columns, key=float) if numbers_in(columns) else columns
 
 
 def _label_cells(axes: Axes, grid: Grid, rows: list[str], columns: list[str]) -> None:

@@ -95,6 +95,7 @@ def training(findings: Findings) -> Figure | None:
         style.show_measure(axes.yaxis, Measure(key), values.tolist(), direction=False)
         if key.endswith("loss") and 0 < 30 * values.min() < values.max():
             axes.set(yscale="log", ylim=(values.min() / 1.2, values.max() * 1.2))
+            axes.set_ylabel(f"{axes.get_ylabel()} (log scale)")
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(ticker.NullFormatter())
         axes.set_xlabel("Training step")

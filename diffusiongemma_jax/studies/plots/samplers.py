@@ -1,35 +1,29 @@
 """Figures of samplers: quality against speed and against the step budget, and the steps that canvases took."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from diffusiongemma_jax.studies.comparisons import Findings, Setting, grouped, varying
+from diffusiongemma_jax.studies import curves
+from diffusiongemma_jax.studies.comparisons import Findings, Setting, grouped
 from diffusiongemma_jax.studies.measures import Measure
 from diffusiongemma_jax.studies.plots import style
 from diffusiongemma_jax.studies.points import BUDGET, REFERENCE
 
 _MOST_TICKS = 10
-_PAPER = {"facecolor": "white", "edgecolor": "none", "pad": 0.6}
 
 
 def lines(findings: Findings) -> dict[str, list[Setting]]:
     """A line for each sampler of each model. It runs along the step budget, or another number of the sampler's."""
     settings = [one for one in findings.settings if one.has(findings.quality.name)]
-    along = _along(findings, settings)
+    along = curves.along(findings, settings)
     ordered = sorted(range(len(settings)), key=lambda index: float(settings[index].factors.get(along, 0)))
     names = style.names_of(settings, [along])
     found = grouped((names[index], settings[index]) for index in ordered)
     return {name or "diffusion": found[name] for name in dict.fromkeys(names)}
-
-
-def _along(findings: Findings, settings: Sequence[Setting]) -> str:
-    factors = [factor for factor in varying(settings) if factor.startswith("sampler.")]
-    numeric = [factor for factor in factors if style.numbers_in(findings.levels[factor])]
-    return BUDGET if BUDGET in factors else numeric[-1] if numeric else ""
 
 
 def pareto(findings: Findings) -> Figure | None:
@@ -42,24 +36,16 @@ def pareto(findings: Findings) -> Figure | None:
     figure, axes = _draw(findings, by_name, lambda one: one.mean(speed.name))
     label = "tokens per second, wall clock" if speed.name == "tokens_per_second" else speed.label
     style.show_amounts(axes, label, [one.mean(speed.name) for one in settings])
-    along = _along(findings, settings)
+    along = curves.along(findings, settings)
     if along:
         levels = sorted({one.factors[along] for one in settings if along in one.factors}, key=float)
+        widest = max(by_name.values(), key=lambda line: np.ptp([one.mean(speed.name) for one in line]))
+        if widest[0].mean(speed.name) > widest[-1].mean(speed.name):
+            levels.reverse()
         listed = ", ".join(levels) if len(levels) <= _MOST_TICKS else f"{levels[0]} to {levels[-1]}"
-        axes.set_title(
-            f"Along each line, {'the step budget' if along == BUDGET else style.factor_label(along)} is {listed}"
-        )
-        _mark_ends(axes, findings, by_name, speed, along)
+        name = "the step budget" if along == BUDGET else style.factor_label(along)
+        axes.set_title(f"From left to right along each line, {name} is {listed}")
     return figure
-
-
-def _mark_ends(axes: Axes, findings: Findings, by_name: dict[str, list[Setting]], speed: Measure, along: str) -> None:
-    """Says which way a line runs, on the one that is widest."""
-    line = max(by_name.values(), key=lambda line: np.ptp(np.log([one.mean(speed.name) for one in line])))
-    for one in (line[0], line[-1]) if len(line) > 1 else ():
-        place = one.mean(speed.name), one.mean(findings.quality.name)
-        text = one.factors[along] + (" step" + "s" * (one.factors[along] != "1")) * (along == BUDGET)
-        axes.annotate(text, place, (0, -13), textcoords="offset points", ha="center", fontsize=7, bbox=_PAPER)
 
 
 def budget(findings: Findings) -> Figure | None:
@@ -122,6 +108,8 @@ def steps(findings: Findings) -> Figure | None:
         counts = one.steps
         shares = np.cumsum([counts[number] for number in numbers.tolist()]) / counts.total()
         axes.plot(numbers, shares, drawstyle="steps-post", markevery=-(-len(numbers) // 12), **looks[name])
+    budgets = {one.measurement.budget for one in ends.values()}
+    axes.set_title(f"At a step budget of {budgets.pop()}" if len(budgets) == 1 else "")
     axes.set(xlabel="Denoising step", ylabel="Canvases that have finished", ylim=(-0.03, 1.03))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))

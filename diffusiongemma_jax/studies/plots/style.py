@@ -94,6 +94,8 @@ def factor_label(factor: str, among: Iterable[str] = ()) -> str:
     """A config key in words. The user's own names for their points need none."""
     if factor in (LISTED, REFERENCE):
         return ""
+    if factor == "noise.schedule":  # Beside a learning rate, its last word alone would mislead.
+        return "noise schedule"
     return labels_of([factor, *(one for one in among if one != factor)])[factor].replace("_", " ").replace(".", " ")
 
 
@@ -182,11 +184,3 @@ def label_rows(axes: Axes, names: Sequence[str]) -> None:
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)
     axes.grid(False, axis="y")
-
-
-def numbers_in(levels: Iterable[str]) -> list[float] | None:
-    """None unless every level is one."""
-    try:
-        return [float(level) for level in levels]
-    except ValueError:
-        return None
