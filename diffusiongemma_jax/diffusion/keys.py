@@ -16,6 +16,7 @@ class Purpose(enum.IntEnum):
     TIME = 3
     SELF_CONDITIONING = 4
     RESERVOIR = 5
+    CORRECTOR = 6
 
 
 def fold(key: PRNGKeyArray, *indices: Array | int) -> PRNGKeyArray:

@@ -1,9 +1,13 @@
 """Samplers, the rules that steer them, and the jitted `while_loop` that runs them."""
 
 from diffusiongemma_jax.kernels.belief import Belief
-from diffusiongemma_jax.sampling.acceptance import Ancestral, Confidence, EntropyBound, FixedNumber, Margin
+from diffusiongemma_jax.sampling.acceptance import Confidence, EntropyBound, FixedNumber, Margin
+from diffusiongemma_jax.sampling.ancestral import Ancestral, Psi, Remasking
 from diffusiongemma_jax.sampling.autoregressive import Autoregressive
+from diffusiongemma_jax.sampling.best_of import BestOf
 from diffusiongemma_jax.sampling.diffusion import Diffusion
+from diffusiongemma_jax.sampling.gibbs import Gibbs
+from diffusiongemma_jax.sampling.guidance import Guided
 from diffusiongemma_jax.sampling.hybrid import Hybrid
 from diffusiongemma_jax.sampling.loop import Until, prefill, run
 from diffusiongemma_jax.sampling.rules import (
@@ -26,6 +30,7 @@ __all__ = [
     "Ancestral",
     "Autoregressive",
     "Belief",
+    "BestOf",
     "Confidence",
     "Confident",
     "ConfidentAndStable",
@@ -33,9 +38,13 @@ __all__ = [
     "Diffusion",
     "EntropyBound",
     "FixedNumber",
+    "Gibbs",
+    "Guided",
     "Hybrid",
     "Margin",
     "Never",
+    "Psi",
+    "Remasking",
     "Requests",
     "Sampler",
     "SlidingDiffusion",

@@ -1,15 +1,12 @@
 """Which positions a denoising step accepts. Under masked noise, each ranking rule unmasks at least one a step."""
 
 import flax.struct
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.registry import register
 from diffusiongemma_jax.core.sampler_settings import SamplerSettings
 from diffusiongemma_jax.core.schema import bounded
-from diffusiongemma_jax.diffusion import Linear, Masked, Schedule, Uniform
 from diffusiongemma_jax.kernels.belief import Belief
 from diffusiongemma_jax.sampling.rules import Decision, Step
 
@@ -65,30 +62,6 @@ class FixedNumber:
         rank = jnp.argsort(jnp.argsort(jnp.where(step.settled, -1, belief.entropy), stable=True)) - pinned
         evenly = -(-(len(rank) - pinned) * step.number // step.max_steps)
         return _accepting(rank < jnp.where(self.count, jnp.minimum(self.count, len(rank)) * step.number, evenly))
-
-
-@register("accept", "ancestral")
-@flax.struct.dataclass
-class Ancestral:
-    """Ancestral sampling from q(xₛ | xₜ, x₀ = the sample). Step n of N goes from t = 1 − (n − 1)/N to s = 1 − n/N."""
-
-    schedule: Schedule = flax.struct.field(default_factory=Linear)
-
-    def __call__(self, belief: Belief, step: Step, key: PRNGKeyArray) -> Decision:
-        alpha_t = self.schedule(1 - (step.number - 1) / step.max_steps)
-        alpha_s = self.schedule(1 - step.number / step.max_steps)
-        survives = alpha_t / jnp.maximum(alpha_s, 1e-30)  # the chance that a token is kept from s to t
-        accept = alpha_s - alpha_t  # `accept`, `keep` and `fresh` are in proportion to their chances.
-        if type(step.corruption) is Masked:
-            keep = jnp.zeros(step.canvas.shape)
-            fresh = 1 - alpha_s
-        elif type(step.corruption) is Uniform:
-            keep = survives * (1 - alpha_s + step.vocab_size * alpha_s * (belief.sample == step.canvas))
-            fresh = (1 - survives) * (1 - alpha_s)
-        else:
-            raise UsageError("The ancestral rule knows only uniform and masked noise.")
-        draw = jax.random.uniform(key, keep.shape) * (accept + keep + fresh)
-        return Decision(accept=draw < accept, keep=(accept <= draw) & (draw < accept + keep))
 
 
 def _at_least(score: Float[Array, "canvas"], threshold: float, step: Step) -> Decision:

@@ -118,14 +118,12 @@ class Diffusion(Sampler):
         canvas = self.canvas(model, state)
         tokens = jnp.where(encoding[:, None], state.uncached(length), canvas)
         block = Block.decoder(tokens, state.cached, state.draft.conditioning).encoding_where(encoding)
-        output = model.forward(params, block, state.cache)
-
         count = jnp.where(encoding, jnp.minimum(start - state.cached, length), 0)
-        # Most passes only denoise, and writing nothing would still be several launches a layer.
-        cache = jax.lax.cond(encoding.any(), commit, lambda cache, *_: cache, state.cache, output.kv, count)
+        state, hidden = self._forward(model, params, state, block, count)
+        cache = state.cache
 
         def denoise(state: State) -> tuple[State, Transition]:
-            state, finished, transition = self.denoise(model, params, state, canvas, output.hidden, denoising)
+            state, finished, transition = self.denoise(model, params, state, canvas, hidden, denoising)
             # Stopped or out of steps, a canvas is its last argmax, and never the re-noised tokens.
             tokens, taken, scores = _proposal(state, finished)
             state = state.count_steps(transition.number, finished * transition.step)
@@ -140,6 +138,15 @@ class Diffusion(Sampler):
             state.replace(cache=()),
         )
         return state.replace(cache=cache, cached=state.cached + count), transition
+
+    def _forward(
+        self, model: Transformer, params: Params, state: State, block: Block, count: Int[Array, "batch"]
+    ) -> tuple[State, Float[Array, "batch canvas width"]]:
+        """The hidden states of `block`, of which each row's first `count` tokens join its cache."""
+        output = model.forward(params, block, state.cache)
+        # Most passes only denoise, and writing nothing would still be several launches a layer.
+        cache = jax.lax.cond(count.any(), commit, lambda cache, *_: cache, state.cache, output.kv, count)
+        return state.replace(cache=cache), output.hidden
 
     def new_canvas(self, model: Transformer, state: State, rows: Bool[Array, "batch"]) -> State:
         """Gives `rows` a blank draft, and the carry that a canvas starts with."""

@@ -171,7 +171,7 @@ class Generator:
             capacity=capacity,
             fixed=[prompt.fixed or () for prompt in prompts] if shape.infills else None,
         )
-        # PromptImage as the programs' own results are, or the second call to `run` would compile again.
+        # Placed as the programs' own results are, or the second call to `run` would compile again.
         state = init(self.model, jax.device_put(requests, self.model.backend.sharding()))
         images = encode_prompt_images(self.load_vision, prompts, shape.rows, shape.images)
         return prefill(self.model, self.params, self.sampler, state, min(shape.prompt_tokens, PREFILL_CHUNK), images)
@@ -223,9 +223,7 @@ def _in_batches(indices: list[int], size: int) -> list[list[int]]:
     return [indices[first : first + size] for first in range(0, len(indices), size)]
 
 
-def encode_prompt_images(
-    load_vision: LoadVision, prompts: Sequence[Encoded], rows: int, images: int
-) -> SoftTokens | None:
+def encode_prompt_images(load_vision: LoadVision, prompts: Sequence[Any], rows: int, images: int) -> SoftTokens | None:
     """Padded to `rows` × `images`. Without images, the vision encoder is not even read."""
     if not images:
         return None

@@ -30,6 +30,7 @@ class Rollouts(NamedTuple):
     )
     ahead: Int[Array, "rollouts kept canvas"]  # a draw from the belief `lookahead` steps on, or the finished canvas
     entropy: Float[Array, "rollouts"]  # a position's, summed over the steps; 0 if none is kept
+    previous_entropy: Float[Array, "rollouts kept"]  # a position's, at the step before, if the canvas had one
 
 
 class _Slots(NamedTuple):
@@ -38,11 +39,12 @@ class _Slots(NamedTuple):
     transitions: Transition
     ahead: Int[Array, "slots kept canvas"]
     entropy: Float[Array, "slots"]
+    previous_entropy: Float[Array, "slots kept"]
+    last_entropy: Float[Array, "slots"]
 
     def results(self) -> Rollouts:
-        return Rollouts(
-            self.state.replace(draft=None, carry=None, cache=()), self.transitions, self.ahead, self.entropy
-        )
+        state = self.state.replace(draft=None, carry=None, cache=())
+        return Rollouts(state, self.transitions, self.ahead, self.entropy, self.previous_entropy)
 
 
 @functools.partial(jax.jit, static_argnames=("model", "group_size", "slots", "kept"))
@@ -71,7 +73,8 @@ def roll_out(
         state = state.replace(requests=requests, length=jnp.where(owner < total, state.length, 0))
         state = on_mesh(model, with_carry(model, sampler, state.replace(carry=None)))
         transitions = jax.tree.map(lambda rows: jnp.repeat(rows[:, None], kept, 1), Transition.idle(model, slots))
-        return _Slots(state, owner, transitions, jnp.zeros_like(transitions.canvas), jnp.zeros(slots))
+        ahead = jnp.zeros_like(transitions.canvas)
+        return _Slots(state, owner, transitions, ahead, jnp.zeros(slots), jnp.zeros((slots, kept)), jnp.zeros(slots))
 
     def advance(busy: _Slots) -> _Slots:
         if kept and isinstance(sampler, Diffusion):
@@ -116,4 +119,10 @@ def _remember(busy: _Slots, transition: Transition, lookahead: Array | int) -> _
         (transitions.step > 0) & (transitions.number == transition.number[:, None]) & (age >= 0) & (age < lookahead)
     )
     ahead = jnp.where(follows[..., None], transition.outcome[:, None], busy.ahead)
-    return busy._replace(transitions=transitions, ahead=ahead, entropy=busy.entropy + transition.entropy)
+    return busy._replace(
+        transitions=transitions,
+        ahead=ahead,
+        entropy=busy.entropy + transition.entropy,
+        previous_entropy=busy.previous_entropy.at[rows, place].set(busy.last_entropy, mode="drop"),
+        last_entropy=transition.entropy,
+    )

@@ -61,6 +61,10 @@ def test_kept_states_and_their_targets_are_those_of_a_loop_that_keeps_every_step
         for one, ahead in zip(kept, result.ahead[row], strict=False):
             assert_trees_close(one, met[row][one.number, one.step], 2e-3)
             assert (ahead == met[row][one.number, min(one.step + 1, reply.steps[one.number])].outcome).all()
+        for k, one in enumerate(kept):
+            if one.step > 1:
+                before = met[row][one.number, one.step - 1]
+                assert result.previous_entropy[row, k] == pytest.approx(before.entropy, abs=1e-3)
         assert result.entropy[row] == pytest.approx(sum(one.entropy for one in met[row].values()), abs=1e-3)
 
 

@@ -16,6 +16,7 @@ from diffusiongemma_jax.lm import prepare
 from tests.support import DENSE, built_in, random_lm
 
 RULES, CORRUPTIONS, SCHEDULES = map(built_in, ("accept", "corruption", "schedule"))
+SCHEDULED = ("ancestral", "psi", "remasking")
 ONE_LAYER = dataclasses.replace(DENSE, num_layers=1, layer_types=("full",))
 KEY = jax.random.key(0)
 
@@ -49,7 +50,7 @@ def test_rules_by_hand(rule, expected):
     assert rule(belief, step_at(2, 8, [0] * 4), KEY).accept.tolist() == expected
 
 
-@pytest.mark.parametrize("name", [name for name in RULES if name != "ancestral"])
+@pytest.mark.parametrize("name", [name for name in RULES if name not in SCHEDULED])
 @pytest.mark.parametrize("corruption", CORRUPTIONS)
 def test_a_ranking_rule_makes_progress_and_ignores_order(name, corruption):
     rule, noise = registry.build("accept", name, {}, ""), registry.build("corruption", corruption, {}, "")
@@ -65,13 +66,21 @@ def test_a_ranking_rule_makes_progress_and_ignores_order(name, corruption):
         assert found.any() and (found[order] == accepted(p[order], canvas[order])).all()
 
 
-@pytest.mark.parametrize(("schedule", "corruption"), list(itertools.product(SCHEDULES, CORRUPTIONS)))
-def test_an_ancestral_step_from_the_exact_posterior_has_the_forward_marginal(schedule, corruption):
+@pytest.mark.parametrize("corruption", CORRUPTIONS)
+@pytest.mark.parametrize(
+    ("rule", "schedule"),
+    [
+        *((sampling.Ancestral(), schedule) for schedule in SCHEDULES),
+        *itertools.product([sampling.Psi(0.0), sampling.Psi(0.6), sampling.Remasking(0.3)], ["linear", "cosine"]),
+    ],
+    ids=str,
+)
+def test_a_scheduled_step_from_the_exact_posterior_has_the_forward_marginal(rule, schedule, corruption):
     """The source never writes token 0, which is the mask."""
     source, count = np.array([0, 0.7, 0.2, 0.1]), 20_000
     alpha, noise = registry.build("schedule", schedule, {}, ""), registry.build("corruption", corruption, {}, "")
     rng, fresh = np.random.default_rng(0), np.full(4, 0.25) if corruption == "uniform" else np.eye(4)[0]
-    canvas, decide = rng.choice(4, count, p=fresh), jax.jit(sampling.Ancestral(alpha).__call__)
+    canvas, decide = rng.choice(4, count, p=fresh), jax.jit(rule.replace(schedule=alpha).__call__)
     for number in range(1, 5):
         now, then = (float(alpha(jnp.float32(1 - taken / 4))) for taken in (number - 1, number))
         posterior = source * (now * np.eye(4)[canvas] + (1 - now) * fresh[canvas, None])
@@ -79,9 +88,10 @@ def test_an_ancestral_step_from_the_exact_posterior_has_the_forward_marginal(sch
         step = step_at(number, 4, canvas, noise, vocab=4)
         decision = decide(belief_of(posterior, sample), step, jax.random.fold_in(KEY, number))
         assert not (decision.accept & decision.keep).any()
-        canvas = np.select(
-            [decision.accept, decision.keep | step.settled], [sample, canvas], rng.choice(4, count, p=fresh)
-        )
+        remasked = np.zeros(count, bool) if decision.remask is None else decision.remask
+        noise_tokens = rng.choice(4, count, p=fresh)
+        chosen = [remasked, decision.accept, decision.keep | step.settled]
+        canvas = np.select(chosen, [noise_tokens, sample, canvas], noise_tokens)
         expected = count * (then * source + (1 - then) * fresh)
         seen, possible = np.bincount(canvas, minlength=4), expected > 0.1
         assert (
@@ -90,8 +100,17 @@ def test_an_ancestral_step_from_the_exact_posterior_has_the_forward_marginal(sch
         )
 
 
+@pytest.mark.parametrize(("rule", "sigma"), [(sampling.Remasking(0.3), 0.3), (sampling.Psi(0.6), 0.4 * 0.5)], ids=str)
+def test_remasking_has_the_chances_of_remdm(rule, sigma):
+    """From α = 0.25 to 0.5. The first half of the canvas is masked."""
+    canvas = np.repeat([0, 1], 40_000)
+    decision = rule(belief_of(np.tile([0, 1, 0], (len(canvas), 1))), step_at(2, 4, canvas, diffusion.Masked()), KEY)
+    assert decision.remask[canvas == 1].mean() == pytest.approx(sigma, abs=0.01)
+    assert decision.accept[canvas == 0].mean() == pytest.approx((0.5 - (1 - sigma) * 0.25) / 0.75, abs=0.01)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", [name for name in RULES if name not in ("psi", "remasking")])
 def test_under_masked_noise_a_token_never_changes_once_unmasked(name):
     lm = dataclasses.replace(random_lm(ONE_LAYER), sampler_defaults=SamplerSettings(corruption="masked"))
     # A random model copies its input, and so would answer a mask with a mask.
