@@ -35,15 +35,18 @@ _PRODUCTS = (
 @register("task", "countdown")
 @dataclass(frozen=True)
 class Countdown:
-    """Generates problems of three numbers, whose working is a line for each try. Checks problems of any size."""
+    """Generates problems of `numbers` numbers, whose working is a line for each try. Checks problems of any size."""
 
     largest: int = bounded(100, at_least=10, at_most=10_000)  # number or target
     wrong_tries: int = bounded(2, at_least=0, at_most=4)  # the most in a worked answer
+    numbers: int = bounded(3, at_least=3, at_most=6)
 
     max_new_tokens: ClassVar[int] = 1024
 
     def generate(self, rng: random.Random) -> Problem:
-        """Each target that the numbers can reach is equally likely."""
+        """With three numbers, each target that they can reach is equally likely."""
+        if self.numbers > 3:
+            return self._generate_longer(rng)
         while True:
             numbers = sorted((rng.randint(1, self.largest) for _ in range(3)), reverse=True)
             values = _whole_values(numbers)
@@ -56,6 +59,22 @@ class Countdown:
         tries = [misses[index] for index in sorted(rng.sample(range(len(misses)), count))]
         tries.append(next(expression for expression, value in values.items() if value == target))
         return Problem(_prompt(numbers, target), "\n".join(f"{one}={values[one]}" for one in tries))
+
+    def _generate_longer(self, rng: random.Random) -> Problem:
+        """More numbers reach nearly any target by some rare expression. So the target is that of a random one."""
+        while True:
+            numbers = [rng.randint(1, self.largest) for _ in range(self.numbers)]
+            expression = _random_chain(numbers, rng)
+            found = calculate(expression)
+            if found and found.value.denominator == 1 and 1 <= found.value <= self.largest:
+                break
+        target = int(found.value)
+        sums = _sums_of(sorted(numbers, reverse=True))
+        misses = [one for one, value in sums.items() if value != target]
+        count = min(rng.randint(0, self.wrong_tries), len(misses))
+        tries = [misses[index] for index in sorted(rng.sample(range(len(misses)), count))]
+        tries.append(next((one for one, value in sums.items() if value == target), expression))
+        return Problem(_prompt(numbers, target), "\n".join(f"{one}={sums.get(one, target)}" for one in tries))
 
     def question_in(self, row: Mapping[str, Any]) -> str | None:
         """The prompt for the columns `nums` and `target`, if the record has them."""
@@ -91,7 +110,7 @@ class Countdown:
     def can_generate(self, problem: Problem) -> bool:
         """By its numbers and its target, whatever its words."""
         numbers, target = _parse(problem.prompt)
-        return len(numbers) == 3 and all(1 <= number <= self.largest for number in (*numbers, target))
+        return len(numbers) == self.numbers and all(1 <= number <= self.largest for number in (*numbers, target))
 
     def is_correct(self, problem: Problem, reply: str) -> bool:
         """Whether the reply's last expression uses each number once and has the target's value."""
@@ -149,6 +168,28 @@ def _whole_values(numbers: list[int]) -> dict[str, int]:
     expressions += [form.format(*order) for form in _PRODUCTS for order in itertools.permutations(numbers)]
     found = {expression: calculate(expression) for expression in expressions}
     return {expression: int(one.value) for expression, one in found.items() if one and one.value.denominator == 1}
+
+
+def _random_chain(numbers: list[int], rng: random.Random) -> str:
+    """Applies a random operation with each number in turn."""
+    expression = str(numbers[0])
+    is_sum = False
+    for number in numbers[1:]:
+        sign = rng.choice("+-*/")
+        expression = f"({expression})" if is_sum and sign in _MULTIPLYING else expression
+        expression += f"{sign}{number}"
+        is_sum = sign in _ADDING
+    return expression
+
+
+def _sums_of(numbers: list[int]) -> dict[str, int]:
+    """Each way of adding some and then subtracting the rest, with its value."""
+    sums = {}
+    for signs in itertools.product((1, -1), repeat=len(numbers)):
+        terms = sorted(map(operator.mul, signs, numbers), key=lambda term: term < 0)
+        if terms[0] > 0:
+            sums["".join(f"{term:+}" for term in terms).removeprefix("+")] = sum(terms)
+    return sums
 
 
 class Calculation(NamedTuple):

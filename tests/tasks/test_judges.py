@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -528,3 +529,18 @@ def test_nothing_that_a_model_wrote_is_compiled():
         return int(subprocess.run([sys.executable, "-c", WATCH_THE_COMPILER, mode], capture_output=True).stdout)
 
     assert compiled("guarded") == 0 < compiled("as published")
+
+
+@pytest.mark.parametrize("count", [4, 6])
+def test_countdown_with_more_numbers_works_out_each_line_and_ends_on_the_target(count):
+    task, rng = Countdown(numbers=count), random.Random(0)
+    problems = [task.generate(rng) for _ in range(200)]
+    for problem in problems:
+        numbers, target = problem.prompt.split("=")
+        lines = [line.split("=") for line in problem.answer.splitlines()]
+        for expression, value in lines:
+            assert eval(expression) == pytest.approx(int(value))
+            assert sorted(re.findall(r"\d+", expression)) == sorted(numbers.split(","))
+        assert [value == target for _, value in lines] == [False] * (len(lines) - 1) + [True]
+        assert task.is_correct(problem, problem.answer) and task.can_generate(problem)
+    assert {task.difficulty(problem) for problem in problems} == {"sums", "products"}
