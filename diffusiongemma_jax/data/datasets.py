@@ -186,7 +186,7 @@ class DatasetBuilder:
         counts = [0] * len(stores)
         for index, store in enumerate(stores):
             for number in itertools.chain.from_iterable(numbers for numbers, _ in fitting(store, self.limits)):
-                content.update(store.record(number, 0).for_rewards.encode(errors="surrogatepass"))
+                content.update(store.record(number, 0).for_fingerprint.encode(errors="surrogatepass"))
                 counts[index] += 1
         return digest([content.hexdigest(), counts, self.data.weights])
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data.batches import Example, Row
-from diffusiongemma_jax.data.images import by_content
+from diffusiongemma_jax.data.images import by_content, content_hash
 from diffusiongemma_jax.data.notes import Notes
 from diffusiongemma_jax.data.prompts import Prompt, for_rewards
 from diffusiongemma_jax.data.reader import Reader
@@ -19,7 +19,7 @@ from diffusiongemma_jax.data.split import Hashes, Split, text_hash
 from diffusiongemma_jax.model import VisionConfig
 from diffusiongemma_jax.tasks import Problem
 from diffusiongemma_jax.text.hub_tokenizer import HubTokenizer
-from diffusiongemma_jax.text.messages import as_messages, images_in, text_of
+from diffusiongemma_jax.text.messages import as_messages, text_of
 from diffusiongemma_jax.text.prompts import checked_ids, tokenise_prompt
 from diffusiongemma_jax.text.tokenizers import Tokenizer
 from diffusiongemma_jax.text.tools import ToolCall
@@ -42,7 +42,15 @@ class Tokenised(NamedTuple):
     def as_row(self) -> Row | Prompt:
         """What a dataset holds for it."""
         tokens = np.asarray(self.example.prompt)
-        return Prompt(self.place, tokens, self.for_rewards) if self.for_rewards else [self.example]
+        return Prompt(self.place, tokens, self.for_rewards, self.example.images) if self.for_rewards else [self.example]
+
+    @property
+    def for_fingerprint(self) -> str:
+        """`for_rewards`, with a hash in place of each image, so that files may move and may not change."""
+        text = self.for_rewards
+        for image in self.example.images:
+            text = text.replace(json.dumps(image.source, ensure_ascii=False), content_hash(image.source))
+        return text
 
 
 class Encoded(NamedTuple):
@@ -84,12 +92,11 @@ class Encoder:
                 tokenizer = tokenizer.for_plain_text(False)
                 example = tokenise(tokenizer, record.problem, record.thought, self.vision, record.tool_calls)
                 return Tokenised(record.place, example, without_thought(record.problem, tokenizer))
-            if images_in(record.prompt):
-                raise UsageError("a run that reads only prompts does not take images. Train on them in SFT.")
-            ids = checked_ids(tokenizer.prompt(record.prompt), "the prompt", self.vocab_size, may_be_empty=True)
+            prompt = tokenise_prompt(record.prompt, tokenizer, self.vision)
+            ids = checked_ids(prompt.tokens, "the prompt", self.vocab_size, may_be_empty=True)
         except UsageError as error:
             raise UsageError(f"{record.place}: {error}") from error
-        example = Example(np.array(ids, np.int32), _NO_TOKENS)
+        example = Example(np.array(ids, np.int32), _NO_TOKENS, prompt.images)
         return Tokenised(record.place, example, record.problem, for_rewards(record.problem, record.row or {}))
 
     def _prompt(self, record: Record, notes: Notes) -> Encoded:
@@ -99,7 +106,8 @@ class Encoder:
         if record.prompt == "":  # It is dropped, though a chat template would give it tokens.
             tokenised = tokenised._replace(example=Example(_NO_TOKENS, _NO_TOKENS))
         self._note_special_tokens(_turns_of(record), notes)
-        return Encoded(tokenised, self.split.hashes(record), tokenised.for_rewards + _tool_use(record), is_blank=False)
+        content = tokenised.for_fingerprint + _tool_use(record)
+        return Encoded(tokenised, self.split.hashes(record), content, is_blank=False)
 
     def _pair(self, record: Record, notes: Notes) -> Encoded:
         tokenised = self.tokenise(record)

@@ -39,7 +39,11 @@ def illustrated(place: str, turns: list[Turn], cell: Any, folder: str) -> list[T
 
 def by_content(prompt: Any) -> Any:
     """With a hash in place of each image, so that files may move and may not change."""
-    return map_images(prompt, lambda source: hashlib.sha256(content_of(source)).hexdigest())
+    return map_images(prompt, content_hash)
+
+
+def content_hash(source: str) -> str:
+    return hashlib.sha256(content_of(source)).hexdigest()
 
 
 def _listed(place: str, cell: Any) -> list[Any]:

@@ -20,7 +20,9 @@ def preview(builder: DatasetBuilder, limit: int, prompts_only: bool = False) -> 
         builder = builder.for_prompts(builder.limits.prompt_tokens)
     if not builder.sources:
         (rows,) = builder.build().sources
-        examples = [Example(row.tokens, ()) if prompts_only else row[0] for row in map(rows.make, range(limit))]
+        examples = [
+            Example(row.tokens, (), row.images) if prompts_only else row[0] for row in map(rows.make, range(limit))
+        ]
         return [(f"problem {number}", example) for number, example in enumerate(examples, 1)]
     shown: list[Shown] = []
     for source in builder.sources:

@@ -1,11 +1,13 @@
 """Prompts without replies, each with the record that rewards see: for an objective that generates its own replies."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from diffusiongemma_jax.tasks import Problem
+from diffusiongemma_jax.text.images import PromptImage
 
 
 class Prompt(NamedTuple):
@@ -14,6 +16,7 @@ class Prompt(NamedTuple):
     place: str  # the file and line, for messages
     tokens: np.ndarray  # exactly what `generate` would be given
     problem: str  # the JSON of [prompt, record]
+    images: Sequence[PromptImage] = ()
 
     @property
     def text(self) -> Any:

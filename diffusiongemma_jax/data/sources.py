@@ -58,10 +58,8 @@ class DataSources:
         columns = Columns.of(source)
         if columns.text and len(columns.named) > 1:
             raise UsageError("text_column is for documents, and the other columns for records. Choose.")
-        if self.job == "prompts" and (columns.text or columns.thought or columns.image):
-            raise UsageError(
-                "A run that reads only prompts takes only prompt_column, response_column and context_column."
-            )
+        if self.job == "prompts" and (columns.text or columns.thought):
+            raise UsageError("text_column and thought_column do not apply to a run that reads only prompts.")
         if self.split.is_version_1 and not columns.context:
             columns = dataclasses.replace(columns, context=NO_PASSAGE)  # as when the run began
         return Reader(self.job, columns, source.encoding or self.settings.encoding, self.task, self.job == "prompts")

@@ -5,7 +5,15 @@ docs/own-objective.md shows how to write one.
 
 # The built-in objectives register themselves.
 import diffusiongemma_jax.objectives.conversion.objective
+import diffusiongemma_jax.objectives.distillation.dcd
+import diffusiongemma_jax.objectives.distillation.dparallel
 import diffusiongemma_jax.objectives.distillation.objective
+import diffusiongemma_jax.objectives.distillation.orl
+import diffusiongemma_jax.objectives.distillation.sdtt
+import diffusiongemma_jax.objectives.rl.ar_grpo
+import diffusiongemma_jax.objectives.rl.diffu_grpo
+import diffusiongemma_jax.objectives.rl.espo
+import diffusiongemma_jax.objectives.rl.spg
 import diffusiongemma_jax.objectives.sft  # noqa: F401
 from diffusiongemma_jax.data.batches import Batch
 from diffusiongemma_jax.data.prompts import Prompt

@@ -26,7 +26,7 @@ from diffusiongemma_jax.sampling.generation import bucket
 from diffusiongemma_jax.sampling.outputs import Output
 from diffusiongemma_jax.sampling.statistics import summarise
 from diffusiongemma_jax.tasks import Problem, Task
-from diffusiongemma_jax.text.prompts import with_thinking
+from diffusiongemma_jax.text.prompts import Encoded, with_thinking
 
 log = logging.getLogger(__name__)
 
@@ -191,13 +191,16 @@ class PromptData(TrainingData):
             )
         self.prompt_limit = min(context.builder.limits.prompt_tokens, max_context - longest_reply)
         self._longest_prompt = self.prompt_limit
+        self._most_images = context.images
         self._has_cut = False
 
     def load(self) -> None:
         """Tokenises the prompts, and holds some out."""
         self._adopt(self.context.builder.for_prompts(self.prompt_limit).build())
         self._longest_prompt = self.dataset.layout.prompt_tokens
-        self._replies = heldout.ReplyLog([prompt.tokens for prompt in self.heldout])
+        self._most_images = self.dataset.layout.images
+        # Token ids cannot carry images.
+        self._replies = heldout.ReplyLog([] if self.vision else [prompt.tokens for prompt in self.heldout])
 
     def stream(self, skip: int) -> Iterator[list[Prompt]]:
         """Shuffled anew in each epoch. Every process gets all of a step's prompts."""
@@ -218,7 +221,8 @@ class PromptData(TrainingData):
 
     def heldout_replies(self, lm: LanguageModel) -> list[Output]:
         """One reply to each held-out prompt, from the run's sampler. A few are logged."""
-        outputs = lm.generate([prompt.tokens for prompt in self.heldout], batch_size=self.eval_batch_size)
+        prompts: list[Any] = [Encoded(prompt.tokens.tolist(), tuple(prompt.images)) for prompt in self.heldout]
+        outputs = lm.generate(prompts, batch_size=self.eval_batch_size)
         self._replies.show(lm, outputs)
         return outputs
 
@@ -233,7 +237,7 @@ class PromptData(TrainingData):
         lists = [[[self._example(*pair, most)] for pair in zip(prompts, each, strict=True)] for each in replies]
         if step and step.number > 1:
             layout = layout.fitted_to([row for rows in lists for row in rows])
-        return [collate(rows, layout) for rows in lists]
+        return [collate(rows, layout, self.context.model.vision if layout.images else None) for rows in lists]
 
     def layout_for(self, prompts: Sequence[Prompt], step: TrainStep | None) -> Layout:
         """Room for `prompts` and their longest replies. Prompts are padded to a power of two, or to the data's longest.
@@ -245,7 +249,8 @@ class PromptData(TrainingData):
             needed = max(needed, self._longest_prompt)
         most = self._longest_prompt if needed <= self._longest_prompt else self.prompt_limit
         length = self.context.model.config.canvas_length
-        return Layout(min(bucket(needed), most), -(-self.reply_tokens // length), length, self.tokenizer.stop_tokens[0])
+        canvases = -(-self.reply_tokens // length)
+        return Layout(min(bucket(needed), most), canvases, length, self.tokenizer.stop_tokens[0], self._most_images)
 
     def _example(self, prompt: Prompt, reply: Any, most_tokens: int) -> Example:
         if isinstance(reply, str):
@@ -253,7 +258,7 @@ class PromptData(TrainingData):
         if len(reply) > most_tokens and not self._has_cut:
             log.warning(f"{prompt.place}: replies are being cut to {most_tokens} tokens. Raise sampler.max_new_tokens.")
             self._has_cut = True
-        return Example(prompt.tokens, reply[:most_tokens])
+        return Example(prompt.tokens, reply[:most_tokens], prompt.images)
 
 
 class _StandIn(Prompt):

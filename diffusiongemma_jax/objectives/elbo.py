@@ -43,10 +43,15 @@ class Elbo:
             raise UsageError(f"The ELBO needs at least 1 draw, not {self.draws}.")
         keys = jax.vmap(lambda index: fold(key, index))(batch.index)
         encoded = encode_clean(model, params, batch, whole_reply=model.config.shifted)
-        in_reply = jnp.arange(batch.canvases.shape[2]) < batch.lengths[..., None]
-        has_stop = (in_reply & jnp.isin(batch.canvases, jnp.array(self.stop_tokens, int))).any(-1, keepdims=True)
-        present = (in_reply | has_stop).reshape(len(keys), -1)
+        present = written_positions(batch, self.stop_tokens)
         return -negative_elbo(model, params, self.corruption, batch, encoded, present, keys, self.draws)
+
+
+def written_positions(batch: Batch, stop_tokens: tuple[int, ...]) -> Bool[Array, "batch length"]:
+    """A reply's own, and the fill after its stop token. One that was cut off says nothing of what follows."""
+    in_reply = jnp.arange(batch.canvases.shape[2]) < batch.lengths[..., None]
+    has_stop = (in_reply & jnp.isin(batch.canvases, jnp.array(stop_tokens, int))).any(-1, keepdims=True)
+    return (in_reply | has_stop).reshape(len(in_reply), -1)
 
 
 def negative_elbo(

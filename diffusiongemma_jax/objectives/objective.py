@@ -48,6 +48,16 @@ class Objective:
         return False
 
     @property
+    def reference_every(self) -> int:
+        """Above 0, the reference becomes a copy of the current weights after each such number of steps."""
+        return 0
+
+    @property
+    def terms(self) -> Mapping[str, float]:
+        """The weight of each term of the loss, by a name in words. Those that are not 0 are logged at launch."""
+        return {}
+
+    @property
     def updates(self) -> int:
         """The updates in each step, and so the number of batches that `batches` gives."""
         return 1

@@ -17,7 +17,7 @@ from diffusiongemma_jax.model.lora import abstract_adapters
 from diffusiongemma_jax.model.quantization import abstract_quantized
 from diffusiongemma_jax.model.vision import VISION
 from diffusiongemma_jax.model.weights import join_params
-from diffusiongemma_jax.objectives import Context, ExampleData, Objective, TrainStep
+from diffusiongemma_jax.objectives import Context, Objective, TrainStep
 from diffusiongemma_jax.objectives.objective import attach, build_objective
 from diffusiongemma_jax.objectives.workload import Passes, Program, abstract_sampler_state
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
@@ -172,7 +172,7 @@ def _objective(subject: Subject, backend: Backend, settings: Settings) -> Object
     model = model.clone(vision=subject.vision) if subject.images else model
     builder = DatasetBuilder(settings.data, ByteTokenizer(), subject.config, 0, settings.seed)
     attach(objective, Context(settings, model, subject.sampler, builder, planning=True, images=subject.images))
-    if subject.images and not isinstance(objective.data, ExampleData):
+    if subject.images and not objective.data.reads:
         raise UsageError(f"objective={settings.objective} does not take images. Plan it without them.")
     objective.setup()
     objective.close()

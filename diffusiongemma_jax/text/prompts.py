@@ -57,6 +57,8 @@ def encode_prompts(
 def encode_prompt(
     prompt: Any, name: str, tokenizer: Tokenizer | None, config: ModelConfig, vision: Callable[[], VisionConfig]
 ) -> Encoded:
+    if isinstance(prompt, Encoded):
+        return prompt
     is_chat = is_conversation(prompt)
     if not is_chat and not isinstance(prompt, str):
         if not isinstance(prompt, Iterable):

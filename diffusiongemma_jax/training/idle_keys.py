@@ -20,7 +20,10 @@ def refuse_others_keys(settings: Settings, objective: Objective, model: ModelCon
     others = [key for key in keys if key.startswith(OBJECTIVE_KEYS) and not key.startswith(own)]
     refuse_keys(settings, f"with objective={settings.objective}, whose config_keys lack it", others)
     if model.shifted and not objective.trains_shifted:
-        raise UsageError(f"objective={settings.objective} does not train a shifted model. Use --config=convert.")
+        raise UsageError(
+            f"objective={settings.objective} does not train a shifted model. Use --config=convert on examples, "
+            "or --config=sdrl with --config.objective=dparallel on its own replies."
+        )
 
 
 def refuse_idle_keys(settings: Settings, model: ModelConfig) -> None:

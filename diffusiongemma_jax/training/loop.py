@@ -29,6 +29,7 @@ from diffusiongemma_jax.training import length, placement, recovery
 from diffusiongemma_jax.training.experiment import Experiment, build_experiment
 from diffusiongemma_jax.training.interruptions import interruptions
 from diffusiongemma_jax.training.launch import Launch, Profiler, tracking
+from diffusiongemma_jax.training.reference import Reference
 from diffusiongemma_jax.training.reporting import Reporter, StepMetrics
 from diffusiongemma_jax.training.speed import Stopwatch
 from diffusiongemma_jax.training.step import TrainState
@@ -75,15 +76,17 @@ def run_experiment(experiment: Experiment, workdir: Path, launch: Launch) -> dic
             processes.on_each(lambda: run.check_shared(workdir))
             length.announce(record.settings.train, experiment.objective.data.size, experiment.converts)
             log.info(placement.describe(experiment.trainer))
+            _log_terms(experiment.objective.terms)
             state, frozen, progress = recovery.begin(
                 experiment, workdir, step, launch.programs.like(experiment.trainer)
             )
+            reference = Reference(experiment, recovery.saved_reference(experiment, workdir, step) or state.weights)
             profiler = Profiler(launch.profile, workdir)
             profiler.check(range(progress.step + 1, steps + 1))
             processes.on_first(lambda: run.begin(workdir, record, step, experiment.origin))
             processes.on_first(lambda: run.keep_init(workdir, experiment.copy_init_to))
             processes.on_first(lambda: experiment.objective.data.trained_on.save(workdir))
-            loop = _Loop(experiment, state, frozen, progress, launch, profiler)
+            loop = _Loop(experiment, state, frozen, reference, progress, launch, profiler)
             with tracking(launch, workdir, progress.step) as trackers:
                 _finish(experiment, workdir, check_held, loop.run(workdir, check_held, trackers))
         elif processes.on_first(lambda: run.is_unfinished(workdir)):
@@ -100,6 +103,7 @@ class _Loop:
         experiment: Experiment,
         state: TrainState,
         frozen: Params,
+        reference: Reference,
         progress: Progress,
         launch: Launch,
         profiler: Profiler,
@@ -111,8 +115,8 @@ class _Loop:
         self.options = experiment.record.settings.train
         self.frozen = frozen
         self.progress = progress
-        self.reference = experiment.reference()
-        self.stepper = Stepper(experiment.trainer, experiment.rate, state, frozen, self.reference, launch.programs)
+        self.reference = reference
+        self.stepper = Stepper(experiment.trainer, experiment.rate, state, frozen, reference.weights, launch.programs)
         self.unread: StepMetrics | None = None
 
     def run(self, workdir: Path, check_held: Callable[[], None], trackers: Trackers) -> Params:
@@ -168,6 +172,9 @@ class _Loop:
             self.stepper.update(batch, self.objective.totals(batch), step.seed, number)
             for batch, number in zip(batches, step.update_numbers, strict=True)
         ]
+        if self.reference.is_due(step.number):
+            self.reference.renew(self.stepper.state.weights)
+            self.stepper.use_reference(self.reference.weights)
         new_tokens = step.metrics.pop("tokens", _reply_tokens(batches[0]))
         lap = self.stopwatch.time(step, float(new_tokens), losses)
         tokens = self.progress.tokens + new_tokens
@@ -224,6 +231,8 @@ class _Loop:
             items["averaged"] = to_save(state.averaged, self.frozen)
         if state.optimizer:
             items["optimizer"] = state.optimizer
+        if self.reference.snapshot:
+            items["reference"] = self.reference.snapshot
         self.saver.save(self.progress, items)
         self.reporter.last_saved = self.progress.step
 
@@ -239,9 +248,9 @@ class _Loop:
         if which not in ("current", "averaged", "reference"):
             raise unknown("weights", which, ("current", "averaged", "reference"))
         if which == "reference":
-            if self.reference is None:
+            if self.reference.weights is None:
                 raise UsageError("The objective asks for the reference. Set uses_reference = True in its class.")
-            return join_params(self.frozen, self.reference)
+            return join_params(self.frozen, self.reference.weights)
         if which == "averaged" and not self.options.average_decay:
             raise UsageError("The objective asks for averaged weights. Set train.average_decay, for example to 0.99.")
         is_averaged = which == "averaged" and self.progress.step > 0
@@ -267,6 +276,12 @@ def _finish(experiment: Experiment, workdir: Path, check_held: Callable[[], None
         run.finish(workdir)
 
     processes.on_first(finish)
+
+
+def _log_terms(terms: Mapping[str, float]) -> None:
+    active = [f"{weight:g} × {name}" for name, weight in terms.items() if weight]
+    if active:
+        log.info(f"The loss is {' + '.join(active)}.")
 
 
 def _on_host(batch: Any) -> Any:

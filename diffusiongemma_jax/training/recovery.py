@@ -69,8 +69,18 @@ def begin(experiment: Experiment, workdir: Path, step: int, trainer: Trainer) ->
     return state, frozen, dataclasses.replace(progress, best_step=None, best_score=(), kept_steps=())
 
 
+def saved_reference(experiment: Experiment, workdir: Path, step: int) -> Params | None:
+    """Of an objective that renews it, from the checkpoint that `begin` read. None in a new run."""
+    fork = experiment.fork
+    if not experiment.objective.reference_every or not (step or fork):
+        return None
+    place = (fork.folder, fork.step) if fork and not step else (workdir, step)
+    return orbax_store.read_item(*place, "reference", experiment.trainer.abstract_state.weights, check=False)
+
+
 def _items(experiment: Experiment) -> list[str]:
-    return [name for name, shapes in experiment.trainer.abstract_state._asdict().items() if shapes]
+    items = [name for name, shapes in experiment.trainer.abstract_state._asdict().items() if shapes]
+    return [*items, "reference"] if experiment.objective.reference_every else items
 
 
 def _restore(experiment: Experiment, workdir: Path, step: int) -> tuple[TrainState, Params, Progress]:

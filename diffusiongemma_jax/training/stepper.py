@@ -84,6 +84,15 @@ class Stepper:
         self._state, metrics = trainer.update(self._state, *arguments)
         return metrics
 
+    def use_reference(self, reference: Params | None) -> None:
+        """In place of the last, from the next update."""
+        self._given = (self._given[0], reference)
+        is_stacked = self._trainer is not None and self._trainer.scan
+        self._constants = (
+            self._constants[0],
+            self._stacking.stack(reference) if is_stacked and reference else reference,
+        )
+
     def _change_to(self, trainer: Trainer) -> None:
         if not self._is_compiled:
             step = "a faster training step for the rest of the run" if self._trainer else "the training step"

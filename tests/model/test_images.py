@@ -23,7 +23,7 @@ from diffusiongemma_jax.tasks import MultipleChoice
 from diffusiongemma_jax.text.byte_tokenizer import ByteTokenizer
 from diffusiongemma_jax.text.images import PromptImage, content_of, to_patches, token_grid
 from diffusiongemma_jax.text.messages import for_display, images_in, text_of
-from tests.support import TINY_MODEL, assert_trees_close, config_flags, metrics_of
+from tests.support import TINY_MODEL, assert_trees_close, config_flags, exhaustive, metrics_of
 
 VISION = VisionConfig(patch_size=2, max_tokens=6)
 GREY = np.random.default_rng(0).integers(0, 256, (8, 12), np.uint8)  # Exactly 2 × 3 tokens.
@@ -173,6 +173,19 @@ def test_a_dataset_follows_its_images_and_not_their_place(folder, tmp_path):
         build(folder)
 
 
+def test_prompts_alone_follow_their_images_too(folder, tmp_path):
+    def build(folder):
+        settings = DataSettings(f"{folder}/a.jsonl", image_column="image", heldout_fraction=0.0)
+        return DatasetBuilder(settings, ByteTokenizer(), ModelConfig(), 0, 0, lambda: VISION).for_prompts(99).build()
+
+    before = build(folder)
+    assert [len(prompt.images) for prompt in before.sources[0]] == [2, 0, 1] and before.vision == VISION
+    folder = shutil.move(folder, tmp_path / "moved")
+    assert build(folder).fingerprint == before.fingerprint
+    Image.fromarray(GREY).save(tmp_path / "moved" / "b.png")
+    assert build(folder).fingerprint != before.fingerprint
+
+
 def test_a_model_without_a_tower_refuses_images(cli, tiny_run, folder):
     cli.refuses(
         "sample", f"--checkpoint={tiny_run}", "--prompt=1", f"--image={folder}/b.png", saying="no Gemma 4 vision"
@@ -204,3 +217,24 @@ def test_a_mesh_accumulation_and_rematerialisation_change_no_update(cli, folder,
     changes = {"mesh.fsdp": 2, "mesh.tensor": 2, "train.microbatches": 2, "train.remat": True}
     cli.json(*train_flags(tmp_path / "four", folder, SEEING | changes))
     assert_trees_close(metrics_of(tmp_path / "four"), metrics_of(tmp_path / "one"))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("objective", ["sdrl", exhaustive("diffu_grpo")])
+def test_rollouts_and_the_loss_on_them_see_the_images_as_generation_does(cli, folder, tmp_path, objective):
+    dg.register("reward", "by_bytes")(lambda prompt, reply, record: sum(reply.encode()) / 1000)
+    first, second = tmp_path / "first", tmp_path / "second"
+    cli.json(*train_flags(first, folder, SEEING | {"optimizer.learning_rate": 0.05}))
+    keys = {"objective": objective, "init": first, "data.path": folder / "a.jsonl", "data.image_column": "image"}
+    keys |= {"reward.weights.by_bytes": 1, "mesh.data": 1, "train.steps": 1, "train.batch_size": 3}
+    keys |= {"rollout.sampler.max_steps": 3, "rollout.save_every": 1, "rl.canvas_weight": int(objective == "sdrl")}
+    (last,) = cli.json("train", "--config=sdrl", f"--workdir={second}", *config_flags(keys))
+
+    saved = [json.loads(line) for line in (second / "rollouts" / "1.jsonl").read_text().splitlines()][::4]
+    generated = dg.load(first).generate([one["prompt"] for one in saved], max_steps=3)
+    assert sorted(len(images_in(one["prompt"])) for one in saved) == [0, 1, 2]
+    for one, output in zip(saved, generated, strict=True):
+        assert one["log_probs"] == pytest.approx(output.log_probs, abs=1e-4)
+    assert last.get("ratio_deviation", 0) < 1e-4
+    before, after = (dg.load(run)._load_vision()[1]["vision"] for run in (first, second))
+    assert not jax.tree.all(jax.tree.map(np.allclose, before, after))

@@ -15,11 +15,13 @@ from diffusiongemma_jax import Output
 from diffusiongemma_jax.core.schema import parse
 from diffusiongemma_jax.core.settings import Settings, SpeedSettings
 from diffusiongemma_jax.data.batches import Layout, collate
+from diffusiongemma_jax.diffusion import Masked, Uniform
 from diffusiongemma_jax.kernels.policy import stream_next_token, stream_policy
 from diffusiongemma_jax.model import Block, Transformer
 from diffusiongemma_jax.objectives import Groups, Rloo
 from diffusiongemma_jax.objectives.distillation.credit import Credit, penalty_ramp
 from diffusiongemma_jax.objectives.distillation.loss import UNSCORED, SdRl, with_old_log_probs
+from diffusiongemma_jax.objectives.distillation.orl import Contraction
 from diffusiongemma_jax.objectives.rl.rewards import passes
 from diffusiongemma_jax.sampling.diffusion import Transition
 from diffusiongemma_jax.sampling.rollouts import Rollouts
@@ -48,14 +50,14 @@ def credited(replies, rewards, *, number=0, step=2, pressed=1.0, loops=(), steps
     settings = parse(Settings, {"objective": "sdrl", **keys})
     scores = None if rewards is None else np.array([rewards], float)
     passed = np.zeros_like(looped) if rewards is None else passes({"r": scores}, {"r": 1}, settings.reward.threshold)
-    groups = Groups(made, scores, passed, looped, np.ones((1, size), bool))
+    groups = Groups(made, scores, passed, looped, np.ones((1, size), bool), marks=scores)
     each, canvas = np.ones((size, 1), int), np.ones((size, 1, 2), int)
     numbers = np.minimum(number, [[(len(reply) - 1) // 2] for reply in replies])
     transitions = Transition(
         numbers, step * each, canvas, None, None, each, SAMPLED * canvas, canvas * [1, 0] > 0, None
     )
     state = SimpleNamespace(requests=SimpleNamespace(tokens=np.zeros((size, 9), int), prompt_length=np.ones(size, int)))
-    trajectories = Rollouts(state, transitions, AHEAD * canvas, None)
+    trajectories = Rollouts(state, transitions, AHEAD * canvas, None, each)
     groups = groups._replace(batch=collate([()] * size, Layout(5, 2, 2, EOS)), trajectories=trajectories)
     credit = Credit(settings, groups, pressed, EOS, has_rl=settings.objective == "sdrl")
     return next(credit.batches(np.random.default_rng(0)))
@@ -97,6 +99,15 @@ def test_partial_credit_is_not_distilled_unless_a_threshold_says_so():
     assert not (batch.target_weights.any() or batch.entropy_weight.any() or batch.replies.passed.any())
     assert batch.advantages[0, 0, 0] > 0
     assert targets(credited(**group, reward={"threshold": 0.5}), 0) == [[5, 6]] * 2
+
+
+def test_with_a_partial_weight_the_best_attempt_is_distilled_if_it_beat_another():
+    replies, keys = [[5, 6, EOS], [5, 7, EOS], [5, 8, EOS]], {"distill": {"partial_weight": 0.5}}
+    batch = credited(replies, [0.2, 0.9, 0.5], **keys)
+    assert targets(batch, 0) == [[5, 7]] * 3 and (batch.target_weights[:, 0] == [0.5, 0]).all()
+    assert targets(credited(replies, [0.9, 0.9, 0.9], **keys), 0) == [None] * 3
+    assert targets(credited(replies, [0.2, 0.9, 0.5], loops=[1], **keys), 0) == [None] * 3
+    assert (credited(replies, [0.2, 1, 0.5], **keys).target_weights[:, 0, 0] == 1).all()
 
 
 @pytest.mark.parametrize(
@@ -306,6 +317,23 @@ def test_the_loss_is_what_the_docs_say():
     denoising_loss = metrics["loss"] - 0.4 * metrics["encoder_loss"]
     assert denoising_loss == pytest.approx(total / (2 * GROUP * 3 * DENSE.canvas_length), rel=1e-3)
     assert 0.05 < metrics["clipped_share"] < 0.95 and metrics["kl"] > 0.01
+
+
+@pytest.mark.parametrize("corruption", [Uniform(), Masked(mask_token=3)])
+def test_orls_contraction_is_what_a_loop_over_states_gives(corruption):
+    batch = real_batch()
+    canvases = 2 + batch.transitions.canvas % 2
+    batch = batch._replace(transitions=batch.transitions._replace(canvas=canvases))
+    entropy = np.random.default_rng(0).exponential(batch.previous_entropy.mean(), canvases.shape)
+    found = Contraction(rate=0.3, corruption=corruption).entropy_losses(
+        random_lm(DENSE).model, SimpleNamespace(entropy=entropy), batch
+    )
+    expected = np.zeros(canvases.shape[:2])
+    for at, step in np.ndenumerate(batch.transitions.step):
+        now = np.mean(entropy[at] * (1 if corruption == Uniform() else canvases[at] == 3))
+        expected[at] = (step > 1) * max(0, (now - 0.7 * batch.previous_entropy[at]) / np.log(38)) ** 2
+    assert expected.any()
+    np.testing.assert_allclose(found.mean(-1), expected, atol=1e-7, rtol=1e-4)
 
 
 def test_the_encoders_loss_is_cross_entropy_on_a_pass_and_kl_from_the_reference_elsewhere():

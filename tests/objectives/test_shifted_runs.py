@@ -184,3 +184,25 @@ def test_a_plan_counts_the_weights_that_a_run_holds(cli, trained, monkeypatch):
     assert plan["fits"] and plan["parts"]["trained weights"] + plan["parts"]["frozen weights"] == held
     (plan,) = cli.json("plan", "--hardware=h100:1", "--job=sample", "--prompt_tokens=8", "--max_new_tokens=8", *keys)
     assert plan["fits"] and plan["launches"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "objective", ["dparallel", exhaustive("ar_grpo"), exhaustive("diffu_grpo"), exhaustive("espo")]
+)
+def test_it_learns_from_its_own_replies(cli, trained, tmp_path, objective):
+    dg.register("reward", "by_length")(lambda prompt, reply, record: 1 + len(reply) % 3)
+    _, run = trained
+    keys = {
+        "init": run,
+        "objective": objective,
+        "data.path": run.parent / "replies.csv",
+        "mesh.data": 1,
+        "lora.rank": 2,
+    }
+    keys |= {"reward.weights.by_length": 1, "rollout.sampler.temperature": 1.0, "sampler.max_new_tokens": 8}
+    keys |= {"train.steps": 2, "train.batch_size": 2, "optimizer.learning_rate": 0.01}
+    cli.json("train", "--config=sdrl", f"--workdir={tmp_path}", *config_flags(keys))
+    assert not jax.tree.all(jax.tree.map(jnp.allclose, decoder(tmp_path), decoder(run)))
+    refused = config_flags(keys | {"objective": "sdrl"})
+    cli.refuses("train", "--config=sdrl", f"--workdir={tmp_path}/other", *refused, saying="objective=dparallel")

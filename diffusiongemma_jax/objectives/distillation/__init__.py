@@ -1,1 +1,1 @@
-"""Sampler distillation and RL (SD·RL) on the states that the sampler visited, together or either alone."""
+"""Sampler distillation: SD·RL on the states that the sampler visited, and the published methods beside it."""

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from diffusiongemma_jax.core.settings import Settings, SpeedSettings
-from diffusiongemma_jax.objectives.distillation.loss import AHEAD, BEST, UNSCORED, Replies, StateBatch
+from diffusiongemma_jax.objectives.distillation.loss import AHEAD, BEST, StateBatch
 from diffusiongemma_jax.objectives.rl.advantages import Advantage, Rloo
+from diffusiongemma_jax.objectives.rl.encoder_loss import UNSCORED, Replies
 from diffusiongemma_jax.objectives.rl.groups import Groups
 from diffusiongemma_jax.sampling.diffusion import Transition
 
@@ -66,6 +67,8 @@ class Credit:
                 targets=targets,
                 target_weights=target_weights,
                 entropy_weight=sharpened.ravel() * np.float32(self.ramp * self.settings.speed.entropy_weight),
+                previous_entropy=choose(trajectories.previous_entropy),
+                patches=self.groups.batch.patches,
             )
             yield batch._replace(replies=self._replies(batch)) if has_encoder_loss else batch
 
@@ -88,15 +91,8 @@ class Credit:
         return shaped
 
     def _replies(self, batch: StateBatch) -> Replies:
-        """If no other term has a signal, all are left out, so that the weights stay as they are."""
-        groups = self.groups
         weights = (batch.advantages, batch.target_weights, batch.entropy_weight)
-        has_signal = self.settings.rl.kl_weight or any(np.any(one) for one in weights)
-        tokens = np.full((len(groups.outputs), groups.batch.canvases[0].size), UNSCORED, np.int32)
-        for row, output in enumerate(groups.outputs):
-            if has_signal and groups.counted.flat[row]:
-                tokens[row, : len(output.tokens)] = output.tokens
-        return Replies(tokens, np.asarray(groups.trajectories.state.requests.prompt_length), groups.passed.ravel())
+        return Replies.of(self.groups, bool(self.settings.rl.kl_weight) or any(np.any(one) for one in weights))
 
     def _actions(self, transitions: Transition) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that RL credits at each position, and their advantages.
@@ -137,28 +133,38 @@ class Credit:
         for (row, state), start in np.ndenumerate(transitions.number * self.canvas_length):
             target = targets[row, state].T
             weight = weights[row, state]
-            best = self._best(row, start, is_under_way=bool(transitions.step[row, state] > 1))
+            step = transitions.step[row, state]
+            best = self._best(row, start, is_under_way=bool(step > 1))
             if best is not None:
                 target[BEST] = self._canvas(best, start)
-                weight[BEST] = distill.best_weight
+                weight[BEST] = distill.best_weight if self.groups.passed.flat[best] else distill.partial_weight
             if self.groups.passed.flat[row]:
                 target[AHEAD] = self._canvas(row, start)
                 weight[AHEAD] = self.ramp * distill.ahead_weight
             elif best is None and not self.groups.loops.flat[row]:
-                steps_left = self.groups.outputs[row].steps[start // self.canvas_length] - transitions.step[row, state]
+                steps_left = self.groups.outputs[row].steps[start // self.canvas_length] - step
                 target[AHEAD] = self._canvas(row, start) if steps_left < distill.lookahead else ahead[row, state]
                 weight[AHEAD] = self.ramp * distill.unrewarded_weight if has_reward else distill.ahead_weight
         return targets, weights
 
     def _best(self, row: int, start: int, is_under_way: bool) -> int | None:
         """The highest reward, then the lowest penalty. A canvas under way that does as well is not made another."""
-        passed = [peer for peer in self._same_context(row, start) if self.groups.passed.flat[peer]]
+        peers = self._same_context(row, start)
+        candidates = [peer for peer in peers if self.groups.passed.flat[peer]]
+        if not candidates and self.settings.distill.partial_weight:
+            candidates = self._best_attempts(peers)
 
         def merit(peer: int) -> tuple[float, ...]:
             is_own = peer == row
             return self.groups.rewards.flat[peer], is_under_way and is_own, self.shaped.flat[peer], is_own
 
-        return max(passed, key=merit, default=None)
+        return max(candidates, key=merit, default=None)
+
+    def _best_attempts(self, peers: list[int]) -> list[int]:
+        """Those with the most partial credit, if another has less. A loop is never one."""
+        marks = self.groups.marks.ravel()[peers]
+        is_best = (marks == marks.max()) & (marks > marks.min()) & ~self.groups.loops.ravel()[peers]
+        return np.compress(is_best, peers).tolist()
 
     def _same_context(self, row: int, start: int) -> list[int]:
         """The group's replies, this one included, whose canvas at `start` follows the same text."""

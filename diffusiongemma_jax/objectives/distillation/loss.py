@@ -6,25 +6,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from diffusiongemma_jax.kernels.policy import Policy
-from diffusiongemma_jax.model import Block, Forward, Params, Transformer
+from diffusiongemma_jax.model import Block, Forward, Params, Patches, Transformer
 from diffusiongemma_jax.objectives.denoising import Metrics, Totals
+from diffusiongemma_jax.objectives.rl.encoder_loss import UNSCORED, Replies, encoder_losses
 from diffusiongemma_jax.objectives.rl.policy_losses import PolicyLoss, Ppo, bounded_ratio
 from diffusiongemma_jax.sampling.diffusion import Transition
 
-UNSCORED = -1  # an action or a target, at a position that has none
 BEST = 0  # of a state's targets: the group's best finished canvas
 AHEAD = 1  # and the rollout's own canvas from further on
-
-
-class Replies(NamedTuple):
-    """What the encoder's next-token loss reads."""
-
-    tokens: Int[Any, "batch reply"]  # UNSCORED past the end, and throughout a reply that is left out
-    starts: Int[Any, "batch"]  # where each is in `StateBatch.tokens`
-    passed: Bool[Any, "batch"]
 
 
 class StateBatch(NamedTuple):
@@ -39,6 +31,8 @@ class StateBatch(NamedTuple):
     targets: Int[Any, "batch states canvas 2"]  # `BEST` and `AHEAD`
     target_weights: Float[Any, "batch states 2"]
     entropy_weight: Float[Any, "batch"]
+    previous_entropy: Float[Any, "batch states"]  # a position's, at the step before
+    patches: Patches | None = None  # of the prompts' images
     replies: Replies | None = None  # None if the encoder has no loss
     old_log_probs: Any = None  # of `actions`, once `with_old_log_probs` has been called
 
@@ -63,7 +57,7 @@ class SdRl:
         actions = max(((batch.actions != UNSCORED).sum((1, 2, 3)) * batch.counted).sum(), 1)
         totals = {"positions": float(positions), "actions": float(actions), "is_logged": is_logged}
         if batch.replies is not None:
-            totals["reply_tokens"] = float(max((batch.replies.tokens != UNSCORED).sum(), 1))
+            totals["reply_tokens"] = batch.replies.total
         return totals
 
     def loss(
@@ -93,7 +87,7 @@ class SdRl:
             "rl_loss": mean(self.policy_loss(log_ratio, batch.advantages[:, :, None])),
             "best_loss": mean(distilled[..., BEST]),
             "ahead_loss": mean(distilled[..., AHEAD]),
-            "entropy_loss": mean(batch.entropy_weight[:, None, None] * policy.entropy),
+            "entropy_loss": mean(batch.entropy_weight[:, None, None] * self.entropy_losses(model, policy, batch)),
         }
         loss = jnp.stack(list(metrics.values())).sum()
 
@@ -105,10 +99,16 @@ class SdRl:
         if self.kl_weight:
             loss = loss + self.kl_weight * metrics["kl"]
         if reference_encoded is not None and batch.replies is not None:
-            losses = next_token_losses(model, params, encoded, reference, reference_encoded, batch.replies)
+            losses = encoder_losses(model, params, encoded, reference, reference_encoded, batch.replies)
             metrics["encoder_loss"] = mean(losses, "reply_tokens")
             loss = loss + self.encoder_weight * metrics["encoder_loss"]
         return loss, metrics
+
+    def entropy_losses(
+        self, model: Transformer, policy: Policy, batch: StateBatch
+    ) -> Float[Array, "batch states canvas"]:
+        """What `batch.entropy_weight` multiplies."""
+        return policy.entropy
 
 
 def distillation_losses(policy: Policy, batch: StateBatch) -> Float[Array, "batch states canvas 2"]:
@@ -116,34 +116,9 @@ def distillation_losses(policy: Policy, batch: StateBatch) -> Float[Array, "batc
     return jnp.where(batch.targets == UNSCORED, 0, policy.cross_entropy) * batch.target_weights[:, :, None]
 
 
-def next_token_losses(
-    model: Transformer,
-    params: Params,
-    encoded: Forward,
-    reference: Params,
-    reference_encoded: Forward,
-    replies: Replies,
-) -> Float[Array, "batch reply"]:
-    """The encoder's loss, which keeps AR mode: the decoder shares its weights, and no other term asks what comes next.
-
-    A reply that passed is its own target, as in rejection-sampling fine-tuning. Along any other, the target is the
-    reference's next-token distribution, by the forward KL of knowledge distillation.
-    """
-    before = replies.starts[:, None] - 1 + jnp.arange(replies.tokens.shape[1])
-
-    def predicting(encoded: Forward) -> Array:
-        return jnp.take_along_axis(encoded.hidden, before[..., None], 1, mode="clip")
-
-    next_token = model.next_token(
-        params, predicting(encoded), replies.tokens, (reference, predicting(reference_encoded))
-    )
-    losses = jnp.where(replies.passed[:, None], next_token.cross_entropy, next_token.kl)
-    return jnp.where(replies.tokens == UNSCORED, 0, losses)
-
-
 def with_old_log_probs(model: Transformer, params: Params, batch: StateBatch) -> StateBatch:
     """`params` made the rollouts. Their hidden states were kept, so only the head runs again."""
-    without_text = batch._replace(tokens=None, replies=None)  # or each length of text would be compiled
+    without_text = batch._replace(tokens=None, patches=None, replies=None)  # or each length of text would be compiled
     transitions = batch.transitions._replace(hidden=None)  # type: ignore[arg-type]
     return batch._replace(old_log_probs=old_log_probs(model, params, without_text), transitions=transitions)
 
@@ -157,7 +132,8 @@ def old_log_probs(model: Transformer, params: Params, batch: StateBatch) -> Arra
 
 def encode(model: Transformer, params: Params, batch: StateBatch) -> Forward:
     """One causal pass over each rollout's text, which all its states share."""
-    return model.forward(params, Block.encoder(batch.tokens))
+    images = None if batch.patches is None else model.encode_images(params, batch.patches)
+    return model.forward(params, Block.encoder(batch.tokens, 0, images))
 
 
 def decode(

@@ -9,16 +9,17 @@ from jaxtyping import Array, PRNGKeyArray
 
 from diffusiongemma_jax.core import registry
 from diffusiongemma_jax.core.errors import UsageError
+from diffusiongemma_jax.core.settings import Settings
 from diffusiongemma_jax.data.prompts import Prompt
 from diffusiongemma_jax.model import Params, Transformer
 from diffusiongemma_jax.objectives.context import TrainStep
 from diffusiongemma_jax.objectives.denoising import Metrics, Totals
 from diffusiongemma_jax.objectives.distillation.credit import Credit, penalty_ramp
 from diffusiongemma_jax.objectives.distillation.loss import SdRl, StateBatch, old_log_probs, with_old_log_probs
+from diffusiongemma_jax.objectives.rl.collapse import none_is_distilled
 from diffusiongemma_jax.objectives.rl.objective import RolloutObjective
 from diffusiongemma_jax.objectives.workload import Passes, Program, Workload
 
-_TEACHERS = {"online": "current", "averaged": "averaged", "frozen": "reference"}
 _SHARED_KEYS = ("rollout.", "reward.", "speed.")
 
 
@@ -37,6 +38,30 @@ class SdRlObjective(RolloutObjective):
         rollout = settings.rollout
         return any((rollout.encoder_weight, rollout.measure_kl, settings.rl.kl_weight, rollout.teacher == "frozen"))
 
+    @property
+    def terms(self) -> dict[str, float]:
+        settings = self.context.settings
+        rl = settings.rl
+        distill = settings.distill
+        terms = {}
+        if self.has_rl:
+            terms["policy gradient on samples"] = rl.sample_weight
+            terms["policy gradient on canvases"] = rl.canvas_weight
+        if self.has_distillation and self.rewards.weights:
+            terms["the group's best reply"] = distill.best_weight
+            terms["its best attempt, if none passes"] = distill.partial_weight
+            terms["a pass's own canvas (ramped)"] = distill.ahead_weight
+            terms["a failure's later canvas (ramped)"] = distill.unrewarded_weight
+        elif self.has_distillation:
+            terms["the teacher's later canvas"] = distill.ahead_weight
+        terms["entropy (ramped)"] = settings.speed.entropy_weight
+        return terms | {"KL to the reference": rl.kl_weight, "the encoder's loss": settings.rollout.encoder_weight}
+
+    @property
+    def _credit_settings(self) -> Settings:
+        """Those that weigh each state's targets."""
+        return self.context.settings
+
     def setup(self) -> None:
         settings = self.context.settings
         self.kept_states = settings.rollout.states * self.updates
@@ -47,15 +72,15 @@ class SdRlObjective(RolloutObjective):
         self.sdrl = SdRl(
             self._policy_loss(), rl.kl_weight, settings.rollout.encoder_weight, settings.rollout.measure_kl
         )
-        if self.has_distillation:
-            self.monitor.if_none_pass = _none_is_distilled(settings.reward.threshold)
+        if self.has_distillation and not settings.distill.partial_weight:
+            self.monitor.if_none_pass = none_is_distilled(settings.reward.threshold)
         if not self.context.planning:
             self._check_can_learn()
         self._refuse_idle_keys()
 
     def batches(self, items: Sequence[Prompt], step: TrainStep) -> Iterator[StateBatch]:
-        settings = self.context.settings
-        teacher = step.params(_TEACHERS[settings.rollout.teacher])
+        settings = self._credit_settings
+        teacher = self._teacher(step)
         groups = self.roll_out(items, step, teacher)
         if not self.context.planning:
             trajectories = groups.trajectories
@@ -82,7 +107,7 @@ class SdRlObjective(RolloutObjective):
         settings = self.context.settings
         rollouts = super().workload(params, batch)
         with_hidden = batch.transitions._replace(hidden=batch.transitions.conditioning)  # They have the same shape.
-        scored = batch._replace(tokens=None, replies=None, old_log_probs=None, transitions=with_hidden)
+        scored = batch._replace(tokens=None, patches=None, replies=None, old_log_probs=None, transitions=with_hidden)
         old = Program(old_log_probs, (self.context.model, params, scored), {})
 
         canvases = -(-self.data.reply_tokens // self.context.model.config.canvas_length)
@@ -138,10 +163,8 @@ class SdRlObjective(RolloutObjective):
                 raise UsageError("RL compares the replies in a group, so rollout.group_size must be at least 2.")
             if rollout.teacher == "frozen":
                 raise UsageError("RL learns from the model's own replies, so a frozen teacher needs objective=distill.")
-        if rollout.teacher == "averaged" and not settings.train.average_decay:
-            raise UsageError("An averaged teacher needs an EMA. Set train.average_decay, for example to 0.99.")
-        rewarded_terms = self.rewards.weights and (distill.best_weight or distill.unrewarded_weight)
-        if self.has_distillation and not (distill.ahead_weight or rewarded_terms):
+        rewarded = (distill.best_weight, distill.partial_weight, distill.unrewarded_weight)
+        if self.has_distillation and not (distill.ahead_weight or (self.rewards.weights and any(rewarded))):
             raise UsageError(
                 "Every weight under distill is 0, so nothing is distilled. For RL alone, set objective=rl."
             )
@@ -154,7 +177,13 @@ class SdRlObjective(RolloutObjective):
         ramped = [settings.speed.entropy_weight, rl.forward_penalty, rl.length_penalty]
         if not self.rewards.weights:
             scoring = ("reward.threshold", "reward.on_error", "reward.timeout", "reward.workers")
-            refuse("without a reward", *scoring, "distill.best_weight", "distill.unrewarded_weight")
+            refuse(
+                "without a reward",
+                *scoring,
+                "distill.best_weight",
+                "distill.partial_weight",
+                "distill.unrewarded_weight",
+            )
         elif self.has_distillation:
             ramped += [settings.distill.ahead_weight, settings.distill.unrewarded_weight]
             if not settings.distill.unrewarded_weight:
@@ -183,15 +212,6 @@ class RlObjective(SdRlObjective):
 class DistillObjective(SdRlObjective):
     """Sampler distillation alone, with or without a reward."""
 
-    config_keys = (*_SHARED_KEYS, "distill.")
+    config_keys: ClassVar[tuple[str, ...]] = (*_SHARED_KEYS, "distill.")
     has_rl = False
     needs_reward = False
-
-
-def _none_is_distilled(threshold: float | None) -> str:
-    if threshold is not None:
-        return f"no reward is above reward.threshold={threshold:g}, so no reply is distilled."
-    return (
-        "no reply has full marks, which is 1 from the reward of the greatest weight, so none is distilled. "
-        "To distil every reply above some sum of rewards, set reward.threshold in a new run."
-    )

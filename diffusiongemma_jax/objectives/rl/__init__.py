@@ -1,1 +1,1 @@
-"""The pieces of RL on replies: rollouts, rewards, advantages and policy losses."""
+"""RL on replies: rollouts, rewards, advantages and policy losses, and the published policy gradients."""

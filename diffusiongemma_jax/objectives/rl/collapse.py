@@ -60,6 +60,16 @@ class CollapseMonitor:
             yield "threshold", self.if_none_pass
 
 
+def none_is_distilled(threshold: float | None) -> str:
+    """An `if_none_pass`."""
+    if threshold is not None:
+        return f"no reward is above reward.threshold={threshold:g}, so no reply is distilled."
+    return (
+        "no reply has full marks, which is 1 from the reward of the greatest weight, so none is distilled. "
+        "To distil partial credit, set reward.threshold or distill.partial_weight in a new run."
+    )
+
+
 def _signs(now: Mapping[str, float], best: Mapping[str, float]) -> Iterator[tuple[str, str]]:
     if now["loop_rate"] > 0.5:
         yield "loops", f"{now['loop_rate']:.0%} of the replies are repetition loops"

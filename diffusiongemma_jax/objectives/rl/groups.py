@@ -22,6 +22,7 @@ class Groups(NamedTuple):
     counted: np.ndarray  # False throughout a group that was dropped, because a reward failed on it
     batch: Any = None  # a `Batch` of the prompts with their replies
     trajectories: Any = None  # the sampler's own record, with the states that it kept of each reply
+    marks: Any = None  # the reward of the greatest weight alone, by which a reply passes
 
     def each(self, measure: Callable[[Output], float]) -> np.ndarray:
         """`measure` of each reply, as in `groups.each(lambda output: output.forwards)`."""
@@ -40,8 +41,7 @@ def pass_metrics(groups: Groups) -> dict[str, float]:
     if groups.rewards is None or not kept.any():
         return {}
     rewards = groups.rewards[kept]
-    return {
-        "pass_at_1": float(groups.passed[kept].mean()),
-        "pass_at_k": float(groups.passed[kept].any(1).mean()),
-        "no_signal_share": float((rewards == rewards[:, :1]).all(1).mean()),
-    }
+    metrics = {"pass_at_1": float(groups.passed[kept].mean()), "pass_at_k": float(groups.passed[kept].any(1).mean())}
+    if rewards.shape[1] > 1:
+        metrics["no_signal_share"] = float((rewards == rewards[:, :1]).all(1).mean())
+    return metrics

@@ -24,13 +24,14 @@ from diffusiongemma_jax.objectives.workload import Program, Workload, abstract_s
 from diffusiongemma_jax.parallel import processes
 from diffusiongemma_jax.rewards.scorer import Scores
 from diffusiongemma_jax.sampling import Diffusion, Requests, init, prefill
-from diffusiongemma_jax.sampling.generation import read_outputs
+from diffusiongemma_jax.sampling.generation import encode_prompt_images, read_outputs
 from diffusiongemma_jax.sampling.loop import PREFILL_CHUNK
 from diffusiongemma_jax.sampling.options import apply_options, build_sampler, components_of, refuse_idle_options
 from diffusiongemma_jax.sampling.outputs import Output
 from diffusiongemma_jax.sampling.rollouts import Rollouts, roll_out
 from diffusiongemma_jax.sampling.statistics import has_loop, summarise
 
+_TEACHERS = {"online": "current", "averaged": "averaged", "frozen": "reference"}
 _SHOWN_GROUPS = 4
 _SHOWN_CHARACTERS = 200
 
@@ -49,7 +50,7 @@ class RolloutObjective(Objective):
         "reward.",
         *(f"rollout.{key}" for key in ("group_size", "updates", "sampler", "slots", "save_every")),
     )
-    progress_metrics = ("reward", "effective_steps")
+    progress_metrics = ("reward", "effective_steps", "no_signal_share")
     allows_mixed_precision = False  # The loss's probabilities are compared with those that generation gave.
     needs_reward: ClassVar[bool] = True
     kept_states = 0  # of each reply's denoising steps, drawn evenly, for `Groups.trajectories`
@@ -117,6 +118,7 @@ class RolloutObjective(Objective):
             counted=scores.counted,
             batch=self.data.collate(repeated, [output.tokens for output in outputs], step=step)[0],
             trajectories=trajectories,
+            marks=self.rewards.marks(scores),
         )
         if not self.context.planning:
             self._report(step, prompts, groups, scores)
@@ -147,6 +149,10 @@ class RolloutObjective(Objective):
             advice=["Lower rollout.slots or sampler.max_new_tokens."],
         )
 
+    def _teacher(self, step: TrainStep) -> Params:
+        """The weights that `rollout.teacher` names."""
+        return step.params(_TEACHERS[self.context.settings.rollout.teacher])
+
     def _check_sampler(self) -> None:
         own = self.context.sampler
         evaluated = build_sampler(own, self.data.tokenizer.stop_tokens)
@@ -169,20 +175,23 @@ class RolloutObjective(Objective):
             raise UsageError(f"{settings.init} is autoregressive. Convert it with --config=sft before {named}.")
         if self.needs_reward and not self.rewards.weights:
             raise UsageError("RL needs a reward. Choose one with --config.reward.weights.NAME=1.")
+        if settings.rollout.teacher == "averaged" and not settings.train.average_decay:
+            raise UsageError("An averaged teacher needs an EMA. Set train.average_decay, for example to 0.99.")
 
-    def _programs(self, params: Params, prompts: Any, width: int) -> dict[str, Program]:
+    def _programs(self, params: Params, prompts: Any, width: int, images: Any = None) -> dict[str, Program]:
         """The two that write a step's rollouts. The second takes what the first gives in place of `prompts`."""
         settings = self.context.settings
         inputs = (self.context.model, params, self.sampler, prompts)
         sizes = {"group_size": settings.rollout.group_size, "slots": self._slots, "kept": self.kept_states}
         return {
-            "prefill": Program(prefill, (*inputs, min(width, PREFILL_CHUNK)), {}),
+            "prefill": Program(prefill, (*inputs, min(width, PREFILL_CHUNK), images), {}),
             "rollouts": Program(roll_out, (*inputs, settings.distill.lookahead), sizes),
         }
 
     def _sample(self, params: Params, prompts: Sequence[Prompt], step: TrainStep) -> Rollouts:
         model = self.context.model
-        width = self.data.layout_for(prompts, step).prompt_tokens
+        layout = self.data.layout_for(prompts, step)
+        width = layout.prompt_tokens
         requests = Requests.of(
             [prompt.tokens.tolist() for prompt in prompts],
             self.data.reply_tokens,
@@ -191,7 +200,8 @@ class RolloutObjective(Objective):
             capacity=width + self.data.reply_tokens,
         )
         state = init(model, jax.device_put(requests, model.backend.sharding()))
-        state = self._programs(params, state, width)["prefill"].run()
+        images = encode_prompt_images(lambda: (model, params), prompts, len(prompts), layout.images)
+        state = self._programs(params, state, width, images)["prefill"].run()
         return processes.to_host(self._programs(params, state, width)["rollouts"].run())
 
     def _abstract_prompts(self) -> Any:
