@@ -8,5 +8,5 @@ from diffusiongemma_jax.configs import sudoku6
 def get_config() -> ConfigDict:
     config = sudoku6.get_config()
     config.data.task_args.update(min_blanks=18, max_blanks=25)
-    config.train.update(steps=475, eval_every=0)
+    config.train.update(steps=450, eval_every=0)
     return config

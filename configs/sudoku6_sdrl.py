@@ -8,5 +8,5 @@ from diffusiongemma_jax.configs import sudoku6_distill
 def get_config() -> ConfigDict:
     config = sudoku6_distill.get_config()
     config.objective = "sdrl"
-    config.rl.update(sample_weight=0.05, canvas_weight=0.5, forward_penalty=0.02)
+    config.rl.update(sample_weight=0.0, canvas_weight=0.5)
     return config

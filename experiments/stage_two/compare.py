@@ -1,112 +1,170 @@
-"""Trains and scores each arm of the comparison. Run again, it does only what is missing.
+"""Trains each method for the same processor time, and prints one table. Run again, it does only what is missing.
 
-python experiments/stage_two/compare.py FOLDER [--seeds 0 1 2] [--arms sdrl ...]
+python experiments/stage_two/compare.py FOLDER [--tasks sudoku countdown] [--seeds 0 1 2] [--arms sdrl ...]
 """
 
 import argparse
-import hashlib
+import functools
 import json
-import random
 import statistics
 import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
+from arms import ARMS, STARTS, config_of
 
 import diffusiongemma_jax as dg
-from diffusiongemma_jax import rewards
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.core.config import apply_overrides
-from diffusiongemma_jax.core.settings import SpeedSettings
-from diffusiongemma_jax.tasks import Sudoku
+from diffusiongemma_jax.studies.curves import aup
 
-STEPS, BUDGETS, PUZZLES = 120, (4, 12, 48), 512
-NO_REWARD: dict[str, float] = {"reward.weights.sudoku": 0, "distill.unrewarded_weight": 0, "speed.entropy_weight": 0}
-ON_SAMPLES = {"rl.sample_weight": 1, "rl.canvas_weight": 0, "rl.negative_weight": 1, "rl.kl_weight": 1}
-SHUFFLED = {"reward.weights.sudoku": 0, "reward.weights.shuffled": 1}
-NO_REWARD |= {"speed.start": SpeedSettings.start, "speed.end": SpeedSettings.end}
-FROZEN_TEACHER = {"rollout.teacher": "frozen", "rollout.sampler.max_steps": 48, "distill.lookahead": 4}
-
-# Each arm's label, its config, and its changes to that.
-ARMS: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "sft": ("SFT, the starting point", "sudoku6_hard", {}),
-    "rl": ("RL alone", "sudoku6_rl", {}),
-    "distill": ("Distillation alone", "sudoku6_distill", {}),
-    "sdrl": ("Both (SD·RL)", "sudoku6_sdrl", {}),
-    "eager": ("Both, pressing for speed from step 1", "sudoku6_sdrl", {"speed.start": 0, "speed.end": 0}),
-    "rl_samples": ("RL alone, on accepted samples", "sudoku6_rl", ON_SAMPLES | {"optimizer.learning_rate": 0.0003}),
-    "no_reward": (
-        "Distillation with no reward, frozen teacher",
-        "sudoku6_distill",
-        NO_REWARD | FROZEN_TEACHER | {"rollout.group_size": 1, "optimizer.learning_rate": 0.001},
-    ),
-    "more_sft": ("Control: more SFT, on true solutions", "sudoku6_hard", {"train.steps": 750}),
-    "loose": ("Control: SFT with entropy bound 1.0", "", {}),
-    "shuffled": ("Control: both, shuffled rewards", "sudoku6_sdrl", SHUFFLED),
-}
+BUDGETS = (2, 4, 12, 48)
+SHOWN_BUDGET = 12
+TEST_PROBLEMS = 512
+VALIDATION_PROBLEMS = 256
+PROBE_STEPS = 20
+KEPT = ("accuracy", "tokens_per_forward", "tokens_per_second")
+# These train nothing more.
+UNTRAINED = {"sft": ("SFT, the starting point", {}), "loose": ("Control: entropy bound 1", {"entropy_bound": 1.0})}
 
 
-@dg.register("reward", "shuffled")
-@rewards.batched
-def shuffled(prompts: list[str], replies: list[str], records: list[dict[str, Any]]) -> list[float]:
-    """A step's true scores, dealt to its replies at random."""
-    scores = list(map(rewards.sudoku, prompts, replies, records))
-    random.Random(hashlib.sha256("".join(prompts).encode()).digest()).shuffle(scores)
-    return scores
+@dataclass
+class Clock:
+    """A writer that times the steps after the second, which compile nothing, in processor seconds."""
+
+    times: dict[int, float] = field(default_factory=dict)
+
+    def open(self, run: Any) -> None:
+        pass
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.times[step] = time.process_time()
+
+    def close(self, failed: bool) -> None:
+        pass
+
+    @property
+    def step_seconds(self) -> float:
+        first, *_, last, _ = (step for step in sorted(self.times) if step > 2)  # The run's last is written early.
+        return (self.times[last] - self.times[first]) / (last - first)
 
 
-def config_of(arm: str, seed: int, start: Path) -> ConfigDict:
-    _, name, changes = ARMS[arm]
-    # With its first seed, more SFT would see the same puzzles again.
-    keys: dict[str, Any] = {"seed": seed + 100 * (arm == "more_sft")}
-    keys |= {} if arm == "sft" else {"init": start, "train.steps": STEPS, "train.eval_examples": 0}
-    if name not in ("sudoku6_hard", ""):
-        keys["rollout.encoder_weight"] = 0  # The arms compare the decoder's terms.
-    config = dg.load_config(name)
-    apply_overrides(config, [(key, str(value)) for key, value in (keys | changes).items()])
-    return config
+def remembered(path: Path, find: Callable[[], Any]) -> Any:
+    if not path.exists():
+        path.write_text(json.dumps(find()) + "\n")
+    return json.loads(path.read_text())
 
 
-def measure(arm: str, seed: int, folder: Path) -> dict[str, Any]:
-    run = start = folder / f"sft-{seed}"
-    began = time.process_time()
-    if arm != "loose":
-        dg.train(config_of(arm, seed, start), run := folder / f"{arm}-{seed}")
-    seconds = time.process_time() - began
-    lm = dg.load(run)
-    options: dict[str, Any] = {"task": Sudoku(6, 18, 25), "limit": PUZZLES, "batch_size": 2}
-    options |= {"entropy_bound": 1.0} if arm == "loose" else {}
-    scores = {cap: dg.evaluate(lm, max_steps=cap, **options) for cap in BUDGETS}
-    kept = ("accuracy", "effective_steps", "loop_rate")
-    by_budget = {f"{key}@{cap}": round(one[key], 4) for cap, one in scores.items() for key in kept}
-    return {"arm": arm, "seed": seed, "cpu_seconds": round(seconds), **by_budget}
+@dataclass(frozen=True)
+class Comparison:
+    folder: Path
+    task: str
+    seconds: float
+
+    def start(self, seed: int) -> Path:
+        config = STARTS[self.task]()
+        config.seed = seed
+        dg.train(config, self.folder / f"sft-{seed}")
+        return self.folder / f"sft-{seed}"
+
+    def train(self, arm: str, seed: int, rate: float, steps: int) -> tuple[Path, float]:
+        """The run, and the processor time of one of its steps. A run that was cut short must be deleted."""
+        run = self.folder / f"{arm}-{seed}-{rate}-{steps}"
+
+        def timed() -> float:
+            config, keys = config_of(self.task, arm)
+            # With its first seed, more SFT would see the same problems again.
+            keys |= {"init": self.start(seed), "seed": seed + 100 * (arm == "more_sft"), "train.steps": steps}
+            keys |= {"optimizer.learning_rate": rate, "train.eval_examples": 0, "train.log_every": 1}
+            apply_overrides(config, [(key, str(value)) for key, value in keys.items()])
+            clock = Clock()
+            dg.train(config, run, log_to=[clock])
+            return clock.step_seconds
+
+        return run, remembered(run.with_name(f"{run.name}.seconds"), timed)
+
+    def steps(self, arm: str) -> int:
+        """As many as fit in the time, by a short run."""
+        _, step_seconds = self.train(arm, 0, ARMS[arm].rates[0], PROBE_STEPS)
+        return max(PROBE_STEPS, round(self.seconds / step_seconds))
+
+    def rate(self, arm: str) -> float:
+        """The best on validation problems, with seed 0."""
+
+        def accuracy(rate: float) -> float:
+            run, _ = self.train(arm, 0, rate, self.steps(arm))
+            options = {"split": "validation", "limit": VALIDATION_PROBLEMS, "max_steps": SHOWN_BUDGET}
+            return remembered(run.with_name(f"{run.name}.validation"), lambda: self.score(run, **options)["accuracy"])
+
+        rates = ARMS[arm].rates
+        return max(rates, key=accuracy) if rates[1:] else rates[0]
+
+    def score(self, run: Path, **options: Any) -> dict[str, Any]:
+        task_args = STARTS[self.task]().data.task_args.to_dict()
+        return dg.evaluate(run, task=self.task, task_args=task_args, batch_size=8, **options)
+
+    def measure(self, arm: str, seed: int) -> dict[str, Any]:
+        row: dict[str, Any] = {"task": self.task, "arm": arm, "seed": seed}
+        if arm in UNTRAINED:
+            run, options = self.start(seed), UNTRAINED[arm][1]
+        else:
+            row |= {"rate": self.rate(arm), "steps": self.steps(arm)}
+            run, step_seconds = self.train(arm, seed, row["rate"], row["steps"])
+            row["seconds"] = round(step_seconds * row["steps"])
+            options = {}
+        for budget in BUDGETS:
+            scores = self.score(run, limit=TEST_PROBLEMS, max_steps=budget, **options)
+            row |= {f"{key}@{budget}": round(scores[key], 4) for key in KEPT}
+        return row
 
 
 def table(results: list[dict[str, Any]]) -> str:
-    """Means over the seeds, with each seed's accuracy at the middle budget."""
-    lines = [["Arm", *(f"Budget {cap}" for cap in BUDGETS), "Each seed at 12", "Loops at 48"], ["---"] * 6]
-    for arm, (label, _, _) in ARMS.items():
-        if rows := [row for row in results if row["arm"] == arm]:
-            mean = {key: statistics.fmean(row[key] for row in rows) for key in rows[0] if "@" in key}
-            cells = [f"{mean[f'accuracy@{cap}']:.1%} in {mean[f'effective_steps@{cap}']:.1f}" for cap in BUDGETS]
-            each = ", ".join(f"{100 * row['accuracy@12']:.1f}" for row in rows)
-            lines.append([label, *cells, each, f"{mean['loop_rate@48']:.1%}"])
+    """Means over the seeds, at `SHOWN_BUDGET`. AUP is of the mean curve, against the task's best accuracy."""
+    labels = {arm: label for arm, (label, _) in UNTRAINED.items()} | {arm: one.label for arm, one in ARMS.items()}
+    header = ["Task", "Method", "Accuracy", "Each seed", "Tokens per forward", "Tokens/s", "AUP", "Rate", "Seconds"]
+    lines = [header, ["---"] * len(header)]
+    for task in STARTS:
+        by_arm = {arm: [row for row in results if (row["task"], row["arm"]) == (task, arm)] for arm in labels}
+        curves = {arm: _curve(rows) for arm, rows in by_arm.items() if rows}
+        best = max((accuracy for curve in curves.values() for _, accuracy in curve.values()), default=0)
+        for arm, curve in curves.items():
+            rows = by_arm[arm]
+            speed, accuracy = curve[SHOWN_BUDGET]
+            each = ", ".join(f"{100 * row[f'accuracy@{SHOWN_BUDGET}']:.1f}" for row in rows)
+            per_second = _mean(rows, f"tokens_per_second@{SHOWN_BUDGET}")
+            scores = [f"{accuracy:.1%}", each, f"{speed:.1f}", f"{per_second:,.0f}", f"{aup(curve.values(), best):.0f}"]
+            cost = ["", ""] if arm in UNTRAINED else [f"{rows[0]['rate']:g}", f"{_mean(rows, 'seconds'):.0f}"]
+            lines.append([task.title(), labels[arm], *scores, *cost])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _curve(rows: list[dict[str, Any]]) -> dict[int, tuple[float, float]]:
+    return {one: (_mean(rows, f"tokens_per_forward@{one}"), _mean(rows, f"accuracy@{one}")) for one in BUDGETS}
+
+
+def _mean(rows: list[dict[str, Any]], key: str) -> float:
+    return statistics.fmean(row[key] for row in rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--tasks", nargs="*", choices=STARTS, default=list(STARTS))
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
-    parser.add_argument("--arms", nargs="*", choices=ARMS, default=list(ARMS), help="Every arm needs sft first.")
+    parser.add_argument("--arms", nargs="*", choices=[*UNTRAINED, *ARMS], default=[*UNTRAINED, *ARMS])
+    parser.add_argument("--seconds", type=float, default=240, help="Of training, for each run.")
     options = parser.parse_args()
     reuse_freed_memory()
-    for arm in options.arms:
-        for seed in options.seeds:
-            if not (path := options.folder / f"{arm}-{seed}.json").exists():
-                path.write_text(json.dumps(measure(arm, seed, options.folder)) + "\n")
-    print(table([json.loads(path.read_text()) for path in sorted(options.folder.glob("*-*.json"))]))
+    for task in options.tasks:
+        comparison = Comparison(options.folder / f"{task}-{options.seconds:g}s", task, options.seconds)
+        comparison.folder.mkdir(parents=True, exist_ok=True)
+        for arm in options.arms:
+            for seed in options.seeds:
+                remembered(comparison.folder / f"{arm}-{seed}.json", functools.partial(comparison.measure, arm, seed))
+    paths = sorted(options.folder.glob(f"*-{options.seconds:g}s/*.json"))
+    print(table([json.loads(path.read_text()) for path in paths]))
 
 
 if __name__ == "__main__":

@@ -121,7 +121,7 @@ def test_the_planned_update_of_sdrl_takes_what_the_real_one_does(tiny_run):
     experiment = build_experiment(settings := to_settings(config))
     weights, _ = experiment.starting_weights()
     objective = experiment.objective
-    batch, _ = objective.batches(next(objective.data.stream(0)), TrainStep(1, 9, 0, 2, lambda which: weights))
+    (batch,) = objective.batches(next(objective.data.stream(0)), TrainStep(1, 9, 0, 1, lambda which: weights))
     real = batch, objective.totals(batch)
     planned = train_job(Subject.of(settings), experiment.trainer.model.backend, settings).programs["update"]
     assert shapes(planned.arguments[3:5]) == shapes(real)
