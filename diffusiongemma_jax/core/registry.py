@@ -22,7 +22,8 @@ Named = Iterable[tuple[str, str | None]]  # components, each as its kind and its
 _KINDS = "objective advantage policy_loss sampler accept stop family"
 _KINDS += " schedule times corruption loss optimizer task reward writer"
 _COMPONENTS: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS.split()}
-_REPLACEABLE = {("task", "math")}  # A stored run may have a user's own component under this built-in name.
+# A stored run may have a user's own component under one of these built-in names.
+_REPLACEABLE = {("task", "math"), ("accept", "psi"), ("accept", "remasking")}
 _DEFINED_IN: dict[tuple[str, str], list[Mapping[str, Any]]] = {}  # the globals of the modules that made a user's
 
 
