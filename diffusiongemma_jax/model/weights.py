@@ -102,6 +102,11 @@ def join_params(*trees: Params) -> Params:
     return unflatten_dict({path: leaf for tree in trees for path, leaf in flatten_dict(tree).items()})
 
 
+def copy_of(params: Params) -> Params:
+    """In buffers of its own, which an update in place leaves alone."""
+    return jax.device_put(params, shardings_of(params), may_alias=False)
+
+
 def shardings_of(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.sharding, tree)
 

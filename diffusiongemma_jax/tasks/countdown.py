@@ -55,8 +55,7 @@ class Countdown:
                 break
         target = rng.choice(targets)
         misses = [one for one in (form.format(*numbers) for form in _SUMS) if values[one] != target]
-        count = min(rng.randint(0, self.wrong_tries), len(misses))
-        tries = [misses[index] for index in sorted(rng.sample(range(len(misses)), count))]
+        tries = self._some_of(misses, rng)
         tries.append(next(expression for expression, value in values.items() if value == target))
         return Problem(_prompt(numbers, target), "\n".join(f"{one}={values[one]}" for one in tries))
 
@@ -70,11 +69,14 @@ class Countdown:
                 break
         target = int(found.value)
         sums = _sums_of(sorted(numbers, reverse=True))
-        misses = [one for one, value in sums.items() if value != target]
-        count = min(rng.randint(0, self.wrong_tries), len(misses))
-        tries = [misses[index] for index in sorted(rng.sample(range(len(misses)), count))]
+        tries = self._some_of([one for one, value in sums.items() if value != target], rng)
         tries.append(next((one for one, value in sums.items() if value == target), expression))
         return Problem(_prompt(numbers, target), "\n".join(f"{one}={sums.get(one, target)}" for one in tries))
+
+    def _some_of(self, misses: list[str], rng: random.Random) -> list[str]:
+        """Up to `wrong_tries` of them, in their order."""
+        count = min(rng.randint(0, self.wrong_tries), len(misses))
+        return [misses[index] for index in sorted(rng.sample(range(len(misses)), count))]
 
     def question_in(self, row: Mapping[str, Any]) -> str | None:
         """The prompt for the columns `nums` and `target`, if the record has them."""

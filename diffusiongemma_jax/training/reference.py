@@ -1,9 +1,7 @@
 """The reference model of a run: its starting weights or, for distillation in rounds, those of the last round."""
 
-import jax
-
 from diffusiongemma_jax.model import Params
-from diffusiongemma_jax.model.weights import shardings_of
+from diffusiongemma_jax.model.weights import copy_of
 from diffusiongemma_jax.training.experiment import Experiment
 
 
@@ -26,5 +24,5 @@ class Reference:
 
     def renew(self, trainable: Params) -> None:
         """Copies them, since the next update overwrites them."""
-        self.snapshot = jax.device_put(trainable, shardings_of(trainable), may_alias=False)
+        self.snapshot = copy_of(trainable)
         self.weights = self._tuning.params(self.snapshot, {})

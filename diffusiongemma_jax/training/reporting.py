@@ -11,7 +11,7 @@ import numpy as np
 
 from diffusiongemma_jax.core.errors import NonFiniteError
 from diffusiongemma_jax.model import Params
-from diffusiongemma_jax.model.weights import shardings_of
+from diffusiongemma_jax.model.weights import copy_of
 from diffusiongemma_jax.objectives.context import TrainStep
 from diffusiongemma_jax.objectives.denoising import EXPERT_TOKENS
 from diffusiongemma_jax.objectives.objective import RecoverableError
@@ -58,7 +58,7 @@ class Reporter:
         room for a copy, and is scored at once.
         """
         if self._experiment.record.settings.lora.rank:
-            self._starting_weights = jax.device_put(weights, shardings_of(weights), may_alias=False)
+            self._starting_weights = copy_of(weights)
         else:
             self._starting_scores = self._score(0, weights)
 

@@ -159,8 +159,7 @@ class SdRlObjective(RolloutObjective):
                 raise UsageError("rl.sample_weight and rl.canvas_weight are both 0. For no RL, set objective=distill.")
             if rollout.sampler.get("max_steps") == 1 and not settings.rl.canvas_weight:
                 raise UsageError("A rollout of one step accepts no sample for RL to learn from. Set rl.canvas_weight.")
-            if rollout.group_size < 2:
-                raise UsageError("RL compares the replies in a group, so rollout.group_size must be at least 2.")
+            self._check_has_peers()
             if rollout.teacher == "frozen":
                 raise UsageError("RL learns from the model's own replies, so a frozen teacher needs objective=distill.")
         rewarded = (distill.best_weight, distill.partial_weight, distill.unrewarded_weight)

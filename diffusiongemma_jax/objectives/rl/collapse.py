@@ -66,7 +66,7 @@ def none_is_distilled(threshold: float | None) -> str:
         return f"no reward is above reward.threshold={threshold:g}, so no reply is distilled."
     return (
         "no reply has full marks, which is 1 from the reward of the greatest weight, so none is distilled. "
-        "To distil partial credit, set reward.threshold or distill.partial_weight in a new run."
+        "To distil every reply above some sum of rewards, set reward.threshold in a new run."
     )
 
 

@@ -153,6 +153,10 @@ class RolloutObjective(Objective):
         """The weights that `rollout.teacher` names."""
         return step.params(_TEACHERS[self.context.settings.rollout.teacher])
 
+    def _check_has_peers(self) -> None:
+        if self.context.settings.rollout.group_size < 2:
+            raise UsageError("RL compares the replies in a group, so rollout.group_size must be at least 2.")
+
     def _check_sampler(self) -> None:
         own = self.context.sampler
         evaluated = build_sampler(own, self.data.tokenizer.stop_tokens)

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.data.batches import Batch
 from diffusiongemma_jax.model import Params
 from diffusiongemma_jax.objectives.context import TrainStep
@@ -43,8 +42,7 @@ class PolicyGradient(ReplyObjective):
 
     def setup(self) -> None:
         super().setup()
-        if self.context.settings.rollout.group_size < 2:
-            raise UsageError("RL compares the replies in a group, so rollout.group_size must be at least 2.")
+        self._check_has_peers()
         key = "objective_args.advantage_args"
         self._advantage = self.context.build("advantage", self.advantage, self.advantage_args, key)
 
