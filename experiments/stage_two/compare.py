@@ -1,6 +1,6 @@
 """Trains each method for the same processor time, and prints one table. Run again, it does only what is missing.
 
-python experiments/stage_two/compare.py FOLDER [--tasks sudoku countdown] [--seeds 0 1 2] [--arms sdrl ...]
+python experiments/stage_two/compare.py FOLDER [--tasks sudoku ...] [--seeds 0 1 2] [--arms sdrl ...]
 """
 
 import argparse
@@ -13,14 +13,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from arms import ARMS, STARTS, config_of
+from arms import ARMS, TRIALS, config_of
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
 from diffusiongemma_jax.core.config import apply_overrides
 from diffusiongemma_jax.studies.curves import aup
 
-BUDGETS = (2, 4, 12, 48)
+BUDGETS = (2, 4, 12)
 SHOWN_BUDGET = 12
 TEST_PROBLEMS = 512
 VALIDATION_PROBLEMS = 256
@@ -64,7 +64,7 @@ class Comparison:
     seconds: float
 
     def start(self, seed: int) -> Path:
-        config = STARTS[self.task]()
+        config = TRIALS[self.task].start()
         config.seed = seed
         dg.train(config, self.folder / f"sft-{seed}")
         return self.folder / f"sft-{seed}"
@@ -74,7 +74,7 @@ class Comparison:
         run = self.folder / f"{arm}-{seed}-{rate}-{steps}"
 
         def timed() -> float:
-            config, keys = config_of(self.task, arm)
+            config, keys = config_of(TRIALS[self.task], arm)
             # With its first seed, more SFT would see the same problems again.
             keys |= {"init": self.start(seed), "seed": seed + 100 * (arm == "more_sft"), "train.steps": steps}
             keys |= {"optimizer.learning_rate": rate, "train.eval_examples": 0, "train.log_every": 1}
@@ -95,15 +95,19 @@ class Comparison:
 
         def accuracy(rate: float) -> float:
             run, _ = self.train(arm, 0, rate, self.steps(arm))
-            options = {"split": "validation", "limit": VALIDATION_PROBLEMS, "max_steps": SHOWN_BUDGET}
-            return remembered(run.with_name(f"{run.name}.validation"), lambda: self.score(run, **options)["accuracy"])
+            return remembered(run.with_name(f"{run.name}.validation"), lambda: self.validation(run))[0]
 
         rates = ARMS[arm].rates
         return max(rates, key=accuracy) if rates[1:] else rates[0]
 
     def score(self, run: Path, **options: Any) -> dict[str, Any]:
-        task_args = STARTS[self.task]().data.task_args.to_dict()
-        return dg.evaluate(run, task=self.task, task_args=task_args, batch_size=8, **options)
+        data = TRIALS[self.task].start().data
+        return dg.evaluate(run, task=data.task, task_args=data.task_args.to_dict(), batch_size=8, **options)
+
+    def validation(self, run: Path, **options: Any) -> list[float]:
+        """Accuracy and tokens per forward."""
+        scores = self.score(run, split="validation", limit=VALIDATION_PROBLEMS, max_steps=SHOWN_BUDGET, **options)
+        return [round(scores[key], 4) for key in KEPT[:2]]
 
     def measure(self, arm: str, seed: int) -> dict[str, Any]:
         row: dict[str, Any] = {"task": self.task, "arm": arm, "seed": seed}
@@ -114,6 +118,7 @@ class Comparison:
             run, step_seconds = self.train(arm, seed, row["rate"], row["steps"])
             row["seconds"] = round(step_seconds * row["steps"])
             options = {}
+        row["validation"] = self.validation(run, **options)
         for budget in BUDGETS:
             scores = self.score(run, limit=TEST_PROBLEMS, max_steps=budget, **options)
             row |= {f"{key}@{budget}": round(scores[key], 4) for key in KEPT}
@@ -125,7 +130,7 @@ def table(results: list[dict[str, Any]]) -> str:
     labels = {arm: label for arm, (label, _) in UNTRAINED.items()} | {arm: one.label for arm, one in ARMS.items()}
     header = ["Task", "Method", "Accuracy", "Each seed", "Tokens per forward", "Tokens/s", "AUP", "Rate", "Seconds"]
     lines = [header, ["---"] * len(header)]
-    for task in STARTS:
+    for task, trial in TRIALS.items():
         by_arm = {arm: [row for row in results if (row["task"], row["arm"]) == (task, arm)] for arm in labels}
         curves = {arm: _curve(rows) for arm, rows in by_arm.items() if rows}
         best = max((accuracy for curve in curves.values() for _, accuracy in curve.values()), default=0)
@@ -136,7 +141,7 @@ def table(results: list[dict[str, Any]]) -> str:
             per_second = _mean(rows, f"tokens_per_second@{SHOWN_BUDGET}")
             scores = [f"{accuracy:.1%}", each, f"{speed:.1f}", f"{per_second:,.0f}", f"{aup(curve.values(), best):.0f}"]
             cost = ["", ""] if arm in UNTRAINED else [f"{rows[0]['rate']:g}", f"{_mean(rows, 'seconds'):.0f}"]
-            lines.append([task.title(), labels[arm], *scores, *cost])
+            lines.append([trial.label, labels[arm], *scores, *cost])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -151,16 +156,16 @@ def _mean(rows: list[dict[str, Any]], key: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--tasks", nargs="*", choices=STARTS, default=list(STARTS))
+    parser.add_argument("--tasks", nargs="*", choices=TRIALS, default=list(TRIALS))
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
     parser.add_argument("--arms", nargs="*", choices=[*UNTRAINED, *ARMS], default=[*UNTRAINED, *ARMS])
-    parser.add_argument("--seconds", type=float, default=240, help="Of training, for each run.")
+    parser.add_argument("--seconds", type=float, default=30, help="Of training, for each run.")
     options = parser.parse_args()
     reuse_freed_memory()
     for task in options.tasks:
         comparison = Comparison(options.folder / f"{task}-{options.seconds:g}s", task, options.seconds)
         comparison.folder.mkdir(parents=True, exist_ok=True)
-        for arm in options.arms:
+        for arm in (arm for arm in (*UNTRAINED, *TRIALS[task].arms) if arm in options.arms):
             for seed in options.seeds:
                 remembered(comparison.folder / f"{arm}-{seed}.json", functools.partial(comparison.measure, arm, seed))
     paths = sorted(options.folder.glob(f"*-{options.seconds:g}s/*.json"))

@@ -219,20 +219,27 @@ def test_dparallel(corruption):
     assert_terms(losses("dparallel", corruption), denoising_loss=denoising, entropy_loss=2 * certainty)
 
 
-def test_a_shifted_models_canvases_are_those_that_its_sampler_would_read():
+def test_dparallel_reads_a_shifted_models_canvases_as_its_sampler_would_up_to_the_first_mistake():
     config = dataclasses.replace(CONFIG, shifted=True, decoder_rank=2)
     lm = dataclasses.replace(random_lm(config), params=weights(config)[0])
-    noised = jax.device_get(noise_of(Uniform(), config).at(0.5))
-    expected = []
+    noised = jax.device_get(noise_of(Uniform(), config).sliding(range(SIZE)))
+    denoising, certainty = [], []
     for row, (prompt, reply, _) in enumerate(EXAMPLES):
-        text, each = [*prompt, *reply], []
-        for canvas, start in zip(noised.noisy[row].reshape(2, SIZE), noised.starts[row], strict=True):
-            if start < len(text):
-                log_p = log_softmax(lm.decoder_logits(text[:start], [*canvas, 0]), -1)[1:]
-                each += [-log_p[offset, token] for offset, token in enumerate(text[start + 1 : start + 1 + SIZE])]
-        expected.append(np.mean(each) if each else 0)
-    assert len(set(noised.starts[:, 0] - BATCH.starts[:, 0])) > 1
-    np.testing.assert_allclose(losses("dparallel", Uniform(), config=config)["denoising_loss"], expected, rtol=1e-3)
+        text, surprises, entropies = [*prompt, *reply], [], []
+        assert sorted(noised.starts[row] - len(prompt)) == list(range(6))
+        for canvas, start in zip(noised.noisy[row].reshape(-1, SIZE), noised.starts[row], strict=True):
+            if start + 1 < len(text):
+                found = lm.decoder_logits(text[:start], [*canvas, 0])[1:]
+                for slot, token in zip(found, text[start + 1 :], strict=False):
+                    surprises.append(-log_softmax(slot)[token])
+                    if slot.argmax() != token:
+                        break
+                    entropies.append(entropy(softmax(slot / 0.5)))
+        denoising.append(np.mean(surprises))
+        certainty.append(2 * np.mean(entropies or 0))
+    assert any(certainty)
+    terms = losses("dparallel", Uniform(), config=config, cuts=SIZE)
+    assert_terms(terms, denoising_loss=np.array(denoising), entropy_loss=np.array(certainty))
 
 
 def divergence(kl, student, teacher):

@@ -57,7 +57,7 @@ class Noise(NamedTuple):
         One `draw` is one trajectory: what is corrupted at a time is corrupted at every later one, to the same token.
         """
         if self.config.shifted:
-            return self._sliding(draw)
+            return self.sliding(range(draw, draw + 1))
         clean = self.batch.canvases.reshape(len(self.batch.index), -1)
         levels = jax.vmap(lambda key: jax.random.uniform(key, clean.shape[1:]))(self.keys(Purpose.ACCEPT, draw))
         return self.holding(jnp.where((levels < time) != complement, self.tokens(draw), clean))
@@ -73,16 +73,21 @@ class Noise(NamedTuple):
         keys = self.keys(Purpose.NOISE, draw)
         return jax.vmap(lambda key: self.corruption.noise(key, shape, self.config.vocab_size))(keys)
 
-    def _sliding(self, draw: int) -> Noised:
-        """A shifted model's sampler reads only pure noise, from any place in the reply, and predicts one token on."""
+    def sliding(self, cuts: range) -> Noised:
+        """A shifted model's sampler reads only pure noise, from any place in the reply, and predicts one token on.
+
+        The reply is cut into canvases once for each of `cuts`, each time from another place.
+        """
         size = self.config.canvas_length
-        phases = jax.vmap(lambda key: jax.random.randint(key, (1,), 0, size))(self.keys(Purpose.TIME, draw))
-        reply = self.batch.canvases.reshape(len(phases), -1)
-        predicted = phases + 1 + jnp.arange(reply.shape[1])
+        reply = self.batch.canvases.reshape(len(self.batch.index), -1)
+        phases = jax.vmap(lambda key: jax.random.permutation(key, size))(self.keys(Purpose.TIME))
+        phases = phases[:, [cut % size for cut in cuts], None]
+        offsets = (phases + size * jnp.arange(self.batch.starts.shape[1])).reshape(len(reply), -1)
+        predicted = (offsets[..., None] + 1 + jnp.arange(size)).reshape(len(reply), -1)
         clean = jnp.take_along_axis(reply, predicted, 1, mode="clip")
         is_scored = predicted < self.batch.lengths.sum(1, keepdims=True)
-        starts = self.batch.starts[:, :1] + phases + size * jnp.arange(self.batch.starts.shape[1])
-        return Noised(self.tokens(draw), clean, is_scored, starts)
+        noisy = jnp.hstack([self.tokens(cut) for cut in cuts])
+        return Noised(noisy, clean, is_scored, self.batch.starts[:, :1] + offsets)
 
 
 class Reading(NamedTuple):
