@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
     config.rollout.update(group_size=8, states=2)
     # A reply that takes the whole budget loses about 0.2 for its forwards and 0.1 for its length.
     config.rl.update(kl_weight=0.05, forward_penalty=1e-3, length_penalty=1e-4)
-    config.speed.entropy_weight = 0.1
+    config.rl.sample_weight = 0.1  # Past a reply's first canvas, the penalties act through this term alone.
     config.optimizer.update(learning_rate=5e-5, weight_decay=1e-4)
     config.train.update(steps=2000, batch_size=16, microbatches=8, remat=True, eval_examples=128)
     return config

@@ -116,7 +116,7 @@ STAGE_TWO_CONFIG = """
 import os
 
 import diffusiongemma_jax as dg
-from diffusiongemma_jax.configs import sdrl
+from diffusiongemma_jax.configs import base, sdrl
 
 @dg.register("reward", "digits")
 def digits(prompt, reply, record):
@@ -126,6 +126,7 @@ def digits(prompt, reply, record):
 
 def get_config():
     config = sdrl.get_config()
+    config.rl, config.speed = base.get_config().rl, base.get_config().speed
     config.reward.weights.digits = 1.0
     config.mesh.data = 1
     config.data.task = "sudoku4"

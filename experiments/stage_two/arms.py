@@ -1,6 +1,5 @@
 """The tasks and the methods that `compare.py` compares."""
 
-import functools
 import hashlib
 import random
 from collections.abc import Callable
@@ -27,12 +26,12 @@ class Trial(NamedTuple):
     arms: tuple[str, ...]
 
 
-def sudoku_sft(steps: int) -> ConfigDict:
+def sudoku_sft() -> ConfigDict:
     """4×4, as in the papers of diffu-GRPO, ESPO and SPG, with 9 to 11 blanks."""
     config = sudoku6_hard.get_config()
     config.data.task_args.update(size=4, min_blanks=9, max_blanks=11)
     config.model.canvas_length = 17
-    config.train.update(steps=steps, eval_examples=0)
+    config.train.update(steps=350, eval_examples=0)
     return config
 
 
@@ -77,7 +76,7 @@ ARMS = {
     "dparallel": Arm("dParallel", _ONE | {"objective": "dparallel"}, _MIDDLE),
     "sdtt": Arm("SDTT", _ONE | {"objective": "sdtt"}, _MIDDLE),
     "dcd": Arm("DCD", _ONE | {"objective": "dcd"}, _MIDDLE),
-    "no_reward": Arm("Control: no reward, frozen teacher", _ONE | _STATES | _NO_REWARD, (0.001,)),
+    "no_reward": Arm("Control: no reward, frozen teacher", _ONE | _STATES | _SPEED | _NO_REWARD, (0.001,)),
     "shuffled": Arm("Control: SD·RL with shuffled rewards", _SDRL, (0.001,)),
     "more_sft": Arm("Control: more SFT, on true solutions", {}, (0.01,)),
     "no_partial": Arm("SD·RL without partial credit", _SDRL | {"distill.partial_weight": 0}, _HIGH),
@@ -85,10 +84,9 @@ ARMS = {
 _METHODS = tuple(arm for arm in ARMS if arm != "no_partial")
 
 TRIALS = {
-    "sudoku": Trial("Sudoku", functools.partial(sudoku_sft, 350), "sudoku", _METHODS),
+    "sudoku": Trial("Sudoku", sudoku_sft, "sudoku", _METHODS),
     "countdown": Trial("Countdown", countdown_sft, "countdown", _METHODS),
-    # From a weaker start, which seldom earns full marks.
-    "graded": Trial("Graded Sudoku", functools.partial(sudoku_sft, 200), "graded_sudoku", ("sdrl", "no_partial")),
+    "graded": Trial("Graded Sudoku", sudoku_sft, "graded_sudoku", ("sdrl", "no_partial")),
 }
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from arms import ARMS, TRIALS, config_of
 
 import diffusiongemma_jax as dg
@@ -32,7 +33,7 @@ UNTRAINED = {"sft": ("SFT, the starting point", {}), "loose": ("Control: entropy
 
 @dataclass
 class Clock:
-    """A writer that times the steps after the second, which compile nothing, in processor seconds."""
+    """A writer that times the steps in processor seconds, without those that compile a new shape."""
 
     times: dict[int, float] = field(default_factory=dict)
 
@@ -47,8 +48,9 @@ class Clock:
 
     @property
     def step_seconds(self) -> float:
-        first, *_, last, _ = (step for step in sorted(self.times) if step > 2)  # The run's last is written early.
-        return (self.times[last] - self.times[first]) / (last - first)
+        *steps, _ = (step for step in sorted(self.times) if step > 2)  # The run's last is written early.
+        durations = np.diff([self.times[step] for step in steps])
+        return float(durations[durations < 10 * np.median(durations)].mean())
 
 
 def remembered(path: Path, find: Callable[[], Any]) -> Any:
@@ -128,7 +130,8 @@ class Comparison:
 def table(results: list[dict[str, Any]]) -> str:
     """Means over the seeds, at `SHOWN_BUDGET`. AUP is of the mean curve, against the task's best accuracy."""
     labels = {arm: label for arm, (label, _) in UNTRAINED.items()} | {arm: one.label for arm, one in ARMS.items()}
-    header = ["Task", "Method", "Accuracy", "Each seed", "Tokens per forward", "Tokens/s", "AUP", "Rate", "Seconds"]
+    header = ["Task", "Method", "Accuracy", "Each seed", "Tokens per forward", "Tokens/s", "AUP"]
+    header += ["Rate", "Steps", "Seconds"]
     lines = [header, ["---"] * len(header)]
     for task, trial in TRIALS.items():
         by_arm = {arm: [row for row in results if (row["task"], row["arm"]) == (task, arm)] for arm in labels}
@@ -140,9 +143,14 @@ def table(results: list[dict[str, Any]]) -> str:
             each = ", ".join(f"{100 * row[f'accuracy@{SHOWN_BUDGET}']:.1f}" for row in rows)
             per_second = _mean(rows, f"tokens_per_second@{SHOWN_BUDGET}")
             scores = [f"{accuracy:.1%}", each, f"{speed:.1f}", f"{per_second:,.0f}", f"{aup(curve.values(), best):.0f}"]
-            cost = ["", ""] if arm in UNTRAINED else [f"{rows[0]['rate']:g}", f"{_mean(rows, 'seconds'):.0f}"]
+            cost = ["", "", ""] if arm in UNTRAINED else _cost(rows)
             lines.append([trial.label, labels[arm], *scores, *cost])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cost(rows: list[dict[str, Any]]) -> list[str]:
+    seconds = statistics.median(row["seconds"] for row in rows)
+    return [f"{rows[0]['rate']:g}", str(rows[0]["steps"]), f"{seconds:.0f}"]
 
 
 def _curve(rows: list[dict[str, Any]]) -> dict[int, tuple[float, float]]:

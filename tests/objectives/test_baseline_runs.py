@@ -7,8 +7,10 @@ import pytest
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.checkpoints import orbax_store
+from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.model import abstract_params
-from tests.objectives.test_sdrl import saved_rollouts, weights
+from diffusiongemma_jax.training.experiment import rehearse
+from tests.objectives.test_sdrl import saved_rollouts, settings_of, weights
 from tests.support import assert_trees_close, exhaustive, metrics_of
 
 SHORT = {"train.steps": 2, "train.eval_examples": 0, "train.checkpoint_every": 0}
@@ -30,6 +32,19 @@ def test_each_trains_from_the_sdrl_config_and_names_its_terms(cli, stage_two_fla
     code, _, err = cli(*stage_two_flags(tmp_path, SHORT | {"objective": name} | changes))
     assert code == 0 and saying in err, err
     assert any(row["grad_norm"] > 0 for row in metrics_of(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "canvas_weight", "entropy_weight"),
+    [("sdrl", 0.5, 2), ("rl", 0.5, 2), ("distill", 0, 2), ("orl", 0, 0), ("espo", 0, 0), ("ar_grpo", 0, 0)],
+)
+def test_an_objective_takes_only_its_own_weights_from_the_sdrl_config(tiny_run, name, canvas_weight, entropy_weight):
+    keys = {"init": tiny_run, "objective": name, "data.task": "sudoku4", "reward.weights.sudoku": 1, "mesh.data": 1}
+    settings, _ = rehearse(settings_of("sdrl", keys))
+    assert (settings.rl.canvas_weight, settings.speed.entropy_weight) == (canvas_weight, entropy_weight)
+    if not canvas_weight:
+        with pytest.raises(UsageError, match=r"rl\.canvas_weight does not apply"):
+            rehearse(settings_of("sdrl", keys | {"rl.canvas_weight": 0.25}))
 
 
 @pytest.mark.extended
