@@ -163,7 +163,6 @@ class DistillSettings:
     ahead_weight: float = bounded(1.0, at_least=0)
     unrewarded_weight: float = bounded(0.0, at_least=0)
     lookahead: int = bounded(4, at_least=1)
-    partial_weight: float = bounded(0.0, at_least=0)  # of the best attempt, in a group where no reply passed
 
 
 @dataclass(frozen=True)

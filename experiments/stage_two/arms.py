@@ -53,9 +53,10 @@ _GROUPS = {"rollout.group_size": 4, "train.batch_size": 8}
 # A policy gradient needs groups with both right and wrong replies, and warm rollouts make more of those.
 _WARM = _GROUPS | {"rollout.sampler.temperature_start": 1.0, "rollout.sampler.temperature_end": 0.8}
 _STATES = {"rollout.states": 2, "rollout.measure_kl": False}
-_SPEED = {"speed.start": 0.3, "speed.end": 0.6, "speed.entropy_weight": 2, "rollout.sampler.temperature_end": 0.8}
-_DISTILL = _PAIRS | _STATES | _SPEED | {"objective": "distill", "distill.partial_weight": 1}
+_RAMP = {"speed.start": 0.3, "speed.end": 0.6, "rollout.sampler.temperature_end": 0.8}
+_DISTILL = _PAIRS | _STATES | _RAMP | {"objective": "distill"}
 _SDRL = _DISTILL | {"objective": "sdrl", "rl.sample_weight": 0, "rl.canvas_weight": 0.5}
+_ENTROPY = {"speed.entropy_weight": 2}
 _ON_CANVASES = {"objective": "rl", "rl.sample_weight": 0, "rl.canvas_weight": 2, "rl.negative_weight": 0}
 _NO_REWARD = {"objective": "distill", "rollout.teacher": "frozen", "rollout.sampler.max_steps": 48}
 _LOW = (0.0001, 0.0005)
@@ -64,8 +65,9 @@ _HIGH = (0.001, 0.003)
 
 ARMS = {
     "sdrl": Arm("SD·RL", _SDRL, _HIGH),
+    "sdrl_entropy": Arm("SD·RL, with L_entropy", _SDRL | _ENTROPY, _HIGH),
     "sdrl_samples": Arm("SD·RL on accepted samples", _GROUPS | _STATES | {"objective": "sdrl"}, _MIDDLE),
-    "distill": Arm("Distillation alone", _DISTILL, _HIGH),
+    "distill": Arm("Distillation alone, with L_entropy", _DISTILL | _ENTROPY, _HIGH),
     "rl": Arm("RL alone, on good canvases", _WARM | _STATES | _ON_CANVASES, _HIGH),
     "rl_samples": Arm("RL alone, on accepted samples", _WARM | _STATES | {"objective": "rl"}, _LOW),
     "diffu_grpo": Arm("diffu-GRPO", _WARM | {"objective": "diffu_grpo"}, _LOW),
@@ -76,17 +78,15 @@ ARMS = {
     "dparallel": Arm("dParallel", _ONE | {"objective": "dparallel"}, _MIDDLE),
     "sdtt": Arm("SDTT", _ONE | {"objective": "sdtt"}, _MIDDLE),
     "dcd": Arm("DCD", _ONE | {"objective": "dcd"}, _MIDDLE),
-    "no_reward": Arm("Control: no reward, frozen teacher", _ONE | _STATES | _SPEED | _NO_REWARD, (0.001,)),
-    "shuffled": Arm("Control: SD·RL with shuffled rewards", _SDRL, (0.001,)),
+    "no_reward": Arm("Control: no reward, frozen teacher", _ONE | _STATES | _RAMP | _NO_REWARD, (0.001,)),
+    "shuffled": Arm("Control: shuffled rewards, with L_entropy", _SDRL | _ENTROPY, (0.001,)),
     "more_sft": Arm("Control: more SFT, on true solutions", {}, (0.01,)),
-    "no_partial": Arm("SD·RL without partial credit", _SDRL | {"distill.partial_weight": 0}, _HIGH),
 }
-_METHODS = tuple(arm for arm in ARMS if arm != "no_partial")
 
 TRIALS = {
-    "sudoku": Trial("Sudoku", sudoku_sft, "sudoku", _METHODS),
-    "countdown": Trial("Countdown", countdown_sft, "countdown", _METHODS),
-    "graded": Trial("Graded Sudoku", sudoku_sft, "graded_sudoku", ("sdrl", "no_partial")),
+    "sudoku": Trial("Sudoku", sudoku_sft, "sudoku", tuple(ARMS)),
+    "countdown": Trial("Countdown", countdown_sft, "countdown", tuple(ARMS)),
+    "graded": Trial("Graded Sudoku", sudoku_sft, "graded_sudoku", ("sdrl",)),
 }
 
 

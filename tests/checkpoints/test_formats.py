@@ -83,7 +83,7 @@ def test_a_version_1_stage_two_run_resumes(cli, tmp_path):
     keys |= {"rollout.group_size": 2, "rollout.sampler.max_steps": 2, "train.batch_size": 2, "train.eval_examples": 0}
     keys |= {"train.steps": 3, "train.log_every": 1, "mesh.data": 1}
     keys |= {"rl.sample_weight": 1, "rl.canvas_weight": 0}  # The changelog's way to version 1's weights.
-    keys |= {"speed.start": 0.5, "speed.end": 0.8, "speed.entropy_weight": 0}
+    keys |= {"speed.start": 0.5, "speed.end": 0.8}
     cli.json("train", "--config=sdrl", f"--workdir={run}", *config_flags(keys))
     rows = metrics_of(run)
     assert rows[:2] == metrics_of(V1_SDRL) and [row["step"] for row in rows[2:]] == [3]

@@ -35,13 +35,13 @@ def test_each_trains_from_the_sdrl_config_and_names_its_terms(cli, stage_two_fla
 
 
 @pytest.mark.parametrize(
-    ("name", "canvas_weight", "entropy_weight"),
-    [("sdrl", 0.5, 2), ("rl", 0.5, 2), ("distill", 0, 2), ("orl", 0, 0), ("espo", 0, 0), ("ar_grpo", 0, 0)],
+    ("name", "canvas_weight", "start"),
+    [("rl", 0.5, 0.3), ("distill", 0, 0.3), ("orl", 0, 0.5), ("ar_grpo", 0, 0.5)],
 )
-def test_an_objective_takes_only_its_own_weights_from_the_sdrl_config(tiny_run, name, canvas_weight, entropy_weight):
+def test_an_objective_takes_only_its_own_weights_from_the_sdrl_config(tiny_run, name, canvas_weight, start):
     keys = {"init": tiny_run, "objective": name, "data.task": "sudoku4", "reward.weights.sudoku": 1, "mesh.data": 1}
     settings, _ = rehearse(settings_of("sdrl", keys))
-    assert (settings.rl.canvas_weight, settings.speed.entropy_weight) == (canvas_weight, entropy_weight)
+    assert (settings.rl.canvas_weight, settings.speed.start) == (canvas_weight, start)
     if not canvas_weight:
         with pytest.raises(UsageError, match=r"rl\.canvas_weight does not apply"):
             rehearse(settings_of("sdrl", keys | {"rl.canvas_weight": 0.25}))

@@ -50,7 +50,7 @@ def credited(replies, rewards, *, number=0, step=2, pressed=1.0, loops=(), steps
     settings = parse(Settings, {"objective": "sdrl", **keys})
     scores = None if rewards is None else np.array([rewards], float)
     passed = np.zeros_like(looped) if rewards is None else passes({"r": scores}, {"r": 1}, settings.reward.threshold)
-    groups = Groups(made, scores, passed, looped, np.ones((1, size), bool), marks=scores)
+    groups = Groups(made, scores, passed, looped, np.ones((1, size), bool))
     each, canvas = np.ones((size, 1), int), np.ones((size, 1, 2), int)
     numbers = np.minimum(number, [[(len(reply) - 1) // 2] for reply in replies])
     transitions = Transition(
@@ -99,15 +99,6 @@ def test_partial_credit_is_not_distilled_unless_a_threshold_says_so():
     assert not (batch.target_weights.any() or batch.entropy_weight.any() or batch.replies.passed.any())
     assert batch.advantages[0, 0, 0] > 0
     assert targets(credited(**group, reward={"threshold": 0.5}), 0) == [[5, 6]] * 2
-
-
-def test_with_a_partial_weight_the_best_attempt_is_distilled_if_it_beat_another():
-    replies, keys = [[5, 6, EOS], [5, 7, EOS], [5, 8, EOS]], {"distill": {"partial_weight": 0.5}}
-    batch = credited(replies, [0.2, 0.9, 0.5], **keys)
-    assert targets(batch, 0) == [[5, 7]] * 3 and (batch.target_weights[:, 0] == [0.5, 0]).all()
-    assert targets(credited(replies, [0.9, 0.9, 0.9], **keys), 0) == [None] * 3
-    assert targets(credited(replies, [0.2, 0.9, 0.5], loops=[1], **keys), 0) == [None] * 3
-    assert (credited(replies, [0.2, 1, 0.5], **keys).target_weights[:, 0, 0] == 1).all()
 
 
 @pytest.mark.parametrize(

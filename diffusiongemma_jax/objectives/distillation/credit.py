@@ -137,7 +137,7 @@ class Credit:
             best = self._best(row, start, is_under_way=bool(step > 1))
             if best is not None:
                 target[BEST] = self._canvas(best, start)
-                weight[BEST] = distill.best_weight if self.groups.passed.flat[best] else distill.partial_weight
+                weight[BEST] = distill.best_weight
             if self.groups.passed.flat[row]:
                 target[AHEAD] = self._canvas(row, start)
                 weight[AHEAD] = self.ramp * distill.ahead_weight
@@ -149,22 +149,13 @@ class Credit:
 
     def _best(self, row: int, start: int, is_under_way: bool) -> int | None:
         """The highest reward, then the lowest penalty. A canvas under way that does as well is not made another."""
-        peers = self._same_context(row, start)
-        candidates = [peer for peer in peers if self.groups.passed.flat[peer]]
-        if not candidates and self.settings.distill.partial_weight:
-            candidates = self._best_attempts(peers)
+        candidates = [peer for peer in self._same_context(row, start) if self.groups.passed.flat[peer]]
 
         def merit(peer: int) -> tuple[float, ...]:
             is_own = peer == row
             return self.groups.rewards.flat[peer], is_under_way and is_own, self.shaped.flat[peer], is_own
 
         return max(candidates, key=merit, default=None)
-
-    def _best_attempts(self, peers: list[int]) -> list[int]:
-        """Those with the most partial credit, if another has less. A loop is never one."""
-        marks = self.groups.marks.ravel()[peers]
-        is_best = (marks == marks.max()) & (marks > marks.min()) & ~self.groups.loops.ravel()[peers]
-        return np.compress(is_best, peers).tolist()
 
     def _same_context(self, row: int, start: int) -> list[int]:
         """The group's replies, this one included, whose canvas at `start` follows the same text."""

@@ -49,7 +49,6 @@ class SdRlObjective(RolloutObjective):
             terms["policy gradient on canvases"] = rl.canvas_weight
         if self.has_distillation and self.rewards.weights:
             terms["the group's best reply"] = distill.best_weight
-            terms["its best attempt, if none passes"] = distill.partial_weight
             terms["a pass's own canvas (ramped)"] = distill.ahead_weight
             terms["a failure's later canvas (ramped)"] = distill.unrewarded_weight
         elif self.has_distillation:
@@ -72,7 +71,7 @@ class SdRlObjective(RolloutObjective):
         self.sdrl = SdRl(
             self._policy_loss(), rl.kl_weight, settings.rollout.encoder_weight, settings.rollout.measure_kl
         )
-        if self.has_distillation and not settings.distill.partial_weight:
+        if self.has_distillation:
             self.monitor.if_none_pass = none_is_distilled(settings.reward.threshold)
         if not self.context.planning:
             self._check_can_learn()
@@ -162,7 +161,7 @@ class SdRlObjective(RolloutObjective):
             self._check_has_peers()
             if rollout.teacher == "frozen":
                 raise UsageError("RL learns from the model's own replies, so a frozen teacher needs objective=distill.")
-        rewarded = (distill.best_weight, distill.partial_weight, distill.unrewarded_weight)
+        rewarded = (distill.best_weight, distill.unrewarded_weight)
         if self.has_distillation and not (distill.ahead_weight or (self.rewards.weights and any(rewarded))):
             raise UsageError(
                 "Every weight under distill is 0, so nothing is distilled. For RL alone, set objective=rl."
@@ -176,13 +175,7 @@ class SdRlObjective(RolloutObjective):
         ramped = [settings.speed.entropy_weight, rl.forward_penalty, rl.length_penalty]
         if not self.rewards.weights:
             scoring = ("reward.threshold", "reward.on_error", "reward.timeout", "reward.workers")
-            refuse(
-                "without a reward",
-                *scoring,
-                "distill.best_weight",
-                "distill.partial_weight",
-                "distill.unrewarded_weight",
-            )
+            refuse("without a reward", *scoring, "distill.best_weight", "distill.unrewarded_weight")
         elif self.has_distillation:
             ramped += [settings.distill.ahead_weight, settings.distill.unrewarded_weight]
             if not settings.distill.unrewarded_weight:

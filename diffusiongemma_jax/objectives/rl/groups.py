@@ -22,7 +22,6 @@ class Groups(NamedTuple):
     counted: np.ndarray  # False throughout a group that was dropped, because a reward failed on it
     batch: Any = None  # a `Batch` of the prompts with their replies
     trajectories: Any = None  # the sampler's own record, with the states that it kept of each reply
-    marks: Any = None  # the reward of the greatest weight alone, by which a reply passes
 
     def each(self, measure: Callable[[Output], float]) -> np.ndarray:
         """`measure` of each reply, as in `groups.each(lambda output: output.forwards)`."""

@@ -120,7 +120,6 @@ class RolloutObjective(Objective):
             counted=scores.counted,
             batch=self.data.collate(repeated, [output.tokens for output in outputs], step=step)[0],
             trajectories=trajectories,
-            marks=self.rewards.marks(scores),
         )
         if not self.context.planning:
             self._report(step, prompts, groups, scores)

@@ -53,10 +53,6 @@ class Rewards:
             return np.zeros_like(scores.counted)
         return scores.counted & passes(scores.by_name, self.weights, self._threshold)
 
-    def marks(self, scores: Scores) -> Float[np.ndarray, "prompts group"]:
-        """The sum of the rewards that decide a pass, without the lighter ones that only shape."""
-        return sum(_deciding(scores.by_name, self.weights), np.zeros_like(scores.total)) * scores.counted
-
     def close(self) -> None:
         """Stops the worker processes."""
         self._scorer.close()
@@ -82,13 +78,8 @@ def passes(
     """
     if threshold is not None:
         return np.sum([weight * rewards[name] for name, weight in weights.items()], axis=0) > threshold
-    deciding = _deciding(rewards, weights)
-    if not deciding:
+    greatest = max(weights.values(), default=0)
+    deciding = [rewards[name] for name, weight in weights.items() if weight == greatest > 0]
+    if not deciding:  # Penalties alone say nothing of what is right.
         return np.zeros(next(iter(rewards.values())).shape, bool)
     return np.all([values >= max(1.0, values.max()) - _ROUNDING for values in deciding], axis=0)
-
-
-def _deciding(rewards: Mapping[str, np.ndarray], weights: Mapping[str, float]) -> list[np.ndarray]:
-    """Those of the greatest weight. Penalties alone say nothing of what is right."""
-    greatest = max(weights.values(), default=0)
-    return [rewards[name] for name, weight in weights.items() if weight == greatest > 0]
