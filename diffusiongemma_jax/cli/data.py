@@ -26,11 +26,11 @@ def _run(values: flags.FlagValues, overrides: Overrides) -> None:
     from diffusiongemma_jax.core.sampler_settings import SamplerSettings
     from diffusiongemma_jax.model import Transformer
     from diffusiongemma_jax.objectives import Context
-    from diffusiongemma_jax.objectives.objective import attach, build_objective
+    from diffusiongemma_jax.objectives.objective import attach, build_objective, configured
     from diffusiongemma_jax.training.start import dataset_builder, open_init, sampler_for
 
     objective = build_objective(settings)
-    settings = objective.configure(settings)
+    settings = configured(objective, settings)
     source = open_init(settings, weights=False)
     builder = dataset_builder(settings, source)
     sampler = sampler_for(settings, source.sampler if source else SamplerSettings(), False, builder.model)

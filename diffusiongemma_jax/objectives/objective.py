@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from diffusiongemma_jax.core import registry
+from diffusiongemma_jax.core.config import python_config
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import Settings
 from diffusiongemma_jax.lm import LanguageModel
@@ -150,3 +151,18 @@ def attach(objective: Objective, context: Context) -> None:
     """Makes `objective` part of a run. Nothing is read yet."""
     objective.context = context
     objective.data = objective.make_data()
+
+
+def configured(objective: Objective, settings: Settings) -> Settings:
+    """The settings as `objective` takes them. The config `sdrl` serves any, so its weights for others' terms go."""
+    own = tuple(objective.config_keys)
+    recipe = python_config("sdrl")
+    for name in ("rl", "speed"):
+        section = getattr(settings, name)
+        unused = {
+            key: default
+            for key, default in dataclasses.asdict(type(section)()).items()
+            if getattr(section, key) == recipe[name][key] and not f"{name}.{key}".startswith(own)
+        }
+        settings = dataclasses.replace(settings, **{name: dataclasses.replace(section, **unused)})
+    return objective.configure(settings)

@@ -18,7 +18,7 @@ from diffusiongemma_jax.model.quantization import abstract_quantized
 from diffusiongemma_jax.model.vision import VISION
 from diffusiongemma_jax.model.weights import join_params
 from diffusiongemma_jax.objectives import Context, Objective, TrainStep
-from diffusiongemma_jax.objectives.objective import attach, build_objective
+from diffusiongemma_jax.objectives.objective import attach, build_objective, configured
 from diffusiongemma_jax.objectives.workload import Passes, Program, abstract_sampler_state
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
 from diffusiongemma_jax.profiling.subject import Subject
@@ -165,7 +165,7 @@ def _objective(subject: Subject, backend: Backend, settings: Settings) -> Object
         data = dataclasses.replace(settings.data, path="", sources=(), task="", task_args={})
         settings = dataclasses.replace(settings, data=data)
     objective = build_objective(settings)
-    settings = objective.configure(settings)
+    settings = configured(objective, settings)
     optimizer = with_default_rate(settings.optimizer, bool(settings.init), settings.lora.rank > 0)
     settings = dataclasses.replace(settings, optimizer=optimizer)
     model = training_model(objective, settings, subject.config, backend)

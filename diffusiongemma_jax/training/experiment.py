@@ -27,7 +27,7 @@ from diffusiongemma_jax.model.quantization import read_quantized
 from diffusiongemma_jax.model.vision import VISION
 from diffusiongemma_jax.model.weights import bytes_per_device, join_params, weight_dimensions
 from diffusiongemma_jax.objectives import Context, Objective
-from diffusiongemma_jax.objectives.objective import attach, build_objective
+from diffusiongemma_jax.objectives.objective import attach, build_objective, configured
 from diffusiongemma_jax.parallel.capacity import describe_devices
 from diffusiongemma_jax.parallel.mesh import Dimension
 from diffusiongemma_jax.parallel.runtime import resolve_dtype
@@ -148,7 +148,7 @@ def rehearse(settings: Settings, workdir: Path | None = None) -> tuple[Settings,
 def _set_up(settings: Settings, workdir: Path | None, resuming: bool, fork: Fork | None) -> tuple[Objective, Tuning]:
     """Comes before the data is read, so that a mistake is not refused only after a corpus has been tokenised."""
     objective = build_objective(settings)
-    context = _context(objective, objective.configure(settings), workdir, resuming, fork)
+    context = _context(objective, configured(objective, settings), workdir, resuming, fork)
     tuning = _tuning(context, context.init if settings.init_weights else None)
     attach(objective, context)
     objective.setup()

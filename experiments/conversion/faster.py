@@ -19,6 +19,6 @@ def get_config() -> ConfigDict:
     config.data.max_prompt_tokens = 56  # One shape, which compiles once.
     config.sampler.confidence = 0.98
     config.optimizer.update(learning_rate=1e-3, schedule="linear", final_fraction=0.0, warmup_floor=10)
-    config.train.update(steps=150, batch_size=4, eval_examples=0, checkpoint_every=25)
+    config.train.update(steps=120, batch_size=4, eval_examples=0, checkpoint_every=25)
     config.mesh.data = 1
     return config

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from diffusiongemma_jax.core.config import python_config
 from diffusiongemma_jax.core.errors import UsageError
 from diffusiongemma_jax.core.settings import RolloutSettings, Settings
 from diffusiongemma_jax.data.prompts import Prompt
@@ -65,7 +64,6 @@ class RolloutObjective(Objective):
 
     def configure(self, settings: Settings) -> Settings:
         """Lowers the default learning rate to 1e-5, or 1e-4 with LoRA."""
-        settings = _without_others_weights(settings, tuple(self.config_keys))
         if settings.optimizer.learning_rate is not None:
             return settings
         optimizer = dataclasses.replace(settings.optimizer, learning_rate=1e-4 if settings.lora.rank else 1e-5)
@@ -246,20 +244,6 @@ class RolloutObjective(Objective):
             step.texts["replies"] = [{key: one[key] for key in ("reward", "steps", "prompt", "text")} for one in shown]
             if (step.number == 1 or step.is_evaluated) and processes.is_first():
                 log.info(f"step {step.number}: {_describe(shown[0])}")
-
-
-def _without_others_weights(settings: Settings, own_keys: tuple[str, ...]) -> Settings:
-    """The config `sdrl` serves every objective with rollouts. Its weights for terms that one lacks are taken back."""
-    recipe = python_config("sdrl")
-    for name in ("rl", "distill", "speed"):
-        section = getattr(settings, name)
-        unused = {
-            key: default
-            for key, default in dataclasses.asdict(type(section)()).items()
-            if getattr(section, key) == recipe[name][key] and not f"{name}.{key}".startswith(own_keys)
-        }
-        settings = dataclasses.replace(settings, **{name: dataclasses.replace(section, **unused)})
-    return settings
 
 
 def _records(prompts: Sequence[Prompt], groups: Groups, scores: Scores) -> list[dict[str, Any]]:
