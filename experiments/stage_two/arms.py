@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax import rewards
-from diffusiongemma_jax.configs import base, sudoku6_hard
+from diffusiongemma_jax.configs import base, sudoku4, sudoku6_hard
 
 
 class Arm(NamedTuple):
@@ -28,10 +28,9 @@ class Trial(NamedTuple):
 
 def sudoku_sft() -> ConfigDict:
     """4×4, as in the papers of diffu-GRPO, ESPO and SPG, with 9 to 11 blanks."""
-    config = sudoku6_hard.get_config()
-    config.data.task_args.update(size=4, min_blanks=9, max_blanks=11)
-    config.model.canvas_length = 17
-    config.train.update(steps=350, eval_examples=0)
+    config = sudoku4.get_config()
+    config.data.task_args.min_blanks = 9
+    config.train.update(steps=350, eval_every=0, eval_examples=0)
     return config
 
 
