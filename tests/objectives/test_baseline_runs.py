@@ -65,6 +65,12 @@ def test_each_round_has_the_last_ones_student_as_its_teacher_and_resumes(cli, st
     cli.json(*stage_two_flags(resumed, keys))
     assert metrics_of(resumed) == metrics_of(whole) and saved_rollouts(resumed, 6) == saved_rollouts(whole, 6)
 
+    if not changes:  # A longer run keeps the rounds' length.
+        cli.json(*stage_two_flags(resumed, keys | {"train.steps": 10}))
+        assert [row["round"] for row in metrics_of(resumed)] == [1, 1, 1, 2, 2, 2, 3, 3, 3, 4]
+        teacher = orbax_store.read_item(resumed, 10, "reference", abstract_params(dg.load(whole).model))
+        assert_trees_close(jax.device_get(teacher), weights(f"{resumed}@9"), 0)
+
 
 @pytest.mark.parametrize(
     ("changes", "saying"),

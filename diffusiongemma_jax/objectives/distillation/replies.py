@@ -53,13 +53,15 @@ class DistillationInRounds(ReplyDistillation):
 
     @property
     def reference_every(self) -> int:
-        return -(-self.context.settings.train.steps // self.rounds)
+        """A run that is made longer gains rounds. To stretch them would give a teacher an earlier round's step."""
+        return -(-self.state.get("planned_steps", self.context.settings.train.steps) // self.rounds)
 
     def writer(self, step: TrainStep) -> Params:
         return step.params("reference")
 
     def given(self, step: TrainStep, rows: int) -> Float[np.ndarray, "batch 1"]:
         """The teacher's step in time, which is at most a half."""
+        self.state.setdefault("planned_steps", step.total)
         finished = (step.number - 1) // self.reference_every
         step.metrics["round"] = finished + 1
         return np.full((rows, 1), min(2**finished / self.first_steps, 0.5), np.float32)
