@@ -17,5 +17,5 @@ def get_config() -> ConfigDict:
     # A grid's accepted samples are nearly certain, so their gradient is mostly noise.
     config.rl.update(sample_weight=0.0, canvas_weight=2.0, negative_weight=0.0)
     config.optimizer.learning_rate = 0.003
-    config.train.update(steps=250, batch_size=16)
+    config.train.update(steps=500, batch_size=16)
     return config
