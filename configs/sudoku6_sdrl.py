@@ -9,4 +9,5 @@ def get_config() -> ConfigDict:
     config = sudoku6_distill.get_config()
     config.objective = "sdrl"
     config.rl.update(sample_weight=0.0, canvas_weight=0.5)
+    config.train.update(steps=3000, eval_every=1000)
     return config
