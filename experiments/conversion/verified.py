@@ -11,8 +11,6 @@ from pathlib import Path
 
 import diffusiongemma_jax as dg
 from diffusiongemma_jax.cli.allocator import reuse_freed_memory
-from diffusiongemma_jax.data.reader import Reader
-from diffusiongemma_jax.tasks import ExactMatch
 
 
 def main() -> None:
@@ -24,17 +22,13 @@ def main() -> None:
     arguments = parser.parse_args()
     reuse_freed_memory()
 
-    problems = [record.problem for record in Reader("eval").all_records(arguments.file)][: arguments.limit]
-    lm = dg.load(arguments.run, dtype="float32")
     # A large batch is bound by arithmetic, of which AR mode does the least.
-    outputs = lm.generate([problem.prompt for problem in problems], mode="ar", max_new_tokens=72, batch_size=32)
-    kept = [
-        json.dumps({"prompt": problem.prompt, "response": output.text})
-        for problem, output in zip(problems, outputs, strict=True)
-        if ExactMatch().is_correct(problem, output.text)
-    ]
+    options = {"mode": "ar", "max_new_tokens": 72, "batch_size": 32, "dtype": "float32"}
+    scores = dg.evaluate(arguments.run, task="exact_match", data=arguments.file, limit=arguments.limit, **options)
+    replies = scores["replies"]
+    kept = [json.dumps({"prompt": one["prompt"], "response": one["text"]}) for one in replies if one["correct"]]
     arguments.kept_file.write_text("\n".join(kept) + "\n", encoding="utf-8")
-    print(f"Kept {len(kept):,} of {len(problems):,} replies.")
+    print(f"Kept {len(kept):,} of {len(replies):,} replies.")
 
 
 if __name__ == "__main__":
